@@ -1,0 +1,107 @@
+// Package fabric is the interface between the protocol and the network. It has
+// three implementations, held to one behaviour by package fabrictest: verbs,
+// tcp and memory.
+package fabric
+
+import (
+	"errors"
+	"sync/atomic"
+)
+
+const (
+	// MaxWrite bounds the bytes of one Write.
+	MaxWrite = 4 << 20
+	// MaxWrites bounds the writes of one Post.
+	MaxWrites = 4096
+	// MinMessage is the message size that every Conn carries at least.
+	MinMessage = 24 << 10
+)
+
+// Write puts Data, joined, into the peer's memory at Addr, in the region of Key.
+type Write struct {
+	Key  uint32
+	Addr uint64
+	Data [][]byte
+}
+
+// Conn is a reliable, ordered connection. One goroutine may Post while another
+// one Receives.
+type Conn interface {
+	// Expose makes buf a place that writes may gather from, until Close. The
+	// memory must not be the Go heap's. Only the posting goroutine calls it.
+	Expose(buf []byte) error
+
+	// Post sends the writes and then one message, the join of its pieces, which
+	// the peer receives only after the writes have landed. The message is copied.
+	// The writes' data must stay unchanged until the peer has answered or Abort
+	// has returned; the slices that describe it are free when Post returns.
+	Post(writes []Write, message [][]byte) error
+
+	// Receive returns the next message, which is valid until the next Receive or
+	// Close. Writes land at the latest during this call.
+	Receive() ([]byte, error)
+
+	// MaxMessage is the size of the largest message that Post takes.
+	MaxMessage() int
+
+	// Progress is a number that grows while anything arrives.
+	Progress() uint64
+
+	// Abort breaks the connection and unblocks Post and Receive. Once it has
+	// returned, no write of this connection lands here. It is safe at any time.
+	Abort()
+
+	// Close aborts, and frees the buffers. No Post or Receive may be under way.
+	Close()
+}
+
+// Domain is memory that the peers of a set of connections may write to. One
+// migration never shares a domain with another.
+type Domain interface {
+	Limits() Limits
+	Register(mem []byte, access Access) (Region, error)
+
+	// Revoke ends all access, for good, in a time that does not depend on how
+	// much is registered. It may break the domain's connections.
+	Revoke()
+}
+
+// Access is how a region's pages are reached.
+type Access uint8
+
+// The kinds of access.
+const (
+	Pinned   Access = iota // allocated and locked at registration
+	OnDemand               // faulted in as writes arrive
+)
+
+// Region is registered memory.
+type Region interface {
+	Key() uint32
+	// Addr is the address by which peers reach the first byte.
+	Addr() uint64
+	// Prefetch hints that a range is about to be written.
+	Prefetch(offset, length int)
+	// Close invalidates the key. A later write with it breaks its connection.
+	Close() error
+}
+
+// ErrAborted is what Post and Receive return after Abort.
+var ErrAborted = errors.New("connection closed")
+
+// Counters count what the connections of one migration do.
+type Counters struct {
+	Sent, Received atomic.Uint64 // bytes
+	WorkRequests   atomic.Uint64
+	Completions    atomic.Uint64
+	CgoCalls       atomic.Uint64
+}
+
+// Size returns the joined length of pieces.
+func Size(pieces [][]byte) int {
+	n := 0
+	for _, p := range pieces {
+		n += len(p)
+	}
+	return n
+}

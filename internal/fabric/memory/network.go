@@ -1,0 +1,202 @@
+// Package memory is a fabric inside one process, with faults on demand. It
+// proves the logic above the fabric, and nothing about RDMA.
+package memory
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+)
+
+// Network is a fabric.Provider for both ends. Set its fields before any use.
+type Network struct {
+	// Devices is the number of links, each with a domain of its own. 0 means 1.
+	Devices int
+	// Limits, if set, replaces what the domains report.
+	Limits *fabric.Limits
+	// Delay gives the time that the next post spends on the wire.
+	Delay func() time.Duration
+	// Tamper may change a write's data on the wire.
+	Tamper func(data []byte)
+	// Refuse may fail a registration.
+	Refuse func(size int, access fabric.Access) error
+
+	mu        sync.Mutex // guards the fields below
+	listeners map[string]*listener
+	made      int
+	conns     []*conn
+	down      map[int]bool
+}
+
+// Cut breaks the connections for which pick is true. A silent cut loses their
+// traffic from now on, and tells neither end.
+func (n *Network) Cut(silent bool, pick func(device int) bool) {
+	n.mu.Lock()
+	conns := slices.Clone(n.conns)
+	n.mu.Unlock()
+	for _, c := range conns {
+		if pick(c.device) {
+			c.cut(silent)
+		}
+	}
+}
+
+// Remove takes a device away for good.
+func (n *Network) Remove(device int) {
+	n.mu.Lock()
+	if n.down == nil {
+		n.down = map[int]bool{}
+	}
+	n.down[device] = true
+	n.mu.Unlock()
+	n.Cut(false, func(d int) bool { return d == device })
+}
+
+// Listen implements fabric.Provider.
+func (n *Network) Listen(_ netip.Addr, counters *fabric.Counters) (fabric.Listener, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.listeners == nil {
+		n.listeners = map[string]*listener{}
+	}
+	l := &listener{network: n, counters: counters, requests: make(chan *request), closed: make(chan struct{})}
+	for device := range max(n.Devices, 1) {
+		n.made++
+		l.addrs = append(l.addrs, fmt.Sprintf("memory%d:%d", device, n.made))
+		l.domains = append(l.domains, &domain{network: n})
+		n.listeners[l.addrs[device]] = l
+	}
+	return l, nil
+}
+
+// Links implements fabric.Provider.
+func (n *Network) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
+	var links []fabric.Link
+	for device, addr := range addrs {
+		links = append(links, &link{n, addr, device, counters})
+	}
+	return links, nil
+}
+
+type domain struct {
+	fabric.SoftDomain
+	network *Network
+}
+
+func (d *domain) Limits() fabric.Limits {
+	if d.network.Limits != nil {
+		return *d.network.Limits
+	}
+	return d.SoftDomain.Limits()
+}
+
+func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, error) {
+	if d.network.Refuse != nil {
+		if err := d.network.Refuse(len(mem), access); err != nil {
+			return nil, err
+		}
+	}
+	return d.SoftDomain.Register(mem, access)
+}
+
+// Revoke breaks the connections too, as it does on real verbs.
+func (d *domain) Revoke() {
+	d.SoftDomain.Revoke()
+	d.network.mu.Lock()
+	conns := slices.Clone(d.network.conns)
+	d.network.mu.Unlock()
+	for _, c := range conns {
+		if c.domain == &d.SoftDomain {
+			c.cut(false)
+		}
+	}
+}
+
+type listener struct {
+	network  *Network
+	counters *fabric.Counters
+	addrs    []string
+	domains  []*domain
+	requests chan *request
+	closed   chan struct{}
+	closing  sync.Once
+}
+
+func (l *listener) Addrs() []string { return l.addrs }
+func (l *listener) Close()          { l.closing.Do(func() { close(l.closed) }) }
+
+func (l *listener) Accept() (fabric.Request, error) {
+	select {
+	case r := <-l.requests:
+		return r, nil
+	case <-l.closed:
+		return nil, fabric.ErrAborted
+	}
+}
+
+type link struct {
+	network  *Network
+	addr     string
+	device   int
+	counters *fabric.Counters
+}
+
+func (k *link) String() string { return k.addr }
+
+func (k *link) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, error) {
+	k.network.mu.Lock()
+	l, down := k.network.listeners[k.addr], k.network.down[k.device]
+	k.network.mu.Unlock()
+	errUnreachable := errors.New(k.addr + " is unreachable")
+	if l == nil || down {
+		return nil, nil, errUnreachable
+	}
+	r := &request{link: k, listener: l, greeting: greeting, done: make(chan struct{})}
+	select {
+	case l.requests <- r:
+		<-r.done
+		return r.dialled, r.answer, r.err
+	case <-l.closed:
+		return nil, nil, errUnreachable
+	case <-ctx.Done():
+		return nil, nil, context.Cause(ctx)
+	}
+}
+
+type request struct {
+	link     *link
+	listener *listener
+	greeting []byte
+
+	done    chan struct{} // closed once the fields below are set
+	dialled fabric.Conn
+	answer  []byte
+	err     error
+}
+
+func (r *request) Greeting() []byte               { return r.greeting }
+func (r *request) Domain() (fabric.Domain, error) { return r.listener.domains[r.link.device], nil }
+
+func (r *request) Reject(reason string) {
+	r.err = &fabric.Rejected{Reason: reason}
+	close(r.done)
+}
+
+func (r *request) Accept(answer []byte) (fabric.Conn, error) {
+	network, device := r.link.network, r.link.device
+	dialled := newConn(network, device, new(fabric.SoftDomain), r.link.counters)
+	accepted := newConn(network, device, &r.listener.domains[device].SoftDomain, r.listener.counters)
+	join(dialled, accepted)
+	network.mu.Lock()
+	network.conns = append(network.conns, accepted)
+	network.mu.Unlock()
+	r.dialled, r.answer = dialled, answer
+	close(r.done)
+	return accepted, nil
+}

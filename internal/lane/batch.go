@@ -1,0 +1,110 @@
+package lane
+
+import "github.com/qrdma/qrdma-proxy/rdmaproto"
+
+// maxOps bounds a batch, and with it the memory that describes one.
+const maxOps = 1024
+
+// Batch is a run of operations that is acknowledged as one. It refers to its
+// data and does not copy it, so the data must stay until that acknowledgement.
+type Batch struct {
+	ops    []op
+	pieces [][]byte // the data of all ops, in order
+	owned  []byte   // backs the pieces that AddCopy made
+	size   int
+	seq    uint64
+}
+
+// op is an operation and the number of its pieces. Pages are OpStaged here: how
+// they travel is decided each time that they are sent.
+type op struct {
+	rdmaproto.Op
+	pieces int
+}
+
+// Size returns the bytes of data in the batch.
+func (b *Batch) Size() int { return b.size }
+
+// Empty says whether the batch has no operation.
+func (b *Batch) Empty() bool { return len(b.ops) == 0 }
+
+// Full says whether the batch should be sent before more is added.
+func (b *Batch) Full() bool { return len(b.ops) >= maxOps || len(b.pieces) >= 4*maxOps }
+
+// AddPages adds whole pages of a block.
+func (b *Batch) AddPages(block int, offset uint64, data []byte) {
+	b.add(rdmaproto.Op{Kind: rdmaproto.OpStaged, Block: uint16(block), Offset: offset, Length: uint32(len(data))}, data)
+}
+
+// AddZero adds whole pages of zeros.
+func (b *Batch) AddZero(block int, offset uint64, length int) {
+	b.add(rdmaproto.Op{Kind: rdmaproto.OpZero, Block: uint16(block), Offset: offset, Length: uint32(length)}, nil)
+}
+
+// AddDelta adds an XBZRLE change to one page. It must fit one message.
+func (b *Batch) AddDelta(block int, offset uint64, delta []byte) {
+	b.add(rdmaproto.Op{Kind: rdmaproto.OpDelta, Block: uint16(block), Offset: offset, Length: uint32(len(delta))}, delta)
+}
+
+// AddBytes adds to the lane's byte stream.
+func (b *Batch) AddBytes(data []byte) {
+	if len(data) > 0 {
+		b.add(rdmaproto.Op{Kind: rdmaproto.OpBytes, Length: uint32(len(data))}, data)
+	}
+}
+
+// AddCopy is AddBytes for data that will not stay.
+func (b *Batch) AddCopy(data []byte) {
+	b.owned = append(b.owned, data...)
+	b.AddBytes(b.owned[len(b.owned)-len(data):])
+}
+
+// AddEOF ends the lane's byte stream.
+func (b *Batch) AddEOF() { b.add(rdmaproto.Op{Kind: rdmaproto.OpEOF}, nil) }
+
+// EachPageRun calls visit for each run of pages that have data.
+func (b *Batch) EachPageRun(visit func(block int, offset, length uint64)) {
+	for _, o := range b.ops {
+		if o.Kind == rdmaproto.OpStaged {
+			visit(int(o.Block), o.Offset, uint64(o.Length))
+		}
+	}
+}
+
+func (b *Batch) add(next rdmaproto.Op, data []byte) {
+	if n := len(b.ops); n > 0 && b.ops[n-1].continuedBy(next) {
+		b.ops[n-1].Length += next.Length
+	} else {
+		b.ops = append(b.ops, op{Op: next})
+	}
+	if len(data) == 0 {
+		return
+	}
+	b.size += len(data)
+	last := &b.ops[len(b.ops)-1]
+	if last.pieces > 0 {
+		if piece := &b.pieces[len(b.pieces)-1]; adjoins(*piece, data) {
+			*piece = (*piece)[:len(*piece)+len(data)]
+			return
+		}
+	}
+	b.pieces = append(b.pieces, data)
+	last.pieces++
+}
+
+func (o *op) continuedBy(next rdmaproto.Op) bool {
+	if o.Kind != next.Kind || o.Length+next.Length > rdmaproto.MaxOpLength {
+		return false
+	}
+	isRange := o.Kind == rdmaproto.OpStaged || o.Kind == rdmaproto.OpZero
+	return o.Kind == rdmaproto.OpBytes || isRange && o.Block == next.Block && o.Offset+uint64(o.Length) == next.Offset
+}
+
+// adjoins says whether second begins where first ends, in the same buffer.
+func adjoins(first, second []byte) bool {
+	return cap(first)-len(first) >= len(second) && &first[:len(first)+1][len(first)] == &second[0]
+}
+
+func (b *Batch) reset() {
+	*b = Batch{ops: b.ops[:0], pieces: b.pieces[:0], owned: b.owned[:0]}
+}

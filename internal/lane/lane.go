@@ -1,0 +1,160 @@
+// Package lane carries batches of pages and bytes to the peer, in order, over a
+// series of connections.
+//
+// A batch stays queued until the peer acknowledges having applied it, and each
+// new connection replays the queue. That is safe because page operations are
+// idempotent and bytes carry their offset. An acknowledgement counts only for
+// what came over the same connection, so none can free a batch that is still
+// being replayed.
+package lane
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// maxQueued bounds the batches that await acknowledgement.
+const maxQueued = 32
+
+// Sink takes what arrives on a lane. An error from it ends the migration.
+type Sink interface {
+	// Bytes takes each byte of the lane's stream once, in order.
+	Bytes(p []byte) error
+	EOF() error
+	// Pages applies the frame's page operations, which may be repeats.
+	Pages(frame *rdmaproto.Frame, domain int) error
+}
+
+// Router decides how pages travel. It is asked again when they are replayed.
+type Router interface {
+	// Route speaks for the first n bytes of a range. They are written at key if
+	// direct is set, and staged otherwise.
+	Route(ctx context.Context, domain, block int, offset, length uint64) (n uint64, key rdmaproto.Key, direct bool, err error)
+}
+
+// Pages is what a lane needs to send pages.
+type Pages struct {
+	Router Router
+	// Ring holds the data of all pages.
+	Ring []byte
+	// Verify adds a checksum to each frame.
+	Verify bool
+}
+
+// Lane is one end of a lane. One goroutine at a time may add to it.
+type Lane struct {
+	sink Sink
+
+	state   notify.Cond // guards the fields below
+	pages   Pages
+	queue   []*Batch // sent or yet to be, and not acknowledged
+	spare   []*Batch
+	lastSeq uint64
+	acked   uint64
+	awaited uint64 // the last batch that somebody is waiting on
+	written uint64 // length of the outgoing byte stream
+
+	// These belong to the receiving goroutine.
+	delivered uint64 // length of the incoming byte stream
+	ended     bool
+}
+
+// New returns a lane that delivers to sink.
+func New(sink Sink) *Lane { return &Lane{sink: sink} }
+
+// CarryPages prepares the lane for batches that hold pages.
+func (l *Lane) CarryPages(pages Pages) { l.state.Update(func() { l.pages = pages }) }
+
+// NewBatch returns an empty batch.
+func (l *Lane) NewBatch() *Batch {
+	l.state.Lock()
+	defer l.state.Unlock()
+	last := len(l.spare) - 1
+	if last < 0 {
+		return new(Batch)
+	}
+	b := l.spare[last]
+	l.spare = l.spare[:last]
+	b.reset()
+	return b
+}
+
+// Send queues b, which is the lane's from now on, and returns its number.
+func (l *Lane) Send(ctx context.Context, b *Batch) (uint64, error) {
+	l.state.Lock()
+	defer l.state.Unlock()
+	if err := l.state.Await(ctx, func() bool { return len(l.queue) < maxQueued }); err != nil {
+		return 0, err
+	}
+	for i := range b.ops {
+		if o := &b.ops[i]; o.Kind == rdmaproto.OpBytes || o.Kind == rdmaproto.OpEOF {
+			o.Offset = l.written
+			l.written += uint64(o.Length)
+		}
+	}
+	l.lastSeq++
+	b.seq = l.lastSeq
+	l.queue = append(l.queue, b)
+	l.state.Broadcast()
+	return b.seq, nil
+}
+
+// Write queues a copy of p for the byte stream. Any goroutine may call it.
+func (l *Lane) Write(ctx context.Context, p []byte) error {
+	b := l.NewBatch()
+	b.AddCopy(p)
+	_, err := l.Send(ctx, b)
+	return err
+}
+
+// Acked returns the number of the last batch that the peer has applied.
+func (l *Lane) Acked() uint64 {
+	l.state.Lock()
+	defer l.state.Unlock()
+	return l.acked
+}
+
+// AwaitAck returns once the peer has applied batch seq.
+func (l *Lane) AwaitAck(ctx context.Context, seq uint64) error {
+	l.state.Lock()
+	defer l.state.Unlock()
+	if seq > l.awaited {
+		l.awaited = seq
+		l.state.Broadcast()
+	}
+	return l.state.Await(ctx, func() bool { return l.acked >= seq })
+}
+
+// Drain returns once the peer has applied all that is queued now.
+func (l *Lane) Drain(ctx context.Context) error {
+	l.state.Lock()
+	last := l.lastSeq
+	l.state.Unlock()
+	return l.AwaitAck(ctx, last)
+}
+
+// Idle says whether the peer has applied everything.
+func (l *Lane) Idle() bool {
+	l.state.Lock()
+	defer l.state.Unlock()
+	return len(l.queue) == 0
+}
+
+// acknowledge frees the batches up to ack. The caller holds the lock.
+func (l *Lane) acknowledge(ack, sent uint64) error {
+	if ack > sent {
+		return fmt.Errorf("the peer acknowledged batch %d, which was not sent", ack)
+	}
+	if ack > l.acked {
+		n := int(ack - l.acked)
+		l.spare = append(l.spare, l.queue[:n]...)
+		l.queue = slices.Delete(l.queue, 0, n)
+		l.acked = ack
+		l.state.Broadcast()
+	}
+	return nil
+}

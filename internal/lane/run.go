@@ -1,0 +1,153 @@
+package lane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const (
+	heartbeat = 500 * time.Millisecond
+	// Silence is counted in beats, not by the clock, so that a proxy that was
+	// itself frozen does not blame the link.
+	silentBeats = 8
+)
+
+// ErrBroken marks an error of the connection, which a new one may cure.
+var ErrBroken = errors.New("link broken")
+
+func broken(cause error) error {
+	if errors.Is(cause, fault.ErrBackingFile) {
+		return cause
+	}
+	return fmt.Errorf("%w: %w", ErrBroken, cause)
+}
+
+// run is a lane's time on one connection.
+type run struct {
+	*Lane
+	conn   fabric.Conn
+	domain int
+
+	applying atomic.Bool // the sink has the floor, so nothing is being heard
+
+	// Guarded by the lane's lock.
+	sent    uint64 // the last batch posted
+	applied uint64 // the last batch received
+	ackDue  bool
+}
+
+// Run uses conn, whose writes go to the peer's numbered domain, until it breaks
+// or ctx ends. It then closes conn. One Run at a time may be under way.
+func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
+	r := &run{Lane: l, conn: conn, domain: domain, sent: l.Acked(), ackDue: true}
+	ctx, stop := context.WithCancelCause(ctx)
+	var workers sync.WaitGroup
+	workers.Go(func() { stop(newSender(r).loop(ctx)) })
+	var received error
+	workers.Go(func() {
+		received = r.receive()
+		stop(received)
+	})
+	stop(r.watch(ctx))
+	conn.Abort()
+	workers.Wait()
+	conn.Close()
+	if !errors.Is(received, ErrBroken) {
+		return received // the sink has lost bytes, so a broken link must not hide that
+	}
+	return context.Cause(ctx)
+}
+
+// watch sends heartbeats, and returns when the peer's have stopped.
+func (r *run) watch(ctx context.Context) error {
+	ticker := time.NewTicker(heartbeat)
+	defer ticker.Stop()
+	var heard uint64
+	for silent := 0; silent < silentBeats; silent++ {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+			return nil
+		}
+		r.state.Update(func() { r.ackDue = true })
+		if now := r.conn.Progress(); now != heard || r.applying.Load() {
+			heard, silent = now, -1
+		}
+	}
+	return broken(fmt.Errorf("nothing heard from the peer for %v", silentBeats*heartbeat))
+}
+
+func (r *run) receive() error {
+	var frame rdmaproto.Frame
+	for {
+		message, err := r.conn.Receive()
+		if err != nil {
+			return broken(err)
+		}
+		if err := frame.Decode(message); err != nil {
+			return err
+		}
+		r.applying.Store(true)
+		err = r.apply(&frame)
+		r.applying.Store(false)
+		if err != nil {
+			return err
+		}
+
+		r.state.Lock()
+		r.applied = max(r.applied, frame.Seq)
+		if frame.Sync {
+			r.ackDue = true
+			r.state.Broadcast()
+		}
+		err = r.acknowledge(frame.Ack, r.sent)
+		r.state.Unlock()
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (r *run) apply(frame *rdmaproto.Frame) error {
+	payload, hasPages := frame.Payload, false
+	for _, op := range frame.Ops {
+		data := payload[:op.PayloadSize()]
+		payload = payload[len(data):]
+		if op.Kind != rdmaproto.OpBytes && op.Kind != rdmaproto.OpEOF {
+			hasPages = true
+		} else if err := r.deliver(op, data); err != nil {
+			return err
+		}
+	}
+	if hasPages {
+		return r.sink.Pages(frame, r.domain)
+	}
+	return nil
+}
+
+// deliver passes on the part of op that an earlier connection has not brought.
+func (l *Lane) deliver(op rdmaproto.Op, data []byte) error {
+	if op.Offset > l.delivered {
+		return fmt.Errorf("the peer skipped from byte %d to %d of a lane", l.delivered, op.Offset)
+	}
+	data = data[min(l.delivered-op.Offset, uint64(len(data))):]
+	switch {
+	case op.Kind == rdmaproto.OpEOF && !l.ended:
+		l.ended = true
+		return l.sink.EOF()
+	case len(data) == 0:
+		return nil
+	case l.ended:
+		return errors.New("the peer sent bytes after the end of a lane")
+	}
+	l.delivered += uint64(len(data))
+	return l.sink.Bytes(data)
+}

@@ -1,0 +1,192 @@
+package rdmaproto
+
+// MaxChannels bounds a migration's connections: QEMU's 255 multifd channels, its
+// main channel and postcopy's preempt channel.
+const MaxChannels = 257
+
+// Prepare is the first request. It readies the destination QEMU.
+type Prepare struct {
+	// Capabilities and Parameters are QEMU's migration settings, as far as the
+	// source knows them.
+	Capabilities map[string]bool `json:"capabilities,omitempty"`
+	Parameters   map[string]any  `json:"parameters,omitempty"`
+	// BootID and Files let the destination tell that its RAM is not the source's.
+	// FilesKnown is false if the source could not inspect its QEMU.
+	BootID     string      `json:"boot_id,omitempty"`
+	Files      []FileRange `json:"files,omitempty"`
+	FilesKnown bool        `json:"files_known,omitempty"`
+}
+
+// FileRange is a shared mapping of the source QEMU.
+type FileRange struct {
+	Device uint64 `json:"device"`
+	Inode  uint64 `json:"inode"`
+	Offset uint64 `json:"offset"`
+	Size   uint64 `json:"size"`
+}
+
+// Open requests one more connection to the destination QEMU. Channels count from
+// 0, the main one.
+type Open struct {
+	Channel int `json:"channel"`
+	// Encrypted means that QEMU's own TLS hides the return path.
+	Encrypted bool `json:"encrypted,omitempty"`
+}
+
+// Blocks hands over the block list. The reply is a [Table].
+type Blocks struct {
+	PageSize int     `json:"page_size"`
+	Blocks   []Block `json:"blocks"`
+	// Record is the list as QEMU encoded it, for the destination to pass on.
+	Record []byte `json:"record"`
+	// Relay, if set, says why no block may be placed directly.
+	Relay string `json:"relay,omitempty"`
+}
+
+// Placement says who writes a block's pages.
+type Placement string
+
+// The placements.
+const (
+	Pinned Placement = "pinned" // the NIC, into pinned memory
+	ODP    Placement = "odp"    // the NIC, with on-demand paging
+	Staged Placement = "staged" // the destination proxy
+	Relay  Placement = "relay"  // the destination QEMU
+)
+
+// Block is a RAM block. A request has its Name and Size only.
+type Block struct {
+	Name      string    `json:"name"`
+	Size      uint64    `json:"size"`
+	Placement Placement `json:"placement,omitempty"`
+	Reason    string    `json:"reason,omitempty"`
+	// Keys reach the whole block, with no registration.
+	Keys []Key `json:"keys,omitempty"`
+	// ChunkSize is the unit of registration, or 0 if there is to be none.
+	ChunkSize uint64 `json:"chunk_size,omitempty"`
+	// Threshold is how much of a chunk must hold data, in the first pass, for it
+	// to be worth registering. At 0, chunks are registered before any page.
+	Threshold uint64 `json:"threshold,omitempty"`
+	// Ahead is how many of the following chunks to register along with one.
+	Ahead int `json:"ahead,omitempty"`
+}
+
+// Key reaches a block or a chunk through the lanes of one domain.
+type Key struct {
+	Domain int    `json:"domain"`
+	Key    uint32 `json:"key"`
+	Addr   uint64 `json:"addr"`
+}
+
+// Table is the destination's view of the blocks, in the order of the request.
+type Table struct {
+	Blocks []Block `json:"blocks"`
+	// MaxBytes and MaxChunks bound what is pinned at one time.
+	MaxBytes  uint64 `json:"max_bytes"`
+	MaxChunks int    `json:"max_chunks"`
+}
+
+// MaxRegister bounds each list of a [Register].
+const MaxRegister = 256
+
+// Chunk is the Index-th ChunkSize bytes of a block.
+type Chunk struct {
+	Block int `json:"block"`
+	Index int `json:"index"`
+}
+
+// Register gives chunks back, and then asks for others. The reply is [Grants].
+type Register struct {
+	// Retire lists chunks whose WRITEs have all been acknowledged.
+	Retire []Chunk `json:"retire,omitempty"`
+	Want   []Chunk `json:"want,omitempty"`
+}
+
+// Grants has one entry for each wanted chunk, in order.
+type Grants struct {
+	Grants []Grant `json:"grants"`
+}
+
+// Grant answers the wish for one chunk. Without Keys, its pages are to be staged:
+// for now if Placement is [Pinned], and for the whole block if it is [Staged].
+type Grant struct {
+	Placement Placement `json:"placement"`
+	Keys      []Key     `json:"keys,omitempty"`
+}
+
+// Seal ends direct placement, once every page is acknowledged. The destination
+// revokes all keys, closes the RDMA lanes if it gave any, and replies [Sealed].
+type Seal struct {
+	// Relay, if set, says why the blocks' remaining pages will be relayed.
+	Relay string `json:"relay,omitempty"`
+	// Commit means that what follows may complete the guest at the destination.
+	Commit bool `json:"commit,omitempty"`
+}
+
+// Sealed gives each block's final placement.
+type Sealed struct {
+	Blocks     []Block `json:"blocks,omitempty"`
+	PeakPinned uint64  `json:"peak_pinned,omitempty"`
+}
+
+// Progress is a notice of what only the source can see.
+type Progress struct {
+	Pass      int    `json:"pass,omitempty"`
+	DirtyRate uint64 `json:"dirty_rate,omitempty"` // bytes a second
+	// Paused means that the guest is not to run after the migration.
+	Paused bool `json:"paused,omitempty"`
+	// Switchover means that the guest is stopped until the migration ends.
+	Switchover bool `json:"switchover,omitempty"`
+}
+
+// Finish says that the source QEMU has completed. The reply comes when the
+// destination QEMU has too, and runs the guest unless Paused or told not to.
+type Finish struct {
+	Paused bool `json:"paused,omitempty"`
+}
+
+// Done is the source's last notice.
+type Done struct {
+	DowntimeMS *int64 `json:"downtime_ms,omitempty"`
+}
+
+// Ping is a request that has an empty reply.
+type Ping struct{}
+
+// Failure is a notice that ends the session, from either side.
+type Failure struct {
+	Cause string `json:"cause"`
+	// SourceKeepsGuest means that the sender knows that the destination has not
+	// run the guest and will not.
+	SourceKeepsGuest bool `json:"source_keeps_guest,omitempty"`
+}
+
+// Type implements [Message].
+func (Prepare) Type() string { return "prepare" }
+
+// Type implements [Message].
+func (Open) Type() string { return "open" }
+
+// Type implements [Message].
+func (Blocks) Type() string { return "blocks" }
+
+// Type implements [Message].
+func (Register) Type() string { return "register" }
+
+// Type implements [Message].
+func (Seal) Type() string { return "seal" }
+
+// Type implements [Message].
+func (Progress) Type() string { return "progress" }
+
+// Type implements [Message].
+func (Finish) Type() string { return "finish" }
+
+// Type implements [Message].
+func (Done) Type() string { return "done" }
+
+// Type implements [Message].
+func (Ping) Type() string { return "ping" }
+
+// Type implements [Message].
+func (Failure) Type() string { return "failure" }

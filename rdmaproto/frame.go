@@ -1,0 +1,122 @@
+package rdmaproto
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+)
+
+// Sizes within a frame, which is a header, its operations, and their payloads.
+const (
+	FrameHeaderSize = 24
+	OpSize          = 16
+	// MaxOpLength bounds the bytes that one operation covers.
+	MaxOpLength = 1 << 30
+)
+
+// OpKind says what an [Op] does.
+type OpKind uint8
+
+// The operations.
+const (
+	OpBytes   OpKind = 1 // the payload is the lane's byte stream from Offset on
+	OpEOF     OpKind = 2 // the lane's byte stream ends at Offset
+	OpWritten OpKind = 3 // WRITEs ahead of this frame have filled the range
+	OpStaged  OpKind = 4 // the payload is to be copied into the range
+	OpZero    OpKind = 5 // the range is to be cleared
+	OpDelta   OpKind = 6 // the payload is an XBZRLE delta for the page at Offset
+)
+
+// Op is one operation. Block indexes the block table.
+type Op struct {
+	Kind   OpKind
+	Block  uint16
+	Length uint32
+	Offset uint64
+}
+
+// PayloadSize returns how many of the frame's payload bytes belong to the op.
+func (o Op) PayloadSize() int {
+	if o.Kind == OpBytes || o.Kind == OpStaged || o.Kind == OpDelta {
+		return int(o.Length)
+	}
+	return 0
+}
+
+const (
+	flagSync     = 1 << 0
+	flagChecksum = 1 << 1
+)
+
+// Frame is one message on a lane.
+type Frame struct {
+	// Seq is the number of the batch that this frame completes, or 0.
+	Seq uint64
+	// Ack is the last batch that the sender has applied from this connection.
+	Ack uint64
+	// Sync asks for an Ack as soon as this frame is applied.
+	Sync bool
+	// Checksum is the CRC-32C of the written and staged ranges, in order.
+	Checksum    uint32
+	HasChecksum bool
+	Ops         []Op
+	// Payload is set by Decode, and aliases the message.
+	Payload []byte
+}
+
+// AppendHeader appends all of the frame but its payload.
+func (f *Frame) AppendHeader(b []byte) []byte {
+	var flags byte
+	if f.Sync {
+		flags |= flagSync
+	}
+	if f.HasChecksum {
+		flags |= flagChecksum
+	}
+	b = binary.BigEndian.AppendUint16(append(b, flags, 0), uint16(len(f.Ops)))
+	b = binary.BigEndian.AppendUint32(b, f.Checksum)
+	b = binary.BigEndian.AppendUint64(b, f.Seq)
+	b = binary.BigEndian.AppendUint64(b, f.Ack)
+	for _, op := range f.Ops {
+		b = binary.BigEndian.AppendUint16(append(b, byte(op.Kind), 0), op.Block)
+		b = binary.BigEndian.AppendUint32(b, op.Length)
+		b = binary.BigEndian.AppendUint64(b, op.Offset)
+	}
+	return b
+}
+
+var errShortFrame = errors.New("a frame is shorter than its header says")
+
+// Decode fills f from a message, reusing f.Ops. It checks that the payload is
+// exactly what the operations claim; ranges are the receiver's to check.
+func (f *Frame) Decode(b []byte) error {
+	if len(b) < FrameHeaderSize {
+		return errShortFrame
+	}
+	count := int(binary.BigEndian.Uint16(b[2:]))
+	*f = Frame{
+		Sync:        b[0]&flagSync != 0,
+		HasChecksum: b[0]&flagChecksum != 0,
+		Checksum:    binary.BigEndian.Uint32(b[4:]),
+		Seq:         binary.BigEndian.Uint64(b[8:]),
+		Ack:         binary.BigEndian.Uint64(b[16:]),
+		Ops:         f.Ops[:0],
+	}
+	if b = b[FrameHeaderSize:]; len(b) < count*OpSize {
+		return errShortFrame
+	}
+	var claimed uint64
+	for range count {
+		op := Op{OpKind(b[0]), binary.BigEndian.Uint16(b[2:]), binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:])}
+		if op.Kind < OpBytes || op.Kind > OpDelta || op.Length > MaxOpLength {
+			return fmt.Errorf("a frame has an operation of kind %d and length %d", op.Kind, op.Length)
+		}
+		claimed += uint64(op.PayloadSize())
+		f.Ops, b = append(f.Ops, op), b[OpSize:]
+	}
+	if claimed != uint64(len(b)) {
+		return fmt.Errorf("a frame has %d bytes of payload, and its operations claim %d", len(b), claimed)
+	}
+	f.Payload = b
+	return nil
+}

@@ -1,0 +1,152 @@
+package rdmaproto
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+)
+
+const (
+	// Magic opens each side's first message on a connection.
+	Magic = "QRDM"
+	// MaxGreeting bounds a [Hello] or a [Welcome], in bytes.
+	MaxGreeting = 256 << 10
+
+	minVersion = 1
+	maxVersion = 1
+)
+
+// Optional parts of the protocol.
+const (
+	FeatureResume = "resume" // a broken lane may be joined again
+	FeatureVerify = "verify" // frames may carry a checksum of their pages
+)
+
+// ErrNotProxy means that the other end does not speak this protocol.
+var ErrNotProxy = errors.New("the other end is not a qrdma-proxy")
+
+// Offer is what one side can speak.
+type Offer struct {
+	MinVersion int      `json:"min_version"`
+	MaxVersion int      `json:"max_version"`
+	Features   []string `json:"features,omitempty"`
+	// Requires lists the features that this side will not do without.
+	Requires []string `json:"requires,omitempty"`
+}
+
+// NewOffer returns all that this release speaks.
+func NewOffer(requires ...string) Offer {
+	return Offer{minVersion, maxVersion, []string{FeatureResume, FeatureVerify}, requires}
+}
+
+// Agree returns the version and the features that both sides have. Each side
+// reaches the same result.
+func (o Offer) Agree(peer Offer) (version int, features []string, err error) {
+	version = min(o.MaxVersion, peer.MaxVersion)
+	if version < max(o.MinVersion, peer.MinVersion) {
+		return 0, nil, fmt.Errorf("one proxy speaks protocol versions %d to %d and the other %d to %d; upgrade the older one",
+			o.MinVersion, o.MaxVersion, peer.MinVersion, peer.MaxVersion)
+	}
+	for _, f := range o.Features {
+		if slices.Contains(peer.Features, f) {
+			features = append(features, f)
+		}
+	}
+	for _, f := range slices.Concat(o.Requires, peer.Requires) {
+		if !slices.Contains(features, f) {
+			return 0, nil, fmt.Errorf("one proxy requires the feature %q, which the other lacks; upgrade the older one", f)
+		}
+	}
+	return version, features, nil
+}
+
+// Hello opens a TCP connection: a new session or, with Join, a lane of one.
+type Hello struct {
+	Offer
+	// Join is an encoded [Join]. With it, the fields below are absent.
+	Join []byte `json:"join,omitempty"`
+
+	// Check asks for a session that has no guest, to measure the link.
+	Check bool `json:"check,omitempty"`
+	// ID names the migration in both hosts' logs.
+	ID        string `json:"id,omitempty"`
+	Host      string `json:"host,omitempty"`
+	GuestUUID string `json:"guest_uuid,omitempty"`
+	// Transport is "auto", "rdma" or "tcp".
+	Transport       string  `json:"transport,omitempty"`
+	ResumeTimeoutMS int64   `json:"resume_timeout_ms,omitempty"`
+	Pinning         Pinning `json:"pinning,omitzero"`
+}
+
+// Pinning says how guest memory is to be registered. Zero fields leave the
+// choice open.
+type Pinning struct {
+	// Registration is "auto", "whole", "chunk", "odp" or "staged".
+	Registration string `json:"registration,omitempty"`
+	ChunkSize    uint64 `json:"chunk_size,omitempty"`
+	// MaxPinned is absent for no limit.
+	MaxPinned *uint64 `json:"max_pinned,omitempty"`
+}
+
+// Welcome answers a [Hello].
+type Welcome struct {
+	Offer
+	// Refusal says why the peer will not go on. With it, the fields below are absent.
+	Refusal string `json:"refusal,omitempty"`
+
+	Host    string `json:"host,omitempty"`
+	Session []byte `json:"session,omitempty"`
+	// Secret is what the session's lane tokens are derived from.
+	Secret          []byte `json:"secret,omitempty"`
+	ResumeTimeoutMS int64  `json:"resume_timeout_ms,omitempty"`
+	// Transport is "auto", "rdma" or "tcp": what both sides allow.
+	Transport string `json:"transport,omitempty"`
+	// RDMA lists the HOST:PORT addresses for RDMA lanes. NoRDMA says why not.
+	RDMA   []string `json:"rdma,omitempty"`
+	NoRDMA string   `json:"no_rdma,omitempty"`
+	// Managed means that [Prepare] configures the destination QEMU.
+	Managed bool `json:"managed,omitempty"`
+	// Held means that the destination will not run the guest before [Finish].
+	Held bool `json:"held,omitempty"`
+}
+
+// WriteGreeting writes a [Hello] or a [Welcome].
+func WriteGreeting[T Hello | Welcome](w io.Writer, greeting T) error {
+	body, err := json.Marshal(greeting)
+	if err != nil {
+		return err
+	}
+	_, err = w.Write(append(binary.BigEndian.AppendUint32([]byte(Magic), uint32(len(body))), body...))
+	return err
+}
+
+// ReadGreeting reads a [Hello] or a [Welcome], and nothing beyond it.
+func ReadGreeting[T Hello | Welcome](r io.Reader) (T, error) {
+	var greeting T
+	var word [4]byte
+	if _, err := io.ReadFull(r, word[:]); err != nil {
+		return greeting, err
+	}
+	if string(word[:]) != Magic {
+		return greeting, fmt.Errorf("%w: it began with %q", ErrNotProxy, word[:])
+	}
+	if _, err := io.ReadFull(r, word[:]); err != nil {
+		return greeting, err
+	}
+	length := int64(binary.BigEndian.Uint32(word[:]))
+	if length > MaxGreeting {
+		return greeting, fmt.Errorf("a greeting of %d bytes exceeds the limit of %d", length, MaxGreeting)
+	}
+	// The buffer grows with what arrives, not with what the length claims.
+	body, err := io.ReadAll(io.LimitReader(r, length))
+	if err != nil {
+		return greeting, err
+	}
+	if err := json.Unmarshal(body, &greeting); err != nil {
+		return greeting, fmt.Errorf("malformed greeting: %w", err)
+	}
+	return greeting, nil
+}

@@ -1,0 +1,223 @@
+package stream
+
+import "fmt"
+
+// Kind says what a [Record] is.
+type Kind uint8
+
+// The kinds of record.
+const (
+	Preamble  Kind = iota + 1 // the header, the configuration, or a command before the first section
+	Framing                   // anything else that is understood and is not about RAM
+	BlockList                 // the list of RAM blocks, now in [Parser.Blocks]
+	Page                      // one page, in Data
+	Zero                      // one page of zeros
+	Delta                     // an XBZRLE change to one page, in Data
+	Flush                     // a multifd sync point inside a RAM section
+	Pause                     // the end of one part of the RAM section; more follow
+	End                       // the end of the RAM section; device state follows
+	Opaque                    // nothing from here on can be parsed; Raw is empty
+)
+
+// Record is one piece of the main channel. Its slices alias the parsed buffer.
+type Record struct {
+	Kind Kind
+	// Sync is set where each multifd channel has a matching SYNC packet.
+	Sync bool
+	// Block indexes [Parser.Blocks], and Offset lies in it. Both are set for
+	// Page, Zero and Delta.
+	Block  int
+	Offset uint64
+	// Raw is the whole record, and Data its end.
+	Raw, Data []byte
+}
+
+// Block is an entry of the block list.
+type Block struct {
+	Name string
+	Size uint64
+}
+
+// Facts is what a stream has told about itself so far.
+type Facts struct {
+	Machine      string
+	PageSize     int    // 0 if the stream does not tell
+	IgnoreShared bool   // x-ignore-shared: shared blocks are listed but not sent
+	ReturnPath   bool   // the source reads replies
+	Postcopy     bool   // the source may switch to postcopy
+	Stopped      bool   // the source has stopped the guest for switchover
+	Opaque       string // why parsing has ended, once it has
+}
+
+type state uint8
+
+const (
+	inHeader state = iota
+	betweenSections
+	inRAM
+	inBitmaps
+	inBitmapData
+	atFooter
+	opaque
+)
+
+// Parser reads the main channel. The zero value is at the start of a stream.
+type Parser struct {
+	facts  Facts
+	blocks blockList
+	state  state
+
+	bodies      map[uint32]state // how to read each started section, by id
+	sectionID   uint32
+	sectionType uint8
+	lastBlock   int  // 1 + the block that CONTINUE refers to
+	syncByFlush bool // START had a FLUSH, so EOS is no sync point
+	ramEnded    bool
+	bitmapBytes uint64 // of a dirty bitmap's data, yet to pass
+}
+
+// Facts returns what the stream has told so far.
+func (p *Parser) Facts() Facts { return p.facts }
+
+// Blocks returns the block list, or nil before its record. Do not modify it.
+func (p *Parser) Blocks() []Block { return p.blocks.entries }
+
+// Next parses the record at the start of buf, which the caller then advances by
+// len(Raw). The only error is [ErrShort], which leaves the parser as it was.
+func (p *Parser) Next(buf []byte) (Record, error) {
+	c := cursor{buf: buf[:min(len(buf), MaxRecord)]}
+	var r Record
+	switch p.state {
+	case inHeader:
+		r = p.header(&c)
+	case betweenSections:
+		r = p.section(&c)
+	case inRAM:
+		r = p.ramRecord(&c)
+	case inBitmaps:
+		r = p.bitmapRecord(&c)
+	case inBitmapData:
+		r = p.bitmapData(&c)
+	case atFooter:
+		r = p.footer(&c)
+	case opaque:
+		r.Kind = Opaque
+	}
+	switch {
+	case c.short && len(buf) >= MaxRecord:
+		return p.giveUp("a record is longer than %d bytes", MaxRecord), nil
+	case c.short:
+		return Record{}, ErrShort
+	case r.Kind != Opaque:
+		r.Raw = c.consumed()
+	}
+	return r, nil
+}
+
+func (p *Parser) giveUp(format string, args ...any) Record {
+	p.state = opaque
+	p.facts.Opaque = fmt.Sprintf(format, args...)
+	return Record{Kind: Opaque}
+}
+
+func (p *Parser) section(c *cursor) Record {
+	switch typ := c.u8(); {
+	case c.short:
+		return Record{}
+	case typ == sectionCommand:
+		return p.command(c)
+	case typ == sectionStart || typ == sectionFull:
+		return p.firstSection(c, typ)
+	case typ == sectionPart || typ == sectionEnd:
+		return p.laterSection(c, typ)
+	default:
+		return p.giveUp("the stream has a section of unknown type %#x", typ)
+	}
+}
+
+func (p *Parser) command(c *cursor) Record {
+	number := c.u16()
+	data := c.take(int(c.u16()))
+	if c.short {
+		return Record{}
+	}
+	switch number {
+	case cmdOpenReturnPath:
+		p.facts.ReturnPath = true
+	case cmdPing:
+	case cmdSwitchoverStart:
+		p.facts.Stopped = true
+	case cmdPostcopyAdvise:
+		// An empty one concerns dirty bitmaps only, and discards no RAM.
+		if len(data) > 0 {
+			p.facts.Postcopy = true
+			return p.giveUp("postcopy is enabled, so QEMU must load each page itself")
+		}
+	default:
+		return p.giveUp("the stream has command %d", number)
+	}
+	if p.bodies == nil {
+		return Record{Kind: Preamble}
+	}
+	return Record{Kind: Framing}
+}
+
+func (p *Parser) firstSection(c *cursor, typ uint8) Record {
+	id, name, instance, version := c.u32(), c.str8(), c.u32(), c.u32()
+	if c.short {
+		return Record{}
+	}
+	var body state
+	switch {
+	case p.facts.PageSize == 0:
+		return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
+	case typ == sectionFull || instance != 0:
+	case string(name) == "ram" && version == ramVersion:
+		body = inRAM
+	case string(name) == "dirty-bitmap" && version == bitmapVersion:
+		body = inBitmaps
+	}
+	for known, kind := range p.bodies {
+		if known == id || kind == body {
+			body = 0
+		}
+	}
+	if body == 0 {
+		return p.giveUp("the stream has a section %q that the proxy cannot parse", name)
+	}
+	if p.bodies == nil {
+		p.bodies = map[uint32]state{}
+	}
+	p.bodies[id] = body
+	p.state, p.sectionID, p.sectionType = body, id, typ
+	return Record{Kind: Framing}
+}
+
+func (p *Parser) laterSection(c *cursor, typ uint8) Record {
+	id := c.u32()
+	if c.short {
+		return Record{}
+	}
+	body, ok := p.bodies[id]
+	if !ok {
+		return p.giveUp("section %d continues without having started", id)
+	}
+	p.facts.Stopped = p.facts.Stopped || typ == sectionEnd
+	p.state, p.sectionID, p.sectionType = body, id, typ
+	return Record{Kind: Framing}
+}
+
+func (p *Parser) footer(c *cursor) Record {
+	if p.ramEnded {
+		return p.giveUp("device state has no lengths")
+	}
+	typ, id := c.u8(), c.u32()
+	if c.short {
+		return Record{}
+	}
+	if typ != sectionFooter || id != p.sectionID {
+		return p.giveUp("section %d has no footer", p.sectionID)
+	}
+	p.state = betweenSections
+	return Record{Kind: Framing}
+}
