@@ -30,8 +30,7 @@ type Listener interface {
 	Addrs() []string
 	// Accept blocks until a peer asks to connect, or until Close.
 	Accept() (Request, error)
-	// Close stops listening and releases the domains. Their connections must be
-	// closed first.
+	// Close stops listening, and revokes and releases the domains.
 	Close()
 }
 
@@ -40,7 +39,7 @@ type Request interface {
 	// Greeting may be padded with zeros.
 	Greeting() []byte
 	// Domain is where the connection's writes will go.
-	Domain() (Domain, error)
+	Domain() Domain
 	Accept(answer []byte) (Conn, error)
 	Reject(reason string)
 }

@@ -6,6 +6,8 @@ package fabric
 import (
 	"errors"
 	"sync/atomic"
+
+	"github.com/qrdma/qrdma-proxy/internal/numa"
 )
 
 const (
@@ -14,7 +16,7 @@ const (
 	// MaxWrites bounds the writes of one Post.
 	MaxWrites = 4096
 	// MinMessage is the message size that every Conn carries at least.
-	MinMessage = 24 << 10
+	MinMessage = 8 << 10
 )
 
 // Write puts Data, joined, into the peer's memory at Addr, in the region of Key.
@@ -88,6 +90,12 @@ type Region interface {
 
 // ErrAborted is what Post and Receive return after Abort.
 var ErrAborted = errors.New("connection closed")
+
+// ErrGone is what Register returns once a domain is revoked or its device removed.
+var ErrGone = errors.New("the domain is gone")
+
+// Located is a Conn whose goroutines do best on a certain NUMA node.
+type Located interface{ Node() numa.Node }
 
 // Counters count what the connections of one migration do.
 type Counters struct {

@@ -1,7 +1,6 @@
 package fabric
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"sync"
@@ -34,7 +33,7 @@ func (d *SoftDomain) Register(mem []byte, access Access) (Region, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.revoked {
-		return nil, errors.New("the domain is revoked")
+		return nil, ErrGone
 	}
 	if d.regions == nil {
 		d.regions = map[uint32]*softRegion{}

@@ -11,6 +11,7 @@ package lane
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
@@ -43,6 +44,7 @@ type Pages struct {
 	Ring []byte
 	// Verify adds a checksum to each frame.
 	Verify bool
+	Log    *slog.Logger
 }
 
 // Lane is one end of a lane. One goroutine at a time may add to it.

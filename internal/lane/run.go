@@ -10,6 +10,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/internal/numa"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -50,9 +51,17 @@ func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
 	r := &run{Lane: l, conn: conn, domain: domain, sent: l.Acked(), ackDue: true}
 	ctx, stop := context.WithCancelCause(ctx)
 	var workers sync.WaitGroup
-	workers.Go(func() { stop(newSender(r).loop(ctx)) })
+	node := numa.Anywhere
+	if located, ok := conn.(fabric.Located); ok {
+		node = located.Node()
+	}
+	workers.Go(func() {
+		node.Enter()
+		stop(newSender(r).loop(ctx))
+	})
 	var received error
 	workers.Go(func() {
+		node.Enter()
 		received = r.receive()
 		stop(received)
 	})

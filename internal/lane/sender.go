@@ -14,8 +14,9 @@ var Castagnoli = crc32.MakeTable(crc32.Castagnoli)
 // sender turns batches into frames and WRITEs. Its slices are reused.
 type sender struct {
 	*run
-	pages   Pages
-	exposed bool
+	pages Pages
+
+	exposing, exposed bool
 
 	askedAt uint64 // the last batch for which an acknowledgement was asked
 	unasked int    // bytes posted since then
@@ -96,7 +97,7 @@ func (s *sender) addPages(ctx context.Context, rest rdmaproto.Op) error {
 		}
 		part := rest
 		part.Length = uint32(n)
-		if direct {
+		if direct && s.exposeRing() {
 			err = s.addWrite(part, key)
 		} else {
 			err = s.addInline(part)
@@ -109,13 +110,18 @@ func (s *sender) addPages(ctx context.Context, rest rdmaproto.Op) error {
 	return nil
 }
 
-func (s *sender) addWrite(op rdmaproto.Op, key rdmaproto.Key) error {
-	if !s.exposed {
-		if err := s.conn.Expose(s.pages.Ring); err != nil {
-			return broken(err)
+// exposeRing says whether WRITEs can gather from the ring.
+func (s *sender) exposeRing() bool {
+	if !s.exposing {
+		err := s.conn.Expose(s.pages.Ring)
+		if s.exposing, s.exposed = true, err == nil; err != nil {
+			s.pages.Log.Warn("this lane's pages are staged", "cause", err)
 		}
-		s.exposed = true
 	}
+	return s.exposed
+}
+
+func (s *sender) addWrite(op rdmaproto.Op, key rdmaproto.Key) error {
 	if _, err := s.makeRoom(0); err != nil {
 		return err
 	}

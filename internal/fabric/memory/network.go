@@ -180,8 +180,8 @@ type request struct {
 	err     error
 }
 
-func (r *request) Greeting() []byte               { return r.greeting }
-func (r *request) Domain() (fabric.Domain, error) { return r.listener.domains[r.link.device], nil }
+func (r *request) Greeting() []byte      { return r.greeting }
+func (r *request) Domain() fabric.Domain { return r.listener.domains[r.link.device] }
 
 func (r *request) Reject(reason string) {
 	r.err = &fabric.Rejected{Reason: reason}

@@ -1,0 +1,131 @@
+//go:build cgo
+
+package rdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/verbs"
+)
+
+const resolveTimeout = 2 * time.Second
+
+type link struct {
+	provider *Provider
+	local    netip.Addr // invalid leaves the choice to the routing table
+	peer     netip.AddrPort
+	counters *fabric.Counters
+}
+
+// Links implements fabric.Provider. It pairs local and remote addresses in order.
+func (p *Provider) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
+	if err := p.Usable(); err != nil {
+		return nil, err
+	}
+	var links []fabric.Link
+	devices := Devices()
+	for i := range max(len(addrs), len(p.Addresses), len(p.Devices)) {
+		peer, err := netip.ParseAddrPort(addrs[i%len(addrs)])
+		if err != nil {
+			return nil, fmt.Errorf("the peer's RDMA address: %w", err)
+		}
+		locals, err := p.pinned(devices, peer.Addr())
+		if err != nil {
+			return nil, err
+		}
+		k := &link{provider: p, peer: peer, counters: counters}
+		if len(locals) > 0 {
+			k.local = locals[i%len(locals)]
+		}
+		links = append(links, k)
+	}
+	return links, nil
+}
+
+func (k *link) String() string {
+	if k.local.IsValid() {
+		return fmt.Sprintf("RDMA from %v to %v", k.local, k.peer)
+	}
+	return fmt.Sprintf("RDMA to %v", k.peer)
+}
+
+func (k *link) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, error) {
+	endpoint, err := verbs.NewEndpoint()
+	if err != nil {
+		return nil, nil, err
+	}
+	c := newConn(k.provider, endpoint, k.counters)
+	stop := context.AfterFunc(ctx, endpoint.Interrupt)
+	answer, err := k.connect(c, greeting)
+	if !stop() {
+		if err = context.Cause(ctx); errors.Is(err, context.DeadlineExceeded) {
+			err = errors.New("timed out connecting")
+		}
+	}
+	if err != nil {
+		c.Close()
+		return nil, nil, err
+	}
+	c.start()
+	return c, answer, nil
+}
+
+func (k *link) connect(c *conn, greeting []byte) ([]byte, error) {
+	e := c.endpoint
+	if err := k.provider.configure(e); err != nil {
+		return nil, err
+	}
+	if _, err := expect(e, verbs.AddrResolved, e.ResolveAddr(k.local, k.peer, resolveTimeout)); err != nil {
+		return nil, err
+	}
+	if _, err := expect(e, verbs.RouteResolved, e.ResolveRoute(resolveTimeout)); err != nil {
+		return nil, err
+	}
+	// The dialling end takes no writes, so its domain is the connection's own.
+	pd, err := e.Device().NewProtectionDomain()
+	if err != nil {
+		return nil, err
+	}
+	c.release = pd.Close
+	size := affordableSlot()
+	if err := c.createQueues(pd, size, smallSlot); err != nil {
+		return nil, err
+	}
+	data, err := expect(e, verbs.Established, e.Connect(appendPrivateData(size, greeting)))
+	if err != nil {
+		return nil, err
+	}
+	peerSize, answer, err := cutPrivateData(data)
+	if err != nil {
+		return nil, err
+	}
+	c.maxMessage = min(size, peerSize) - creditHeader
+	// On iWARP the dialling end must send first. So it starts with credits, and
+	// the other end gets its own in that first message.
+	c.credits, c.unannounced = slots, slots
+	return answer, nil
+}
+
+func (p *Provider) configure(e *verbs.Endpoint) error {
+	if p.TypeOfService == 0 {
+		return nil
+	}
+	return e.SetTypeOfService(p.TypeOfService)
+}
+
+// expect waits for the event that should follow a call, and returns its data.
+func expect(e *verbs.Endpoint, want verbs.EventType, callErr error) ([]byte, error) {
+	if callErr != nil {
+		return nil, callErr
+	}
+	event, err := e.Next()
+	if err == nil && event.Type != want {
+		err = explain(event)
+	}
+	return event.Data, err
+}

@@ -1,0 +1,107 @@
+//go:build cgo
+
+package rdma
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/verbs"
+)
+
+// Built says whether this build has RDMA.
+const Built = true
+
+var (
+	errNotBuilt error
+	errRemoved  = errors.New("the RDMA device was removed")
+)
+
+// explain says what an unexpected event of the connection manager means.
+func explain(event verbs.Event) error {
+	switch event.Type {
+	case verbs.Rejected:
+		if reason, _, _ := bytes.Cut(event.Data, []byte{0}); bytes.HasPrefix(reason, []byte(rejectMark)) {
+			return &fabric.Rejected{Reason: string(reason[len(rejectMark):])}
+		}
+		return fmt.Errorf("nothing listens for RDMA there (reject status %d)", event.Status)
+	case verbs.AddrError:
+		return errors.New("no RDMA device of this host reaches that address")
+	case verbs.RouteError:
+		return errors.New("the RDMA fabric has no route to that address")
+	case verbs.Unreachable:
+		return errors.New("the peer is unreachable over RDMA")
+	case verbs.ConnectError:
+		return fmt.Errorf("the RDMA connection could not be set up (status %d)", event.Status)
+	case verbs.Disconnected:
+		return errors.New("the peer closed the RDMA connection")
+	case verbs.AddrChange:
+		return errors.New("the RDMA device's address changed")
+	case verbs.DeviceRemoval:
+		return errRemoved
+	}
+	return fmt.Errorf("unexpected event %v (status %d)", event.Type, event.Status)
+}
+
+// A device has one queue of asynchronous events for the whole process, so its
+// connections share a reader. It runs only while there are any.
+var watchers = struct {
+	sync.Mutex // guards byDevice and each watcher's conns
+	byDevice   map[verbs.Device]*watcher
+}{byDevice: map[verbs.Device]*watcher{}}
+
+type watcher struct {
+	events *verbs.AsyncEvents
+	conns  map[*conn]bool
+	done   chan struct{}
+}
+
+// watchDevice fails c when its device reports an error for it, until unwatch.
+func watchDevice(c *conn) (unwatch func(), err error) {
+	watchers.Lock()
+	defer watchers.Unlock()
+	w := watchers.byDevice[c.device]
+	if w == nil {
+		events, err := c.device.AsyncEvents()
+		if err != nil {
+			return nil, err
+		}
+		w = &watcher{events, map[*conn]bool{}, make(chan struct{})}
+		watchers.byDevice[c.device] = w
+		go w.run()
+	}
+	w.conns[c] = true
+	return func() {
+		watchers.Lock()
+		delete(w.conns, c)
+		last := len(w.conns) == 0
+		if last {
+			delete(watchers.byDevice, c.device)
+			w.events.Close()
+		}
+		watchers.Unlock()
+		if last {
+			<-w.done
+		}
+	}, nil
+}
+
+func (w *watcher) run() {
+	defer close(w.done)
+	for {
+		event, err := w.events.Next()
+		if err != nil {
+			return
+		}
+		watchers.Lock()
+		for c := range w.conns {
+			if event.Concerns(c.queue) {
+				c.fail(event)
+			}
+		}
+		watchers.Unlock()
+	}
+}

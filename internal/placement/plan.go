@@ -1,0 +1,146 @@
+// Package placement decides who writes each page of a guest's RAM.
+//
+// At the destination, plan makes the one decision for a block, and a [Registrar]
+// carries it out within a [Budget]. At the source, a [Router] asks for chunks
+// ahead of the writers, keeps them in a [Pool], and stages whatever has no key.
+package placement
+
+import (
+	"cmp"
+	"fmt"
+	"math/bits"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// The ways to register memory.
+const (
+	Auto   = "auto"
+	Whole  = "whole"
+	Chunk  = "chunk"
+	ODP    = "odp"
+	Staged = "staged"
+)
+
+const (
+	// MinChunk is the smallest chunk, and a divisor of every chunk size.
+	MinChunk     = 64 << 10
+	defaultChunk = 1 << 20
+	// chunksPerBlock is what a resident block's chunks grow to keep under.
+	chunksPerBlock = 1024
+	// lookahead is how much is registered before the stream gets there, where
+	// that allocates nothing or has been asked for.
+	lookahead = 8 << 20
+)
+
+// facts is all that a block's placement depends on.
+type facts struct {
+	rdmaproto.Pinning
+	size       uint64
+	fileSystem string
+	pinnable   bool
+	resident   bool
+
+	rdma      bool
+	limits    fabric.Limits
+	budget    uint64 // for one device
+	budgetWhy string
+	// Set once the device has refused to register the block that way.
+	pinRefused, odpRefused error
+}
+
+// dense returns how much data makes a chunk worth its registration.
+func dense(chunk uint64) uint64 { return chunk - chunk/8 }
+
+// plan returns a block's placement, with its reason and how it is registered.
+func plan(f facts) rdmaproto.Block {
+	staged := rdmaproto.Block{Placement: rdmaproto.Staged}
+	switch {
+	case !f.rdma:
+		staged.Reason = "the transport is TCP"
+		return staged
+	case f.Registration == Staged:
+		staged.Reason = "registration is set to staged"
+		return staged
+	}
+
+	b, why := planPinned(f)
+	switch {
+	case why == "":
+		return b
+	case f.odpRefused != nil:
+		staged.Reason = fmt.Sprintf("%s, and on-demand paging was refused (%v)", why, f.odpRefused)
+		return staged
+	case !f.limits.OnDemand:
+		staged.Reason = why + ", and the device has no on-demand paging"
+		return staged
+	}
+	// One region covers the block. Chunks say what to prefetch.
+	chunk := cmp.Or(f.ChunkSize, defaultChunk)
+	return rdmaproto.Block{Placement: rdmaproto.ODP, Reason: why, ChunkSize: chunk, Threshold: dense(min(chunk, defaultChunk))}
+}
+
+// planPinned returns the plan for pinning, or why there is none.
+func planPinned(f facts) (b rdmaproto.Block, whyNot string) {
+	switch {
+	case f.Registration == ODP:
+		return b, "registration is set to odp"
+	case !f.pinnable:
+		return b, fmt.Sprintf("a file on %s cannot be pinned safely", f.fileSystem)
+	case f.pinRefused != nil:
+		return b, fmt.Sprintf("pinning was refused (%v)", f.pinRefused)
+	}
+	b.Placement = rdmaproto.Pinned
+	tooSmall := fmt.Sprintf("%s allows only %s", f.budgetWhy, humanize.IBytes(f.budget))
+	if f.Registration == Whole && f.size <= min(f.budget, f.limits.RegionSize) {
+		b.Reason, b.ChunkSize = "registered whole", f.size
+		return b, ""
+	}
+
+	b.ChunkSize = min(chunkSize(f), f.limits.RegionSize&^(MinChunk-1))
+	if b.ChunkSize == 0 || min(b.ChunkSize, f.size) > f.budget {
+		return b, tooSmall
+	}
+	ahead := int(min(max(lookahead, 2*b.ChunkSize), f.budget/4) / b.ChunkSize)
+	b.Reason = "registered in chunks of " + humanize.IBytes(b.ChunkSize)
+	switch {
+	case f.Registration == Chunk || f.Registration == Whole:
+		b.Threshold, b.Ahead = 1, ahead
+	case f.resident:
+		b.Threshold, b.Ahead = dense(min(b.ChunkSize, defaultChunk)), ahead
+	default: // pinning allocates, so only what is about to be filled anyway
+		b.Threshold, b.Reason = dense(b.ChunkSize), b.Reason+" where densely filled"
+	}
+	if f.size > f.budget {
+		b.Reason += "; " + tooSmall + " at a time"
+	}
+	return b, ""
+}
+
+func chunkSize(f facts) uint64 {
+	if f.ChunkSize != 0 {
+		return f.ChunkSize
+	}
+	size := uint64(defaultChunk)
+	if f.resident {
+		size = max(size, f.size/chunksPerBlock)
+	}
+	size = max(min(size, f.budget/8), MinChunk)
+	return 1 << (bits.Len64(size) - 1)
+}
+
+// Merge joins the destination's settings with the source's wishes. The
+// destination's win, and the lower limit holds.
+func Merge(own, peer rdmaproto.Pinning) rdmaproto.Pinning {
+	if own.Registration == "" || own.Registration == Auto {
+		own.Registration = peer.Registration
+	}
+	own.ChunkSize = cmp.Or(own.ChunkSize, peer.ChunkSize&^(MinChunk-1))
+	if own.MaxPinned == nil || peer.MaxPinned != nil && *peer.MaxPinned < *own.MaxPinned {
+		own.MaxPinned = peer.MaxPinned
+	}
+	return own
+}

@@ -1,0 +1,168 @@
+package session
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"unicode"
+
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// Incoming is a request or a notice from the peer.
+type Incoming struct {
+	rdmaproto.Envelope
+	session *Session
+}
+
+// Decode fills message from the body.
+func (in Incoming) Decode(message any) error {
+	if len(in.Body) == 0 {
+		return nil
+	}
+	if err := json.Unmarshal(in.Body, message); err != nil {
+		return fmt.Errorf("malformed %q message from the peer: %w", in.Type, err)
+	}
+	return nil
+}
+
+// Reply answers a request. It does nothing for a notice.
+func (in Incoming) Reply(ctx context.Context, body any) error {
+	if in.ID == 0 {
+		return nil
+	}
+	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID}, body)
+}
+
+// Decline is the answer to a message of unknown type.
+func (in Incoming) Decline(ctx context.Context) error {
+	if in.ID == 0 {
+		return nil
+	}
+	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID, Unsupported: true}, nil)
+}
+
+// control is the sink of lane 0.
+type control struct {
+	session *Session
+	lane    *lane.Lane
+	handle  func(Incoming) // must not wait for the peer
+	partial []byte
+
+	mu      sync.Mutex // guards the fields below
+	lastID  uint64
+	waiting map[uint64]chan rdmaproto.Envelope
+}
+
+func newControl(s *Session, handle func(Incoming)) *control {
+	c := &control{session: s, handle: handle, waiting: map[uint64]chan rdmaproto.Envelope{}}
+	c.lane = lane.New(c)
+	return c
+}
+
+// Notify sends a notice.
+func (s *Session) Notify(ctx context.Context, notice rdmaproto.Message) error {
+	return s.control.send(ctx, rdmaproto.Envelope{Type: notice.Type()}, notice)
+}
+
+// Call sends a request and waits for the reply, which may be nil to be ignored.
+// A request that fails has no reply: the peer ends the session instead.
+func (s *Session) Call(ctx context.Context, request rdmaproto.Message, reply any) error {
+	c, answered := s.control, make(chan rdmaproto.Envelope, 1)
+	c.mu.Lock()
+	c.lastID++
+	id := c.lastID
+	c.waiting[id] = answered
+	c.mu.Unlock()
+	if err := c.send(ctx, rdmaproto.Envelope{Type: request.Type(), ID: id}, request); err != nil {
+		return err
+	}
+	var answer rdmaproto.Envelope
+	select {
+	case answer = <-answered:
+	case <-ctx.Done():
+		if len(answered) == 0 {
+			return context.Cause(ctx)
+		}
+		answer = <-answered
+	}
+	if answer.Type = request.Type(); answer.Unsupported {
+		return fmt.Errorf("the peer proxy does not know the request %q; upgrade it", request.Type())
+	}
+	if reply == nil {
+		return nil
+	}
+	return Incoming{Envelope: answer}.Decode(reply)
+}
+
+func (c *control) send(ctx context.Context, e rdmaproto.Envelope, body any) (err error) {
+	if body != nil {
+		if e.Body, err = json.Marshal(body); err != nil {
+			return err
+		}
+	}
+	encoded, err := e.Append(nil)
+	if err != nil {
+		return err
+	}
+	return c.lane.Write(ctx, encoded)
+}
+
+func (c *control) Bytes(p []byte) error {
+	c.partial = append(c.partial, p...)
+	for {
+		e, size, err := rdmaproto.CutEnvelope(c.partial)
+		if size == 0 {
+			return err
+		}
+		c.partial = c.partial[size:]
+		if err := c.dispatch(Incoming{e, c.session}); err != nil {
+			return err
+		}
+	}
+}
+
+func (c *control) dispatch(in Incoming) error {
+	s := c.session
+	switch in.Type {
+	case "":
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if answered, ok := c.waiting[in.ID]; ok {
+			answered <- in.Envelope
+			delete(c.waiting, in.ID)
+		}
+	case rdmaproto.Ping{}.Type():
+		return in.Reply(s.life, nil)
+	case rdmaproto.Failure{}.Type():
+		failure := new(rdmaproto.Failure)
+		if err := in.Decode(failure); err != nil {
+			return err
+		}
+		s.state.Update(func() { s.peerFailure = failure })
+		s.fail(&PeerFailed{Printable(failure.Cause)})
+	default:
+		c.handle(in)
+	}
+	return nil
+}
+
+var errControlOnly = errors.New("the peer sent something other than messages on the control lane")
+
+func (c *control) EOF() error                        { return errControlOnly }
+func (c *control) Pages(*rdmaproto.Frame, int) error { return errControlOnly }
+
+// Printable makes a peer's text safe for a terminal or a log.
+func Printable(text string) string {
+	const limit = 2000
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return '?'
+	}, text[:min(len(text), limit)])
+}

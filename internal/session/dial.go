@@ -1,0 +1,171 @@
+package session
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// Source is the dialling end of a session.
+type Source struct {
+	Session
+	Welcome rdmaproto.Welcome
+	// Verify means that one side has asked for checksums.
+	Verify bool
+
+	config  Config
+	address string
+	// links is empty unless RDMA is in use. firstBulk is the connection that showed
+	// it to work, until the main channel takes it.
+	links     []fabric.Link
+	firstBulk *dialled
+}
+
+// Dial starts a session with the proxy at address. Of hello, the caller sets what
+// describes the migration.
+func Dial(ctx context.Context, config Config, address string, hello rdmaproto.Hello, log *slog.Logger) (*Source, error) {
+	s := &Source{config: config, address: address}
+	s.init(log, config.TLS != nil, func(in Incoming) { _ = in.Decline(s.life) })
+	if err := s.start(ctx, hello); err != nil {
+		s.Close()
+		return nil, fmt.Errorf("peer %s: %w", address, err)
+	}
+	return s, nil
+}
+
+func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
+	s.deaf = true
+	transport, reason, err := s.config.allowedTransport()
+	if err != nil {
+		return err
+	}
+	hello.Offer, hello.Host, hello.Transport, hello.Pinning = s.config.offer(), s.config.Host, transport, s.config.Pinning
+	hello.ResumeTimeoutMS = s.config.ResumeTimeout.Milliseconds()
+	stream, welcome, err := s.greet(ctx, hello)
+	if err != nil {
+		return err
+	}
+	err = s.agree(hello.Offer, welcome.Offer, min(s.config.ResumeTimeout, time.Duration(max(0, welcome.ResumeTimeoutMS))*time.Millisecond))
+	if err == nil && (len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize) {
+		err = errors.New("its welcome names no session")
+	}
+	if err != nil {
+		_ = stream.Close()
+		return err
+	}
+	s.Welcome, s.id, s.secret, s.deaf = welcome, [rdmaproto.SessionSize]byte(welcome.Session), welcome.Secret, false
+	s.Verify = s.config.Verify || slices.Contains(welcome.Requires, rdmaproto.FeatureVerify)
+	s.run(&dialled{id: controlLane, conn: tcp.New(stream, nil, &s.Counters)}, s.control.lane)
+
+	if transport == TCP {
+		s.setTransport(TCP, reason)
+		return nil
+	}
+	return s.tryRDMA(ctx)
+}
+
+// tryRDMA settles the transport before either QEMU is touched.
+func (s *Source) tryRDMA(ctx context.Context) error {
+	err := errors.New("at the destination: " + Printable(s.Welcome.NoRDMA))
+	if len(s.Welcome.RDMA) > 0 {
+		if s.links, err = s.config.RDMA.Links(s.Welcome.RDMA, &s.Counters); err == nil {
+			s.firstBulk = &dialled{id: bulkLane(0)}
+			err = s.dialRDMA(ctx, s.firstBulk)
+		}
+	}
+	if err == nil {
+		s.setTransport(RDMA, "")
+		return nil
+	}
+	s.links, s.firstBulk = nil, nil
+	if !s.mayFallBack() {
+		err = fmt.Errorf("cannot use RDMA: %w; --transport auto would use TCP", err)
+		s.Abort(rdmaproto.Failure{Cause: err.Error(), SourceKeepsGuest: true})
+		return err
+	}
+	s.setTransport(TCP, err.Error())
+	s.Log.Warn("using TCP, not RDMA", "reason", err)
+	return nil
+}
+
+func (s *Source) mayFallBack() bool { return s.config.Transport != RDMA && s.Welcome.Transport != RDMA }
+
+// greet opens a TCP connection and exchanges greetings on it.
+func (s *Source) greet(ctx context.Context, hello rdmaproto.Hello) (net.Conn, rdmaproto.Welcome, error) {
+	var welcome rdmaproto.Welcome
+	ctx, cancel := context.WithTimeoutCause(ctx, handshakeTimeout,
+		fmt.Errorf("no answer within %v; check that a qrdma-proxy listens there, and the firewall", handshakeTimeout))
+	defer cancel()
+	socket, err := s.connect(ctx)
+	if err != nil {
+		return nil, welcome, explainHandshake(ctx, err)
+	}
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	stream := socket
+	if s.config.TLS != nil {
+		config := s.config.TLS.Clone()
+		config.ServerName, _, _ = net.SplitHostPort(s.address)
+		stream = tls.Client(&tcp.Gatherer{Conn: socket}, config)
+	}
+	if err = rdmaproto.WriteGreeting(stream, hello); err == nil {
+		welcome, err = rdmaproto.ReadGreeting[rdmaproto.Welcome](stream)
+	}
+	if !stop() || err != nil {
+		err = explainHandshake(ctx, err)
+	} else if welcome.Refusal != "" {
+		err = &fabric.Rejected{Reason: Printable(welcome.Refusal)}
+	}
+	if err != nil {
+		_ = socket.Close()
+	}
+	return stream, welcome, err
+}
+
+func (s *Source) connect(ctx context.Context) (net.Conn, error) {
+	if s.config.Dial != nil {
+		return s.config.Dial(ctx, s.address)
+	}
+	return new(net.Dialer).DialContext(ctx, "tcp", s.address)
+}
+
+func explainHandshake(ctx context.Context, err error) error {
+	var notTLS tls.RecordHeaderError
+	var untrusted *tls.CertificateVerificationError
+	var remote *net.OpError
+	switch {
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	case errors.As(err, &notTLS) && string(notTLS.RecordHeader[:4]) == rdmaproto.Magic:
+		return errors.New("it runs with --insecure, and this side has certificates; give both sides --tls-dir")
+	case errors.As(err, &notTLS):
+		return fmt.Errorf("%w: it began with %q", rdmaproto.ErrNotProxy, notTLS.RecordHeader[:])
+	case errors.As(err, &untrusted):
+		return fmt.Errorf("%w; its server-cert.pem must be current, signed by this side's CA, and name the host as it is dialled", err)
+	case errors.As(err, &remote) && remote.Op == "remote error":
+		return fmt.Errorf("it refused this side's certificate (%w); client-cert.pem must be current and signed by its CA", err)
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return fmt.Errorf("%w; start qrdma-proxy receive or serve there", err)
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET):
+		return errors.New("it hung up during the handshake; check that it is a qrdma-proxy, and its log")
+	}
+	return err
+}
+
+// Close ends the session.
+func (s *Source) Close() {
+	s.hangUp()
+	if s.firstBulk != nil {
+		s.firstBulk.conn.Close()
+	}
+}

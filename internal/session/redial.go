@@ -1,0 +1,173 @@
+package session
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const (
+	rdmaTimeout = 5 * time.Second
+	// A dial that went out while the link was down may never be answered, so the
+	// first ones of an outage are given up early.
+	firstRedialTimeout = time.Second
+	maxBackoff         = 250 * time.Millisecond
+	// maxFruitless is how many useless RDMA connections a lane makes before TCP.
+	maxFruitless = 2
+)
+
+// dialled is a lane's latest connection, and how to make the next.
+type dialled struct {
+	id        int
+	attempt   uint32
+	link      int // counts from the lane's own link
+	onTCP     bool
+	fruitless int
+	conn      fabric.Conn
+	domain    int
+}
+
+// Lanes are the lanes of one QEMU channel.
+type Lanes struct {
+	// Bulk carries the channel until its pages are all placed.
+	Bulk *lane.Lane
+	// Rest carries what follows, and the replies. Under TCP it is Bulk itself.
+	Rest *lane.Lane
+}
+
+// Connect dials a channel's lanes. What the peer sends on them goes to sink.
+func (s *Source) Connect(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
+	rest := lane.New(sink)
+	d := &dialled{id: tcpLane(channel)}
+	if err := s.redial(ctx, d, true); err != nil {
+		return Lanes{}, err
+	}
+	s.run(d, rest)
+	if len(s.links) == 0 {
+		return Lanes{rest, rest}, nil
+	}
+	if channel == 0 {
+		d, s.firstBulk = s.firstBulk, nil
+	} else if d = (&dialled{id: bulkLane(channel)}); s.needless(d.id) {
+		return Lanes{rest, rest}, nil
+	} else if err := s.redial(ctx, d, true); err != nil {
+		return Lanes{}, err
+	}
+	bulk := lane.New(sink)
+	s.run(d, bulk)
+	return Lanes{bulk, rest}, nil
+}
+
+// RetireBulk says that the peer is about to close the bulk lanes.
+func (s *Source) RetireBulk() { s.state.Update(func() { s.bulkRetired = true }) }
+
+func (s *Source) run(d *dialled, l *lane.Lane) {
+	s.workers.Go(func() {
+		s.keep(d.id, l, d.conn, d.domain, func(ctx context.Context, fruitless bool) (fabric.Conn, int, error) {
+			if fruitless {
+				d.fruitless, d.link = d.fruitless+1, d.link+1
+				_ = notify.Sleep(ctx, maxBackoff) // redial sees the end of ctx
+			} else {
+				d.fruitless = 0
+			}
+			err := s.redial(ctx, d, false)
+			return d.conn, d.domain, err
+		})
+	})
+}
+
+// redial tries until it has a connection, the peer refuses, or ctx ends. A lane's
+// first connection gets as long as a broken one would, and at least one try.
+func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
+	began := time.Now()
+	patience := firstRedialTimeout
+	if first {
+		patience = handshakeTimeout
+	}
+	for backoff := 10 * time.Millisecond; ; backoff = min(2*backoff, maxBackoff) {
+		err := s.dialOnce(ctx, d, patience)
+		if err == nil {
+			return nil
+		}
+		if errors.As(err, new(*fabric.Rejected)) || first && time.Since(began) >= s.resumeTimeout {
+			return fmt.Errorf("connect to the peer proxy: %w", err)
+		}
+		if ended := notify.Sleep(ctx, backoff); ended != nil {
+			return fmt.Errorf("%w (last try: %v)", ended, err) //nolint:errorlint // only the cause is to be matched
+		}
+		if errors.Is(err, context.DeadlineExceeded) {
+			patience = min(patience+firstRedialTimeout/2, handshakeTimeout)
+		}
+	}
+}
+
+func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duration) error {
+	if isBulk(d.id) && !d.onTCP {
+		err := errors.New("RDMA connections keep breaking")
+		if d.fruitless < maxFruitless || !s.mayFallBack() {
+			if err = s.dialRDMA(ctx, d); err == nil || !s.mayFallBack() {
+				return err
+			}
+			// RDMA is to blame only if it fails while the peer answers on TCP.
+			if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
+				return err
+			}
+			if err = s.dialRDMA(ctx, d); err == nil || ctx.Err() != nil {
+				return err
+			}
+		}
+		s.Log.Warn("a lane goes on over TCP, not RDMA", "reason", err)
+		s.setTransport(TCP, fellBack)
+		d.onTCP = true
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	stream, _, err := s.greet(ctx, rdmaproto.Hello{Offer: s.config.offer(), Join: s.join(d)})
+	if err == nil {
+		d.conn, d.domain = tcp.New(stream, nil, &s.Counters), 0
+	}
+	return err
+}
+
+// dialRDMA tries each link once. Lanes start on different links, which stripes them.
+func (s *Source) dialRDMA(ctx context.Context, d *dialled) (err error) {
+	for range s.links {
+		link := s.links[(channelOf(d.id)+d.link)%len(s.links)]
+		if err = s.dialLink(ctx, d, link); err == nil {
+			return nil
+		}
+		err = fmt.Errorf("%v: %w", link, err)
+		if d.link++; len(s.links) > 1 && ctx.Err() == nil {
+			s.Log.Warn("a link does not connect", "cause", err)
+		}
+	}
+	return err
+}
+
+func (s *Source) dialLink(ctx context.Context, d *dialled, link fabric.Link) error {
+	ctx, cancel := context.WithTimeout(ctx, rdmaTimeout)
+	defer cancel()
+	conn, answer, err := link.Dial(ctx, s.join(d))
+	if err != nil {
+		return err
+	}
+	if len(answer) < 2 {
+		conn.Close()
+		return rdmaproto.ErrNotProxy
+	}
+	d.conn, d.domain = conn, int(binary.BigEndian.Uint16(answer))
+	return nil
+}
+
+func (s *Source) join(d *dialled) []byte {
+	d.attempt++
+	return rdmaproto.Join{Lane: uint16(d.id), Attempt: d.attempt, Session: s.id}.Sign(s.secret)
+}

@@ -1,0 +1,217 @@
+package session
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// MaxHandshakes bounds the connections that have not yet said who they are.
+const MaxHandshakes = 512
+
+// Handler is the destination's side of one session.
+type Handler interface {
+	// Describe adds to the welcome what only the handler knows.
+	Describe(*rdmaproto.Welcome)
+	// Sink returns where a channel's lanes deliver.
+	Sink(channel int) lane.Sink
+	// Handle takes a control message. It must not wait for the peer.
+	Handle(Incoming)
+	// Run returns when the handler is done, and must close the session. It is
+	// called once for each admitted session, even one that has failed already.
+	Run(ctx context.Context)
+}
+
+// Server takes sessions, and their lanes, on one port.
+type Server struct {
+	// Config returns the current settings.
+	Config func() Config
+	// Admit decides on a session whose peer is authenticated.
+	Admit func(ctx context.Context, s *Destination) (Handler, error)
+	Log   *slog.Logger
+
+	mu       sync.Mutex // guards sessions
+	sessions map[[rdmaproto.SessionSize]byte]*Destination
+}
+
+// Serve returns when the listener is closed and all sessions have ended. The end
+// of ctx aborts them.
+func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
+	var conns sync.WaitGroup
+	defer conns.Wait()
+	handshakes, endHandshakes := context.WithCancel(ctx)
+	defer endHandshakes()
+	slots := make(chan struct{}, MaxHandshakes)
+	for {
+		socket, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			srv.Log.Error("cannot accept a peer", "cause", err)
+			_ = notify.Sleep(ctx, 100*time.Millisecond) // descriptors may come free
+			continue
+		}
+		select {
+		case slots <- struct{}{}:
+		default:
+			srv.Log.Warn("refused a connection: too many handshakes are pending", "from", socket.RemoteAddr(), "limit", MaxHandshakes)
+			_ = socket.Close()
+			continue
+		}
+		conns.Go(func() {
+			handler, err := srv.handshake(handshakes, socket)
+			<-slots
+			if err != nil {
+				srv.Log.Warn("handshake failed", "from", socket.RemoteAddr(), "cause", err)
+				_ = socket.Close()
+			} else if handler != nil {
+				handler.Run(ctx)
+			}
+		})
+	}
+}
+
+// handshake returns a handler if the connection has opened a new session.
+func (srv *Server) handshake(ctx context.Context, socket net.Conn) (Handler, error) {
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	defer stop()
+
+	config := srv.Config()
+	stream, hello, err := readHello(socket, config.TLS)
+	if ctx.Err() != nil {
+		return nil, fmt.Errorf("no greeting within %v", handshakeTimeout)
+	} else if err != nil {
+		return nil, err
+	}
+	welcome := func(w rdmaproto.Welcome) error {
+		w.Offer = config.offer()
+		err := rdmaproto.WriteGreeting(stream, w)
+		stop()
+		return err
+	}
+	var handler Handler
+	if hello.Join != nil {
+		err = srv.join(stream, hello.Join, welcome)
+	} else {
+		handler, err = srv.open(ctx, config, stream, hello, welcome)
+	}
+	if err != nil {
+		_ = welcome(rdmaproto.Welcome{Refusal: err.Error()})
+	}
+	return handler, err
+}
+
+// readHello authenticates the peer. One whose security differs from this side's
+// is told so in the clear.
+func readHello(socket net.Conn, config *tls.Config) (net.Conn, rdmaproto.Hello, error) {
+	const tlsHandshake = 0x16
+	first := make([]byte, 1)
+	if _, err := io.ReadFull(socket, first); err != nil {
+		return nil, rdmaproto.Hello{}, fmt.Errorf("no greeting: %w", err)
+	}
+	replayed := &replay{socket, first}
+	var refusal string
+	switch {
+	case first[0] == tlsHandshake && config != nil:
+		stream := tls.Server(&tcp.Gatherer{Conn: replayed}, config)
+		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](stream)
+		if err != nil {
+			linger(socket)
+		}
+		return stream, hello, err
+	case first[0] == tlsHandshake:
+		refusal = "the source has certificates, and the destination runs with --insecure"
+	case first[0] == rdmaproto.Magic[0] && config != nil:
+		refusal = "the destination requires a certificate; give the source --tls-dir in place of --insecure"
+	default:
+		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](replayed)
+		return socket, hello, err
+	}
+	_ = rdmaproto.WriteGreeting(socket, rdmaproto.Welcome{Offer: rdmaproto.NewOffer(), Refusal: refusal})
+	linger(socket)
+	return nil, rdmaproto.Hello{}, errors.New(refusal)
+}
+
+// linger lets a refusal arrive: closing with unread input would reset the connection.
+func linger(socket net.Conn) {
+	_ = socket.SetReadDeadline(time.Now().Add(time.Second))
+	_, _ = io.CopyN(io.Discard, socket, rdmaproto.MaxGreeting)
+}
+
+// replay gives back the byte that was read to tell TLS from plain text.
+type replay struct {
+	net.Conn
+	unread []byte
+}
+
+func (r *replay) Read(p []byte) (int, error) {
+	if len(r.unread) == 0 {
+		return r.Conn.Read(p)
+	}
+	n := copy(p, r.unread)
+	r.unread = r.unread[n:]
+	return n, nil
+}
+
+func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
+	s := newDestination(config, stream, hello, srv.Log)
+	w, err := s.negotiate(stream.LocalAddr())
+	if err == nil {
+		s.handler, err = srv.Admit(ctx, s)
+	}
+	if err != nil {
+		s.Close()
+		return nil, err
+	}
+	srv.mu.Lock()
+	if srv.sessions == nil {
+		srv.sessions = map[[rdmaproto.SessionSize]byte]*Destination{}
+	}
+	srv.sessions[s.id] = s
+	srv.mu.Unlock()
+	s.forget = func() {
+		srv.mu.Lock()
+		defer srv.mu.Unlock()
+		delete(srv.sessions, s.id)
+	}
+
+	s.handler.Describe(&w)
+	if err := welcome(w); err != nil {
+		s.fail(fmt.Errorf("welcome the peer: %w", err))
+	}
+	s.start(tcp.New(stream, nil, &s.Counters))
+	return s.handler, nil
+}
+
+func (srv *Server) join(stream net.Conn, greeting []byte, welcome func(rdmaproto.Welcome) error) error {
+	join, err := rdmaproto.ParseJoin(greeting)
+	if err != nil {
+		return err
+	}
+	srv.mu.Lock()
+	s := srv.sessions[join.Session]
+	srv.mu.Unlock()
+	if s == nil {
+		return errNoSession
+	}
+	return s.join(join, nil, func(int) (fabric.Conn, error) {
+		if err := welcome(rdmaproto.Welcome{}); err != nil {
+			return nil, err
+		}
+		return tcp.New(stream, &s.tcpDomain, &s.Counters), nil
+	})
+}

@@ -1,0 +1,268 @@
+// Package session ties two proxies together for one migration: the handshake,
+// control messages, and lanes that outlive their connections.
+package session
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// The transports.
+const (
+	Auto = "auto"
+	RDMA = "rdma"
+	TCP  = "tcp"
+)
+
+const (
+	handshakeTimeout = 8 * time.Second
+	// switchoverTimeout replaces the resume timeout while the guest is stopped.
+	switchoverTimeout = 3 * time.Second
+	// farewellTimeout bounds the wait for the peer to take the last message.
+	farewellTimeout = 2 * time.Second
+)
+
+// Config is one side's settings.
+type Config struct {
+	Host string
+	// TLS is nil for no authentication.
+	TLS               *tls.Config
+	Transport         string
+	RequireEncryption bool
+	ResumeTimeout     time.Duration
+	Verify            bool
+	Pinning           rdmaproto.Pinning
+	RDMA              fabric.Provider
+	// Dial, if set, replaces TCP.
+	Dial func(ctx context.Context, address string) (net.Conn, error)
+}
+
+var errPlainRDMA = errors.New("require-encryption is set, and RDMA does not encrypt guest memory")
+
+// allowedTransport returns what this side allows, and why that excludes RDMA if
+// it was not asked to.
+func (c *Config) allowedTransport() (transport, reason string, err error) {
+	switch {
+	case !c.RequireEncryption:
+		return c.Transport, "", nil
+	case c.TLS == nil:
+		return "", "", errors.New("require-encryption is set, and there are no certificates")
+	case c.Transport == RDMA:
+		return "", "", errPlainRDMA
+	}
+	return TCP, errPlainRDMA.Error(), nil
+}
+
+func (c *Config) offer() rdmaproto.Offer {
+	if c.Verify {
+		return rdmaproto.NewOffer(rdmaproto.FeatureVerify)
+	}
+	return rdmaproto.NewOffer()
+}
+
+// Lane 0 is for control. Each QEMU channel has a TCP lane, and under RDMA a bulk
+// lane too.
+const controlLane = 0
+
+func tcpLane(channel int) int  { return 1 + 2*channel }
+func bulkLane(channel int) int { return 2 + 2*channel }
+func channelOf(lane int) int   { return (lane - 1) / 2 }
+func isBulk(lane int) bool     { return lane != controlLane && lane%2 == 0 }
+
+// Session is what both ends have in common.
+type Session struct {
+	Log      *slog.Logger
+	Counters fabric.Counters
+
+	ctx  context.Context // ends when the session fails
+	fail context.CancelCauseFunc
+	// The lanes live on after a failure, so that the peer can be told of it.
+	life    context.Context
+	endLife context.CancelFunc
+	workers sync.WaitGroup
+
+	id            [rdmaproto.SessionSize]byte
+	secret        []byte
+	secure        bool
+	resumeTimeout time.Duration
+	control       *control
+
+	state       notify.Cond // guards the fields below, and those of the two ends
+	transport   string
+	reason      string
+	switchover  bool
+	bulkRetired bool
+	closing     bool
+	deaf        bool // the control lane has ended
+	broken      int  // lanes that wait for a connection
+	reconnects  int
+	peerFailure *rdmaproto.Failure
+}
+
+func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
+	s.Log, s.secure, s.transport = log, secure, TCP
+	s.ctx, s.fail = context.WithCancelCause(context.Background())
+	s.life, s.endLife = context.WithCancel(context.Background())
+	s.control = newControl(s, handle)
+}
+
+func (s *Session) agree(own, peer rdmaproto.Offer, timeout time.Duration) error {
+	_, features, err := own.Agree(peer)
+	if slices.Contains(features, rdmaproto.FeatureResume) {
+		s.resumeTimeout = timeout
+	}
+	return err
+}
+
+// Context ends, with the cause, when the peer fails or the link stays broken.
+func (s *Session) Context() context.Context { return s.ctx }
+
+// Status is what a report says about a session.
+type Status struct {
+	Transport, Reason string
+	Encrypted         bool
+	Reconnects        int
+}
+
+// Status returns the session's current status.
+func (s *Session) Status() Status {
+	s.state.Lock()
+	defer s.state.Unlock()
+	return Status{s.transport, s.reason, s.secure && s.transport == TCP && s.reason != fellBack, s.reconnects}
+}
+
+const fellBack = "RDMA failed during the migration"
+
+func (s *Session) setTransport(transport, reason string) {
+	s.state.Update(func() { s.transport, s.reason = transport, reason })
+}
+
+// EnterSwitchover shortens the time that a broken link gets to come back.
+func (s *Session) EnterSwitchover() { s.state.Update(func() { s.switchover = true }) }
+
+// PeerFailed is the cause of a session that the peer has ended.
+type PeerFailed struct{ Cause string }
+
+func (p *PeerFailed) Error() string { return "the peer proxy reports: " + p.Cause }
+
+// Abort tells the peer of a failure.
+func (s *Session) Abort(failure rdmaproto.Failure) {
+	ctx, cancel := context.WithTimeout(s.life, farewellTimeout)
+	defer cancel()
+	_ = s.Notify(ctx, failure) // if it cannot be told, it finds out by the link
+}
+
+// PeerVerdict waits up to limit for the peer's own failure notice, and says
+// whether that leaves the guest with the source.
+func (s *Session) PeerVerdict(limit time.Duration) (sourceKeepsGuest bool) {
+	ctx, cancel := context.WithTimeout(s.life, limit)
+	defer cancel()
+	s.state.Lock()
+	defer s.state.Unlock()
+	_ = s.state.Await(ctx, func() bool { return s.peerFailure != nil || s.deaf })
+	return s.peerFailure != nil && s.peerFailure.SourceKeepsGuest
+}
+
+// hangUp gives the peer a moment to take the last messages, and stops the lanes.
+// Their sinks must no longer block.
+func (s *Session) hangUp() {
+	ctx, cancel := context.WithTimeout(s.life, farewellTimeout)
+	defer cancel()
+	s.state.Update(func() { s.closing = true })
+	s.workers.Go(func() {
+		_ = s.state.Wait(ctx, func() bool { return s.deaf })
+		cancel()
+	})
+	_ = s.control.lane.Drain(ctx)
+	s.fail(errors.New("the session has ended"))
+	s.endLife()
+	s.workers.Wait()
+}
+
+// connector gives a lane its next connection and the domain of that. It is told
+// whether the last one was of no use.
+type connector func(ctx context.Context, fruitless bool) (fabric.Conn, int, error)
+
+// keep runs a lane, on conn and then on whatever next brings, until the session ends.
+func (s *Session) keep(id int, l *lane.Lane, conn fabric.Conn, domain int, next connector) {
+	var since time.Time
+	for {
+		began, acked := time.Now(), l.Acked()
+		err := l.Run(s.life, conn, domain)
+		if errors.Is(err, lane.ErrBroken) && !s.needless(id) {
+			// Connections that break without carrying anything must not earn more
+			// time, or a fault that each of them meets would go on for ever.
+			fruitless := !since.IsZero() && l.Acked() == acked && time.Since(began) < handshakeTimeout && !l.Idle()
+			if !fruitless {
+				since = time.Now()
+			}
+			if conn, domain, err = s.resume(id, since, err, fruitless, next); err == nil {
+				continue
+			}
+		}
+		if !errors.Is(err, lane.ErrBroken) && s.life.Err() == nil || !s.needless(id) {
+			s.fail(err)
+		}
+		if id == controlLane {
+			s.state.Update(func() { s.deaf = true })
+		}
+		return
+	}
+}
+
+// needless says whether a lane may end without being missed.
+func (s *Session) needless(id int) bool {
+	s.state.Lock()
+	defer s.state.Unlock()
+	return s.closing || isBulk(id) && s.bulkRetired
+}
+
+func (s *Session) resume(id int, since time.Time, cause error, fruitless bool, next connector) (fabric.Conn, int, error) {
+	if s.resumeTimeout == 0 {
+		return nil, 0, fmt.Errorf("lost the peer proxy: %w", cause)
+	}
+	s.state.Update(func() {
+		if s.broken++; s.broken == 1 && s.ctx.Err() == nil {
+			s.Log.Warn("lost the peer proxy; waiting for the link to come back", "cause", cause, "timeout", s.resumeTimeout)
+		}
+	})
+	ctx, stop := context.WithCancelCause(s.life)
+	defer stop(nil)
+	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, cause)) })
+	conn, domain, err := next(ctx, fruitless)
+	s.state.Update(func() {
+		if s.broken--; s.broken == 0 && err == nil {
+			s.reconnects++
+			s.Log.Info("the link is back")
+		}
+	})
+	return conn, domain, err
+}
+
+// awaitDeadline polls, because the limit can shrink while the link is down.
+func (s *Session) awaitDeadline(ctx context.Context, id int, since time.Time, cause error) error {
+	for notify.Sleep(ctx, 20*time.Millisecond) == nil && !s.needless(id) {
+		limit, when := s.resumeTimeout, ""
+		s.state.Lock()
+		if s.switchover && limit > switchoverTimeout {
+			limit, when = switchoverTimeout, " of switchover"
+		}
+		s.state.Unlock()
+		if time.Since(since) >= limit {
+			return fmt.Errorf("lost the peer proxy, and it did not come back within %v%s: %w", limit, when, cause)
+		}
+	}
+	return cause
+}

@@ -1,0 +1,126 @@
+//go:build cgo
+
+#include "shim.h"
+
+#include <string.h>
+
+int shim_query(struct ibv_context *device, struct shim_device *out)
+{
+	struct ibv_device_attr_ex attr = {0};
+	int err = ibv_query_device_ex(device, NULL, &attr);
+
+	*out = (struct shim_device){
+		.max_region_size = attr.orig_attr.max_mr_size,
+		.max_regions = attr.orig_attr.max_mr,
+		.max_requests = attr.orig_attr.max_qp_wr,
+		.max_segments = attr.orig_attr.max_sge,
+		.max_completions = attr.orig_attr.max_cqe,
+		.on_demand = (attr.odp_caps.general_caps & IBV_ODP_SUPPORT) &&
+			     (attr.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_WRITE),
+	};
+	return err;
+}
+
+struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
+{
+	return ibv_reg_mr(pd, (void *)addr, length, access);
+}
+
+int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length)
+{
+	struct ibv_sge range = {(uintptr_t)mr->addr + offset, length, mr->lkey};
+
+	return ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, 0, &range, 1);
+}
+
+// A receive's id is its buffer's address. chain and list are scratch space.
+int shim_post(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_sge *list,
+	      const struct ibv_sge *receives, int receive_count,
+	      const struct shim_request *requests, int request_count,
+	      const struct ibv_sge *segments, int segment_count)
+{
+	for (int i = 0; i < receive_count; i++) {
+		struct ibv_sge buffer = receives[i];
+		struct ibv_recv_wr *bad, receive = {.wr_id = buffer.addr, .sg_list = &buffer, .num_sge = 1};
+		int err = ibv_post_recv(qp, &receive, &bad);
+
+		if (err)
+			return err;
+	}
+	if (request_count == 0)
+		return 0;
+
+	memcpy(list, segments, segment_count * sizeof(*list));
+	for (int i = 0; i < request_count; i++) {
+		const struct shim_request *r = &requests[i];
+
+		chain[i] = (struct ibv_send_wr){
+			.wr_id = r->id,
+			.next = i + 1 < request_count ? &chain[i + 1] : NULL,
+			.sg_list = list,
+			.num_sge = r->segments,
+			.opcode = r->write ? IBV_WR_RDMA_WRITE : IBV_WR_SEND,
+			.send_flags = r->signalled ? IBV_SEND_SIGNALED : 0,
+			.wr.rdma = {.remote_addr = r->remote_addr, .rkey = r->remote_key},
+		};
+		list += r->segments;
+	}
+	struct ibv_send_wr *bad;
+	return ibv_post_send(qp, chain, &bad);
+}
+
+// Arming comes first, so that a completion is either returned or announced.
+int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int arm)
+{
+	struct ibv_wc polled[max];
+
+	if (arm && ibv_req_notify_cq(cq, 0))
+		return -1;
+	int n = ibv_poll_cq(cq, max, polled);
+	for (int i = 0; i < n; i++)
+		out[i] = (struct shim_completion){polled[i].wr_id, polled[i].byte_len, polled[i].status};
+	return n;
+}
+
+int shim_take_cq_event(struct ibv_comp_channel *channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	if (ibv_get_cq_event(channel, &cq, &context))
+		return -1;
+	ibv_ack_cq_events(cq, 1);
+	return 0;
+}
+
+// Returns the event's type. The subject is a queue's address, if it has one.
+int shim_take_async_event(struct ibv_context *device, uintptr_t *subject)
+{
+	struct ibv_async_event event;
+
+	if (ibv_get_async_event(device, &event))
+		return -1;
+	*subject = (uintptr_t)event.element.qp;
+	ibv_ack_async_event(&event);
+	return event.event_type;
+}
+
+struct rdma_conn_param *shim_event_param(struct rdma_cm_event *event)
+{
+	return &event->param.conn;
+}
+
+int shim_offer(struct rdma_cm_id *id, const void *data, uint8_t length, int accept)
+{
+	struct rdma_conn_param param = {
+		.private_data = data,
+		.private_data_len = length,
+		// 7 would mean for ever on Soft-RoCE.
+		.retry_count = 6,
+		// For ever: a page fault at the receiver must not use up the retries.
+		// The protocol's heartbeats bound the wait.
+		.rnr_retry_count = 7,
+	};
+
+	return accept ? rdma_accept(id, &param) : rdma_connect(id, &param);
+}

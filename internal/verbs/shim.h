@@ -1,0 +1,32 @@
+// Helpers for what cgo cannot reach: inline functions, unions and linked lists.
+#include <rdma/rdma_cma.h>
+#include <stdint.h>
+
+struct shim_request {
+	uint64_t id, remote_addr;
+	uint32_t remote_key, segments;
+	uint8_t write, signalled;
+};
+
+struct shim_completion {
+	uint64_t id;
+	uint32_t length, status;
+};
+
+struct shim_device {
+	uint64_t max_region_size;
+	int max_regions, max_requests, max_segments, max_completions, on_demand;
+};
+
+int shim_query(struct ibv_context *device, struct shim_device *out);
+struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
+int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length);
+int shim_post(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_sge *list,
+	      const struct ibv_sge *receives, int receive_count,
+	      const struct shim_request *requests, int request_count,
+	      const struct ibv_sge *segments, int segment_count);
+int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int arm);
+int shim_take_cq_event(struct ibv_comp_channel *channel);
+int shim_take_async_event(struct ibv_context *device, uintptr_t *subject);
+struct rdma_conn_param *shim_event_param(struct rdma_cm_event *event);
+int shim_offer(struct rdma_cm_id *id, const void *data, uint8_t length, int accept);

@@ -1,0 +1,199 @@
+package qmp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+)
+
+const defaultBandwidth = 128 << 20
+
+// What rules out multifd, in some release of QEMU.
+var notWithMultifd = []string{"xbzrle", "compress", "block", "postcopy-ram", "x-colo", "background-snapshot"}
+
+// Wishes are what to add to the source's settings.
+type Wishes struct {
+	// Channels is the number of multifd channels, and 1 for none. At 0, the user's
+	// choice stands if there is one, and DefaultChannels applies otherwise.
+	Channels, DefaultChannels int
+	ReturnPath                bool
+	// TLSHostname is for QEMU's own TLS, which cannot take it from a unix socket.
+	TLSHostname string
+}
+
+// Progress is the state of an outgoing migration.
+type Progress struct {
+	Pass      int
+	DirtyRate uint64 // bytes a second
+	// Paused means that the guest was not running before switchover.
+	Paused bool
+	// Switchover means that QEMU has stopped the guest for the last pass.
+	Switchover bool
+	// Postcopy means that the destination has the guest.
+	Postcopy bool
+	// StoppedAt is when the guest stopped, if it has since it was last seen running.
+	StoppedAt time.Time
+}
+
+// Outgoing is a migration from the monitor's QEMU. One goroutine at a time may use it.
+type Outgoing struct {
+	monitor  *Monitor
+	current  Settings
+	undo     Settings
+	started  bool
+	progress Progress
+}
+
+// Outgoing checks that QEMU can start a migration, and reads its settings.
+func (m *Monitor) Outgoing(ctx context.Context) (*Outgoing, error) {
+	o := &Outgoing{monitor: m}
+	info, err := m.migration(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if !info.idle() {
+		return nil, fmt.Errorf("the source QEMU is in a migration already (%s); wait for it, or use migrate_cancel", info.Status)
+	}
+	state, err := m.runState(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if state == "inmigrate" || state == "postmigrate" {
+		return nil, fmt.Errorf("the source QEMU has no guest to send: its state is %s", state)
+	}
+	o.noteState(state)
+	o.current, err = m.settings(ctx)
+	return o, err
+}
+
+// Configure applies the wishes, and returns what the destination must match.
+func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
+	has, is := o.current.Capabilities, o.current.Parameters
+	changes := Settings{map[string]bool{"events": true}, map[string]any{}}
+	if w.ReturnPath && !has["background-snapshot"] {
+		changes.Capabilities["return-path"] = true
+	}
+	channels := w.Channels
+	if channels == 0 && !has["multifd"] {
+		channels = w.DefaultChannels
+	}
+	if channels == 1 {
+		changes.Capabilities["multifd"] = false
+	} else if channels > 1 && (has["multifd"] || !slices.ContainsFunc(notWithMultifd, func(c string) bool { return has[c] })) {
+		changes.Capabilities["multifd"], changes.Parameters["multifd-channels"] = true, channels
+	}
+	if is["max-bandwidth"] == float64(defaultBandwidth) {
+		changes.Parameters["max-bandwidth"] = 0
+	}
+	if credentials, _ := is["tls-creds"].(string); credentials != "" && is["tls-hostname"] == "" {
+		changes.Parameters["tls-hostname"] = w.TLSHostname
+	}
+
+	o.undo = o.current.only(changes.names())
+	maps.Copy(has, changes.Capabilities)
+	maps.Copy(is, changes.Parameters)
+	return o.current.only(sharedCapabilities, sharedParameters), o.monitor.apply(ctx, changes)
+}
+
+// Start starts the migration to a URI.
+func (o *Outgoing) Start(ctx context.Context, uri string) error {
+	o.started = true
+	return o.monitor.Execute(ctx, "migrate", map[string]string{"uri": uri}, nil)
+}
+
+// Progress returns the latest that is known.
+func (o *Outgoing) Progress() Progress {
+	o.monitor.mu.Lock()
+	defer o.monitor.mu.Unlock()
+	o.progress.StoppedAt = o.monitor.stoppedAt
+	return o.progress
+}
+
+// Follow reports progress until the migration has completed or cannot.
+func (o *Outgoing) Follow(ctx context.Context, report func(Progress)) error {
+	return o.monitor.watch(ctx, func() (bool, error) {
+		info, err := o.look(ctx)
+		if err != nil {
+			return false, err
+		}
+		report(o.Progress())
+		return info.Status == "completed", info.failure()
+	})
+}
+
+func (o *Outgoing) look(ctx context.Context) (migrationInfo, error) {
+	info, err := o.monitor.migration(ctx)
+	if err != nil {
+		return info, err
+	}
+	p := &o.progress
+	p.Postcopy = p.Postcopy || info.postcopy()
+	if info.RAM.Pass > 0 {
+		p.Pass, p.DirtyRate = info.RAM.Pass, info.RAM.DirtyPages*info.RAM.PageSize
+	}
+	if info.Status == "completed" {
+		p.Switchover = true
+		return info, nil
+	}
+	state, err := o.monitor.runState(ctx)
+	if err == nil {
+		o.noteState(state)
+	}
+	return info, err
+}
+
+func (o *Outgoing) noteState(state string) {
+	if state == "finish-migrate" || state == "postmigrate" {
+		o.progress.Switchover = true
+	} else if !o.progress.Switchover {
+		o.progress.Paused = state != "running" && state != "suspended"
+	}
+}
+
+// Refresh is Progress, after asking QEMU once more.
+func (o *Outgoing) Refresh(ctx context.Context) (Progress, error) {
+	if !o.started {
+		return o.Progress(), nil
+	}
+	_, err := o.look(ctx)
+	return o.Progress(), err
+}
+
+// ErrPostcopy means that the guest cannot be taken back.
+var ErrPostcopy = errors.New("postcopy has begun")
+
+// Undo ends a failed migration, and puts QEMU's settings back. With resume, the
+// guest runs on if it was running; without, it is left paused. It never cancels
+// postcopy, and returns [ErrPostcopy] instead.
+func (o *Outgoing) Undo(ctx context.Context, resume bool) error {
+	m := o.monitor
+	var state string
+	if o.started {
+		if err := m.watch(ctx, func() (bool, error) {
+			info, err := o.look(ctx)
+			switch {
+			case err != nil:
+				return false, err
+			case o.progress.Postcopy:
+				return true, ErrPostcopy
+			case !info.idle():
+				return false, m.Execute(ctx, "migrate_cancel", nil, nil)
+			}
+			// QEMU settles the guest's state a moment after the migration's.
+			state, err = m.runState(ctx)
+			return err == nil && state != "finish-migrate", err
+		}); err != nil {
+			return err
+		}
+	}
+	var err error
+	if !resume && state == "running" {
+		err = m.Execute(ctx, "stop", nil, nil)
+	} else if resume && state == "postmigrate" && !o.progress.Paused {
+		err = m.Execute(ctx, "cont", nil, nil)
+	}
+	return errors.Join(err, m.apply(ctx, o.undo))
+}

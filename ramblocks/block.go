@@ -1,0 +1,92 @@
+package ramblocks
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/fault"
+)
+
+// Extent is a range of a block.
+type Extent struct{ Offset, Length uint64 }
+
+// Block is a RAM block of the destination QEMU, mapped into this process.
+type Block struct {
+	// Memory is the guest's RAM. Touching it raises SIGBUS if its file system is
+	// full or its file has shrunk.
+	Memory []byte
+	// Extents are the ranges that may hold old content. The rest are holes, which
+	// read as zeros but are allocated by any access through Memory.
+	Extents []Extent
+	// FileSystem is the type of the file's file system, such as "tmpfs".
+	FileSystem string
+	// DAX means that the file is persistent memory, mapped without a page cache.
+	DAX bool
+
+	backing *backing
+	mapped  []byte
+}
+
+func (b *backing) mapBlock(size uint64, probed int) (*Block, error) {
+	if b.taken {
+		return nil, errors.New("two blocks have the same backing file")
+	}
+	extents, err := b.extents(size)
+	if err != nil {
+		return nil, fmt.Errorf("find the data in %s: %w", b.Path, err)
+	}
+	// Huge pages are QEMU's to reserve.
+	mapped, err := unix.Mmap(int(b.file.Fd()), int64(b.Offset), int(b.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
+	if err != nil {
+		return nil, err
+	}
+	b.taken = true
+	block := &Block{Memory: mapped[:size:size], Extents: extents, FileSystem: b.fileSystem, backing: b, mapped: mapped}
+	_ = unix.Madvise(mapped, unix.MADV_DONTDUMP) // a guest's secrets do not belong in a core file
+	_ = unix.Madvise(mapped, unix.MADV_HUGEPAGE) // as QEMU does, so that its pages come out the same
+	var statx unix.Statx_t
+	block.DAX = unix.Statx(int(b.file.Fd()), "", unix.AT_EMPTY_PATH, 0, &statx) == nil && statx.Attributes&unix.STATX_ATTR_DAX != 0
+
+	if err := fault.Guard(func() error { clear(mapped[:probed]); return nil }); err != nil {
+		block.Close()
+		return nil, err
+	}
+	return block, nil
+}
+
+// Pinnable says whether the block's pages may be pinned for a long time. Older
+// kernels allow that for other files too, but can then lose what a device writes.
+func (b *Block) Pinnable() bool { return b.FileSystem == "tmpfs" || b.FileSystem == "hugetlbfs" }
+
+// Resident says whether the block has no holes, as with prealloc=on.
+func (b *Block) Resident() bool {
+	return len(b.Extents) == 1 && b.Extents[0].Length == uint64(len(b.Memory))
+}
+
+// Settle is the last step after writing. It makes persistent memory durable, and
+// checks that the file still holds the block: writes to pinned pages succeed even
+// when it does not.
+func (b *Block) Settle() error {
+	info, err := b.backing.file.Stat()
+	if err != nil {
+		return err
+	}
+	if uint64(info.Size()) < b.backing.Offset+uint64(len(b.Memory)) {
+		return fmt.Errorf("its backing file has shrunk to %d bytes", info.Size())
+	}
+	if b.DAX {
+		return unix.Msync(b.mapped, unix.MS_SYNC)
+	}
+	return nil
+}
+
+// Close unmaps the block. It does nothing on nil.
+func (b *Block) Close() {
+	if b != nil && b.mapped != nil {
+		_ = unix.Munmap(b.mapped)
+		_ = b.backing.file.Close()
+		b.Memory, b.mapped = nil, nil
+	}
+}
