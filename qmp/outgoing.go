@@ -34,8 +34,6 @@ type Progress struct {
 	Switchover bool
 	// Postcopy means that the destination has the guest.
 	Postcopy bool
-	// StoppedAt is when the guest stopped, if it has since it was last seen running.
-	StoppedAt time.Time
 }
 
 // Outgoing is a migration from the monitor's QEMU. One goroutine at a time may use it.
@@ -104,12 +102,12 @@ func (o *Outgoing) Start(ctx context.Context, uri string) error {
 	return o.monitor.Execute(ctx, "migrate", map[string]string{"uri": uri}, nil)
 }
 
-// Progress returns the latest that is known.
-func (o *Outgoing) Progress() Progress {
+// StoppedAt returns when the guest stopped, or zero if it has not since it last
+// ran. It asks QEMU nothing, and any goroutine may call it.
+func (o *Outgoing) StoppedAt() time.Time {
 	o.monitor.mu.Lock()
 	defer o.monitor.mu.Unlock()
-	o.progress.StoppedAt = o.monitor.stoppedAt
-	return o.progress
+	return o.monitor.stoppedAt
 }
 
 // Follow reports progress until the migration has completed or cannot.
@@ -119,7 +117,7 @@ func (o *Outgoing) Follow(ctx context.Context, report func(Progress)) error {
 		if err != nil {
 			return false, err
 		}
-		report(o.Progress())
+		report(o.progress)
 		return info.Status == "completed", info.failure()
 	})
 }
@@ -153,13 +151,13 @@ func (o *Outgoing) noteState(state string) {
 	}
 }
 
-// Refresh is Progress, after asking QEMU once more.
-func (o *Outgoing) Refresh(ctx context.Context) (Progress, error) {
+// Progress asks QEMU how far the migration is.
+func (o *Outgoing) Progress(ctx context.Context) (Progress, error) {
 	if !o.started {
-		return o.Progress(), nil
+		return o.progress, nil
 	}
 	_, err := o.look(ctx)
-	return o.Progress(), err
+	return o.progress, err
 }
 
 // ErrPostcopy means that the guest cannot be taken back.

@@ -29,8 +29,11 @@ type FileRange struct {
 // 0, the main one.
 type Open struct {
 	Channel int `json:"channel"`
-	// Encrypted means that QEMU's own TLS hides the return path.
-	Encrypted bool `json:"encrypted,omitempty"`
+	// Mute means that the destination QEMU's result cannot be read off the return
+	// path, as under QEMU's own TLS.
+	Mute bool `json:"mute,omitempty"`
+	// Postcopy means that the migration may switch to postcopy.
+	Postcopy bool `json:"postcopy,omitempty"`
 }
 
 // Blocks hands over the block list. The reply is a [Table].
@@ -137,6 +140,8 @@ type Progress struct {
 	Paused bool `json:"paused,omitempty"`
 	// Switchover means that the guest is stopped until the migration ends.
 	Switchover bool `json:"switchover,omitempty"`
+	// Postcopy means that the destination has the guest.
+	Postcopy bool `json:"postcopy,omitempty"`
 }
 
 // Finish says that the source QEMU has completed. The reply comes when the

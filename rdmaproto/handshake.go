@@ -15,6 +15,9 @@ const (
 	// MaxGreeting bounds a [Hello] or a [Welcome], in bytes.
 	MaxGreeting = 256 << 10
 
+	// CheckSize is the size of the one block of a session that is a check.
+	CheckSize = 4 << 20
+
 	minVersion = 1
 	maxVersion = 1
 )

@@ -44,7 +44,7 @@ type Facts struct {
 	PageSize     int    // 0 if the stream does not tell
 	IgnoreShared bool   // x-ignore-shared: shared blocks are listed but not sent
 	ReturnPath   bool   // the source reads replies
-	Postcopy     bool   // the source may switch to postcopy
+	Postcopy     bool   // the source may switch to postcopy, for RAM or for dirty bitmaps
 	Stopped      bool   // the source has stopped the guest for switchover
 	Opaque       string // why parsing has ended, once it has
 }
@@ -149,8 +149,7 @@ func (p *Parser) command(c *cursor) Record {
 		p.facts.Stopped = true
 	case cmdPostcopyAdvise:
 		// An empty one concerns dirty bitmaps only, and discards no RAM.
-		if len(data) > 0 {
-			p.facts.Postcopy = true
+		if p.facts.Postcopy = true; len(data) > 0 {
 			return p.giveUp("postcopy is enabled, so QEMU must load each page itself")
 		}
 	default:

@@ -64,6 +64,9 @@ func (r *ReturnPath) afterField() replyField {
 	return replyHeader
 }
 
+// AppendLoaded appends the message by which a destination reports success.
+func AppendLoaded(dst []byte) []byte { return append(dst, 0, replyShut, 0, 4, 0, 0, 0, 0) }
+
 // Result says whether the destination has reported, and if so whether it loaded
 // the guest.
 func (r *ReturnPath) Result() (reported, loaded bool) { return r.reported, r.loaded }

@@ -30,6 +30,15 @@ type Sink interface {
 	Pages(frame *rdmaproto.Frame, domain int) error
 }
 
+// Discard is the sink of a lane on which nothing is expected.
+var Discard Sink = discard{}
+
+type discard struct{}
+
+func (discard) Bytes([]byte) error                { return nil }
+func (discard) EOF() error                        { return nil }
+func (discard) Pages(*rdmaproto.Frame, int) error { return nil }
+
 // Router decides how pages travel. It is asked again when they are replayed.
 type Router interface {
 	// Route speaks for the first n bytes of a range. They are written at key if

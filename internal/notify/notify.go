@@ -62,6 +62,16 @@ func (c *Cond) Update(change func()) {
 	c.Broadcast()
 }
 
+// Join returns a context that ends with either parent, and with its cause.
+func Join(first, second context.Context) (context.Context, context.CancelCauseFunc) {
+	ctx, cancel := context.WithCancelCause(first)
+	stop := context.AfterFunc(second, func() { cancel(context.Cause(second)) })
+	return ctx, func(cause error) {
+		stop()
+		cancel(cause)
+	}
+}
+
 // Sleep waits for d, or returns the cause when ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) error {
 	select {

@@ -53,6 +53,17 @@ func NewRouter(table rdmaproto.Table) (*Router, error) {
 	return r, nil
 }
 
+// Lag returns how many bytes a reader should be ahead of its writer in the first
+// pass, for a chunk to show as dense and be registered before its first page goes.
+func (r *Router) Lag() (lag int) {
+	for i := range r.blocks {
+		if b := &r.blocks[i]; b.Threshold > 1 && b.Ahead == 0 {
+			lag = max(lag, 3*int(min(b.ChunkSize, lookahead)))
+		}
+	}
+	return lag
+}
+
 // sizeOf returns the size of a chunk, which is 0 past the block's end.
 func (b *routedBlock) sizeOf(index int) uint64 {
 	return min(b.ChunkSize, b.Size-min(b.Size, uint64(index)*b.ChunkSize))

@@ -3,7 +3,10 @@
 package report
 
 import (
+	"crypto/rand"
 	"errors"
+	"log/slog"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -92,11 +95,19 @@ type Tracker struct {
 	sampledBytes uint64
 }
 
+// NewID returns a name for a migration.
+func NewID() string { return strings.ToLower(rand.Text()[:10]) }
+
 // NewTracker starts the report of a migration that begins now.
 func NewTracker(id, role, peer, guest string) *Tracker {
 	now := time.Now()
 	return &Tracker{sampledAt: now, report: Report{ID: id, Role: role, Peer: peer, Guest: guest,
 		Started: now, Status: Running, Transport: session.TCP, Blocks: []Block{}}}
+}
+
+// Restart says that the migration begins only now.
+func (t *Tracker) Restart(id, peer string) {
+	t.Update(func(r *Report) { r.ID, r.Peer, r.Started, t.sampledAt = id, peer, time.Now(), time.Now() })
 }
 
 // Update changes the report.
@@ -130,6 +141,16 @@ func (t *Tracker) SetBlocks(table []rdmaproto.Block) {
 		blocks[i] = Block{session.Printable(b.Name), b.Size, b.Placement, session.Printable(b.Reason)}
 	}
 	t.Update(func(r *Report) { r.Blocks = blocks })
+}
+
+// LogPlacements logs each block that is placed directly, and each large one that is not.
+func LogPlacements(log *slog.Logger, table []rdmaproto.Block) {
+	const worthMention = 32 << 20 // above any firmware or video RAM of the usual size
+	for _, b := range table {
+		if b.Placement != rdmaproto.Relay || b.Size >= worthMention {
+			log.Info("block placed", "block", b.Name, "size", b.Size, "placement", b.Placement, "reason", b.Reason)
+		}
+	}
 }
 
 // Report returns the report as it stands.

@@ -69,6 +69,9 @@ func (s *Session) Notify(ctx context.Context, notice rdmaproto.Message) error {
 	return s.control.send(ctx, rdmaproto.Envelope{Type: notice.Type()}, notice)
 }
 
+// Idle says whether the peer has taken all control messages.
+func (s *Session) Idle() bool { return s.control.lane.Idle() }
+
 // Call sends a request and waits for the reply, which may be nil to be ignored.
 // A request that fails has no reply: the peer ends the session instead.
 func (s *Session) Call(ctx context.Context, request rdmaproto.Message, reply any) error {

@@ -251,7 +251,7 @@ func (s *Destination) Close() {
 		s.forget()
 	}
 	s.joining.Lock()
-	s.state.Update(func() { s.closing = true })
+	s.ExpectEnd()
 	s.joining.Unlock()
 	s.hangUp()
 	for _, a := range s.lanes {

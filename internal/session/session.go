@@ -149,8 +149,12 @@ func (s *Session) setTransport(transport, reason string) {
 	s.state.Update(func() { s.transport, s.reason = transport, reason })
 }
 
-// EnterSwitchover shortens the time that a broken link gets to come back.
-func (s *Session) EnterSwitchover() { s.state.Update(func() { s.switchover = true }) }
+// SetSwitchover says whether the guest is stopped, which shortens the time that a
+// broken link gets to come back.
+func (s *Session) SetSwitchover(stopped bool) { s.state.Update(func() { s.switchover = stopped }) }
+
+// ExpectEnd says that lanes may end from now on without being missed.
+func (s *Session) ExpectEnd() { s.state.Update(func() { s.closing = true }) }
 
 // PeerFailed is the cause of a session that the peer has ended.
 type PeerFailed struct{ Cause string }
@@ -180,7 +184,7 @@ func (s *Session) PeerVerdict(limit time.Duration) (sourceKeepsGuest bool) {
 func (s *Session) hangUp() {
 	ctx, cancel := context.WithTimeout(s.life, farewellTimeout)
 	defer cancel()
-	s.state.Update(func() { s.closing = true })
+	s.ExpectEnd()
 	s.workers.Go(func() {
 		_ = s.state.Wait(ctx, func() bool { return s.deaf })
 		cancel()

@@ -120,7 +120,7 @@ func (c *conn) carry(p post) {
 		return
 	}
 	c.counters.Sent.Add(uint64(size))
-	c.peer.counters.Received.Add(uint64(size))
+	c.peer.counters.Received.Add(uint64(len(p.message))) // a NIC does not tell of writes
 	select {
 	case c.peer.inbox <- p.message:
 		c.peer.progress.Add(1)

@@ -1,0 +1,98 @@
+package dest
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const checkTimeout = 30 * time.Second
+
+// check is a session without a guest. The peer writes to scratch memory as it
+// would to a block, to measure the link.
+type check struct {
+	session *session.Destination
+	inbox   chan session.Incoming
+	memory  memory
+	scratch []byte
+}
+
+// NewCheck returns the handler for a session that asks for a check.
+func NewCheck(s *session.Destination, budget *placement.Budget) session.Handler {
+	c := &check{session: s, inbox: make(chan session.Incoming, maxRequests)}
+	c.memory.init(s, budget, report.NewTracker("", "", "", ""))
+	return c
+}
+
+func (c *check) Describe(*rdmaproto.Welcome) {}
+func (c *check) Sink(int) lane.Sink          { return c }
+func (c *check) Bytes([]byte) error          { return nil }
+func (c *check) EOF() error                  { return nil }
+
+func (c *check) Pages(frame *rdmaproto.Frame, domain int) error { return c.memory.apply(frame, domain) }
+
+func (c *check) Handle(in session.Incoming) {
+	if in.Type == (rdmaproto.Done{}).Type() {
+		c.session.ExpectEnd()
+	}
+	select {
+	case c.inbox <- in:
+	default: // the peer waits in vain
+	}
+}
+
+func (c *check) Run(ctx context.Context) {
+	ctx, cancel := notify.Join(ctx, c.session.Context())
+	defer cancel(nil)
+	defer time.AfterFunc(checkTimeout, func() { cancel(errors.New("the check takes too long")) }).Stop()
+	if err := c.serve(ctx); err != nil {
+		c.session.Abort(rdmaproto.Failure{Cause: err.Error()})
+	}
+	c.session.Close()
+	c.memory.close()
+	_ = unix.Munmap(c.scratch)
+}
+
+func (c *check) serve(ctx context.Context) (err error) {
+	for err == nil {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case in := <-c.inbox:
+			switch in.Type {
+			case rdmaproto.Blocks{}.Type():
+				err = answer(ctx, in, c.agree)
+			case rdmaproto.Register{}.Type():
+				err = answer(ctx, in, c.memory.register)
+			case rdmaproto.Done{}.Type():
+				return nil
+			default:
+				err = in.Decline(ctx)
+			}
+		}
+	}
+	return err
+}
+
+func (c *check) agree(_ context.Context, request rdmaproto.Blocks) (reply any, err error) {
+	const pageSize = 4096
+	if c.scratch != nil || len(request.Blocks) != 1 || request.Blocks[0].Size != rdmaproto.CheckSize || request.PageSize != pageSize {
+		return nil, errOutOfTurn(request)
+	}
+	if c.scratch, err = unix.Mmap(-1, 0, rdmaproto.CheckSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON|unix.MAP_POPULATE); err != nil {
+		return nil, err
+	}
+	return c.memory.plan(request, []ramblocks.Result{{Block: &ramblocks.Block{
+		Memory: c.scratch, FileSystem: "tmpfs", Extents: []ramblocks.Extent{{Length: rdmaproto.CheckSize}},
+	}}})
+}

@@ -1,0 +1,308 @@
+// Package dest is the receiving side of a migration: it places the pages in the
+// guest's memory, and hands the rest of the stream to QEMU.
+package dest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/proc"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/qmp"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const (
+	// maxRequests bounds the control messages that wait or are being handled.
+	maxRequests = 64
+	// doneTimeout bounds the wait for the source's last word.
+	doneTimeout = 5 * time.Second
+)
+
+// Target is the destination QEMU.
+type Target struct {
+	// PID is 0 if only a connection can tell.
+	PID proc.PID
+	// Dial makes one more migration connection.
+	Dial func(context.Context) (net.Conn, error)
+	// Incoming, if set, controls QEMU, which is to listen on URI.
+	Incoming *qmp.Incoming
+	URI      string
+	// Postcopy means that QEMU has the guest already, and waits for recovery.
+	Postcopy bool
+	// Confirm, if set, waits for the result where the return path cannot be read.
+	Confirm func(context.Context) error
+	// Probe, if set, replaces [ramblocks.Probe].
+	Probe func(context.Context, ramblocks.Request) ([]ramblocks.Result, error)
+}
+
+// Options describe one migration.
+type Options struct {
+	Target  Target
+	Budget  *placement.Budget
+	Tracker *report.Tracker
+	// Ended is called with the result, once everything is released. A
+	// [*report.Unknown] means that the guest may be on either host.
+	Ended func(error)
+}
+
+// Migration is one migration, and the handler of its session.
+type Migration struct {
+	Options
+	session *session.Destination
+	log     *slog.Logger
+	held    bool // QEMU does not run the guest by itself
+	inbox   chan session.Incoming
+	group   *errgroup.Group
+	memory  memory
+
+	// fault ends the migration from outside its goroutines.
+	fault context.Context
+	fail  context.CancelCauseFunc
+
+	opening sync.Mutex // one step of the set-up at a time; guards the next three
+	source  *rdmaproto.Prepare
+	pid     proc.PID
+	probed  bool
+
+	state notify.Cond // guards the fields below
+	standing
+	conns    []net.Conn
+	sizeHint string
+}
+
+// standing is how far the migration has come.
+type standing struct {
+	mute, mayPostcopy bool
+	paused, postcopy  bool
+	committed         bool // QEMU may have been given the whole guest
+	loaded            bool
+	released          bool // QEMU may have been told to run the guest
+	finished          bool
+}
+
+// New returns the handler for an admitted session.
+func New(s *session.Destination, options Options) *Migration {
+	m := &Migration{Options: options, session: s, log: s.Log, inbox: make(chan session.Incoming, maxRequests)}
+	m.held = m.Target.Incoming != nil || m.Target.PID.StartsPaused()
+	m.postcopy, m.pid = m.Target.Postcopy, m.Target.PID
+	m.fault, m.fail = context.WithCancelCause(context.Background())
+	m.memory.init(s, options.Budget, options.Tracker)
+	m.Tracker.FollowSession(&s.Session)
+	return m
+}
+
+// Describe implements [session.Handler].
+func (m *Migration) Describe(w *rdmaproto.Welcome) {
+	w.Managed, w.Held = m.Target.Incoming != nil, m.held
+}
+
+// Sink implements [session.Handler].
+func (m *Migration) Sink(channel int) lane.Sink { return &sink{m, channel} }
+
+// Handle implements [session.Handler].
+func (m *Migration) Handle(in session.Incoming) {
+	if in.Type == (rdmaproto.Done{}).Type() {
+		m.session.ExpectEnd()
+	}
+	select {
+	case m.inbox <- in:
+	default:
+		m.fail(errTooManyRequests)
+	}
+}
+
+var (
+	errTooManyRequests = fmt.Errorf("the peer has more than %d requests out at once", maxRequests)
+	errDone            = errors.New("done")
+)
+
+// Run implements [session.Handler].
+func (m *Migration) Run(ctx context.Context) {
+	defer context.AfterFunc(ctx, func() { m.interrupt(context.Cause(ctx)) })()
+	err := m.serve()
+	if err != nil {
+		err = m.conclude(err)
+	}
+	m.Tracker.End(err)
+	m.closeConns()
+	m.session.Close()
+	m.memory.close()
+	m.Ended(err)
+}
+
+func (m *Migration) interrupt(cause error) {
+	if s := m.now(); s.postcopy && !s.finished {
+		m.log.Warn("postcopy has begun, so the migration goes on: stopping it would freeze the guest")
+		return
+	}
+	m.fail(cause)
+}
+
+func (m *Migration) now() standing {
+	m.state.Lock()
+	defer m.state.Unlock()
+	return m.standing
+}
+
+// serve takes the source's messages. It returns when all its goroutines have.
+func (m *Migration) serve() error {
+	ctx, cancel := notify.Join(m.fault, m.session.Context())
+	defer cancel(nil)
+	m.group, ctx = errgroup.WithContext(ctx)
+	m.group.Go(func() error {
+		<-ctx.Done()
+		m.interruptConns()
+		return context.Cause(ctx)
+	})
+	m.group.Go(func() error {
+		busy := make(chan struct{}, maxRequests)
+		for {
+			select {
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			case in := <-m.inbox:
+				if err := m.dispatch(ctx, in, busy); err != nil {
+					return err
+				}
+			}
+		}
+	})
+	err := m.group.Wait()
+	if m.now().finished {
+		return nil
+	}
+	return err
+}
+
+// dispatch handles notices in order, and requests side by side.
+func (m *Migration) dispatch(ctx context.Context, in session.Incoming, busy chan struct{}) error {
+	if in.ID == 0 {
+		return m.handle(ctx, in)
+	}
+	select {
+	case busy <- struct{}{}:
+	default:
+		return errTooManyRequests
+	}
+	m.group.Go(func() error {
+		defer func() { <-busy }()
+		return m.handle(ctx, in)
+	})
+	return nil
+}
+
+// handle lists the steps of a migration, in their order.
+func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
+	switch in.Type {
+	case rdmaproto.Prepare{}.Type():
+		return answer(ctx, in, m.prepare)
+	case rdmaproto.Open{}.Type():
+		return answer(ctx, in, m.open)
+	case rdmaproto.Blocks{}.Type():
+		return answer(ctx, in, m.agree)
+	case rdmaproto.Register{}.Type():
+		return answer(ctx, in, m.memory.register)
+	case rdmaproto.Progress{}.Type():
+		return answer(ctx, in, m.noteProgress)
+	case rdmaproto.Seal{}.Type():
+		return answer(ctx, in, m.seal)
+	case rdmaproto.Finish{}.Type():
+		return answer(ctx, in, m.finish)
+	case rdmaproto.Done{}.Type():
+		return answer(ctx, in, m.done)
+	}
+	return in.Decline(ctx)
+}
+
+func answer[Request any](ctx context.Context, in session.Incoming, step func(context.Context, Request) (reply any, err error)) error {
+	var request Request
+	if err := in.Decode(&request); err != nil {
+		return err
+	}
+	reply, err := step(ctx, request)
+	if err != nil {
+		return err
+	}
+	return in.Reply(ctx, reply)
+}
+
+func errOutOfTurn(message rdmaproto.Message) error {
+	return fmt.Errorf("the peer sent %q out of turn", message.Type())
+}
+
+func (m *Migration) noteProgress(_ context.Context, p rdmaproto.Progress) (any, error) {
+	m.session.SetSwitchover(p.Switchover)
+	m.state.Update(func() { m.paused, m.postcopy = p.Paused, m.postcopy || p.Postcopy })
+	m.Tracker.Update(func(r *report.Report) { r.Pass, r.DirtyRate = p.Pass, p.DirtyRate })
+	return nil, nil
+}
+
+func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error) {
+	if s := m.now(); request.Commit && request.Relay == "" && !s.mayPostcopy {
+		m.session.SetSwitchover(true)
+	}
+	sealed, err := m.memory.seal(request.Relay)
+	if err == nil && request.Commit {
+		m.state.Update(func() { m.committed = true })
+	}
+	if request.Relay != "" {
+		m.log.Info("all pages are relayed from here on", "reason", request.Relay)
+	}
+	return sealed, err
+}
+
+// finish waits for QEMU to have the guest, and lets it run.
+func (m *Migration) finish(ctx context.Context, request rdmaproto.Finish) (any, error) {
+	if !m.now().committed {
+		return nil, errOutOfTurn(request)
+	}
+	m.state.Update(func() { m.paused = request.Paused })
+	if err := m.state.Wait(ctx, func() bool { return m.loaded }); err != nil {
+		return nil, err
+	}
+	if err := m.release(ctx); err != nil {
+		return nil, err
+	}
+	m.state.Update(func() { m.finished = true })
+	m.group.Go(func() error {
+		_ = notify.Sleep(ctx, doneTimeout)
+		return errDone
+	})
+	return nil, nil
+}
+
+// release runs the guest, once, if that is the proxy's to do.
+func (m *Migration) release(ctx context.Context) error {
+	m.state.Lock()
+	wanted := m.Target.Incoming != nil && !m.paused && !m.released && !m.Target.PID.StartsPaused()
+	m.released = m.released || wanted
+	m.state.Unlock()
+	if !wanted {
+		return nil
+	}
+	if err := m.Target.Incoming.Resume(ctx); err != nil {
+		return fmt.Errorf("run the guest at the destination: %w", err)
+	}
+	return nil
+}
+
+func (m *Migration) done(_ context.Context, done rdmaproto.Done) (any, error) {
+	if !m.now().finished {
+		return nil, errOutOfTurn(done)
+	}
+	m.Tracker.Update(func(r *report.Report) { r.DowntimeMS = done.DowntimeMS })
+	return nil, errDone
+}

@@ -1,0 +1,210 @@
+package dest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"sync"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/internal/guestmem"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const surveyInterval = 50 * time.Millisecond
+
+// memory is the guest's RAM, for as long as the peer may write to it.
+type memory struct {
+	session   *session.Destination
+	tracker   *report.Tracker
+	registrar *placement.Registrar
+
+	registering sync.Mutex // the registrar takes one request at a time
+
+	// ended stops the survey.
+	ended context.Context
+	end   context.CancelFunc
+
+	// Whatever touches the blocks holds access shared, so a seal waits for it.
+	access sync.RWMutex
+	blocks []block            // by their place in the table
+	sealed *rdmaproto.Sealed  // nil until access has ended
+	byRDMA func(bytes uint64) // counts what the fabric cannot see arrive
+}
+
+type block struct {
+	name   string
+	mapped *ramblocks.Block // nil if the block is relayed
+	*guestmem.Memory
+}
+
+func (mem *memory) init(s *session.Destination, budget *placement.Budget, tracker *report.Tracker) {
+	mem.session, mem.tracker = s, tracker
+	mem.ended, mem.end = context.WithCancel(context.Background())
+	mem.registrar = placement.NewRegistrar(placement.Merge(s.Config.Pinning, s.Hello.Pinning), budget, s.Domains)
+	mem.byRDMA = func(bytes uint64) {
+		s.Counters.Received.Add(bytes)
+		tracker.Update(func(r *report.Report) { r.BytesRDMA += bytes })
+	}
+	tracker.Follow(func(r *report.Report) { r.PinnedBytes, r.PeakPinnedBytes = mem.registrar.Pinned() })
+}
+
+// plan takes over the blocks that were found.
+func (mem *memory) plan(request rdmaproto.Blocks, found []ramblocks.Result) (rdmaproto.Table, error) {
+	mem.registering.Lock()
+	defer mem.registering.Unlock()
+	mem.access.Lock()
+	defer mem.access.Unlock()
+	for i, f := range found {
+		b := block{name: request.Blocks[i].Name, mapped: f.Block}
+		if f.Block != nil {
+			b.Memory = guestmem.New(f.Block.Memory, request.PageSize, f.Block.Extents)
+		}
+		mem.blocks = append(mem.blocks, b)
+	}
+	if mem.sealed != nil {
+		return rdmaproto.Table{}, errOutOfTurn(request)
+	}
+	table, err := mem.registrar.Table(request.Blocks, found)
+	mem.tracker.SetBlocks(table.Blocks)
+	return table, err
+}
+
+func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any, error) {
+	mem.registering.Lock()
+	defer mem.registering.Unlock()
+	grants, err := mem.registrar.Register(request)
+	mem.access.RLock()
+	defer mem.access.RUnlock()
+	if mem.sealed == nil {
+		mem.tracker.SetBlocks(mem.registrar.Blocks())
+	}
+	return grants, err
+}
+
+// apply does what a frame's page operations leave to the CPU.
+func (mem *memory) apply(frame *rdmaproto.Frame, domain int) error {
+	mem.access.RLock()
+	defer mem.access.RUnlock()
+	var sum uint32
+	var bytes [rdmaproto.OpDelta + 1]uint64 // by kind
+	payload := frame.Payload
+	for _, op := range frame.Ops {
+		data := payload[:op.PayloadSize()]
+		if payload = payload[len(data):]; op.Kind == rdmaproto.OpBytes || op.Kind == rdmaproto.OpEOF {
+			continue
+		}
+		if mem.sealed != nil || int(op.Block) >= len(mem.blocks) || mem.blocks[op.Block].mapped == nil {
+			return fmt.Errorf("the peer sent pages of block %d, which is not open to it", op.Block)
+		}
+		b := &mem.blocks[op.Block]
+		if err := fault.Guard(func() error {
+			filled, err := b.apply(op, data)
+			if frame.HasChecksum {
+				sum = crc32.Update(sum, lane.Castagnoli, filled)
+			}
+			return err
+		}); err != nil {
+			return fmt.Errorf("block %q: %w", b.name, err)
+		}
+		bytes[op.Kind] += uint64(op.Length)
+	}
+	if frame.HasChecksum && sum != frame.Checksum {
+		return errors.New("verify: guest memory differs from what was sent; do not trust this link or device until that is explained")
+	}
+	mem.tracker.Direct.Add(bytes[rdmaproto.OpWritten] + bytes[rdmaproto.OpStaged] + bytes[rdmaproto.OpDelta])
+	mem.tracker.Zero.Add(bytes[rdmaproto.OpZero])
+	if domain > 0 {
+		mem.byRDMA(bytes[rdmaproto.OpWritten])
+	}
+	return nil
+}
+
+// apply returns the memory that the op has filled with data.
+func (b *block) apply(op rdmaproto.Op, data []byte) ([]byte, error) {
+	if op.Kind == rdmaproto.OpDelta {
+		return nil, b.Patch(op.Offset, data)
+	}
+	pages, err := b.Range(op.Offset, uint64(op.Length))
+	if err != nil {
+		return nil, err
+	}
+	if op.Kind == rdmaproto.OpZero {
+		b.Zero(op.Offset, uint64(op.Length))
+		return nil, nil
+	}
+	copy(pages, data)
+	b.Written(op.Offset, uint64(op.Length))
+	return pages, nil
+}
+
+// eachMapped visits the blocks that are placed directly. The caller holds access.
+func (mem *memory) eachMapped(visit func(*block) error) error {
+	for i := range mem.blocks {
+		if b := &mem.blocks[i]; b.mapped != nil {
+			if err := fault.Guard(func() error { return visit(b) }); err != nil {
+				return fmt.Errorf("block %q: %w", b.name, err)
+			}
+		}
+	}
+	return nil
+}
+
+// survey looks at skipped pages while the guest runs, so that seal need not.
+func (mem *memory) survey(ctx context.Context) (err error) {
+	ctx, cancel := notify.Join(ctx, mem.ended)
+	defer cancel(nil)
+	for err == nil && notify.Sleep(ctx, surveyInterval) == nil {
+		mem.access.RLock()
+		err = mem.eachMapped(func(b *block) error {
+			b.Survey(ctx)
+			return nil
+		})
+		mem.access.RUnlock()
+	}
+	return err
+}
+
+// seal ends the peer's access, and leaves the blocks as QEMU would have.
+func (mem *memory) seal(relay string) (*rdmaproto.Sealed, error) {
+	mem.end()
+	mem.access.Lock()
+	defer mem.access.Unlock()
+	if mem.sealed != nil {
+		return mem.sealed, nil
+	}
+	mem.sealed = new(rdmaproto.Sealed)
+	_, mem.sealed.PeakPinned = mem.registrar.Pinned()
+	for _, b := range mem.registrar.Blocks() {
+		final := rdmaproto.Block{Name: b.Name, Size: b.Size, Placement: b.Placement, Reason: b.Reason}
+		if relay != "" && b.Placement != rdmaproto.Relay {
+			final.Placement, final.Reason = rdmaproto.Relay, relay
+		}
+		mem.sealed.Blocks = append(mem.sealed.Blocks, final)
+	}
+	mem.tracker.SetBlocks(mem.sealed.Blocks)
+	return mem.sealed, mem.eachMapped(func(b *block) error {
+		mem.session.Revoke()
+		b.Sweep()
+		return b.mapped.Settle()
+	})
+}
+
+// close must come after the session's, when nothing can write any more.
+func (mem *memory) close() {
+	mem.end()
+	if err := mem.registrar.Close(); err != nil {
+		mem.session.Log.Warn("cannot deregister guest memory", "cause", err)
+	}
+	for _, b := range mem.blocks {
+		b.mapped.Close()
+	}
+}

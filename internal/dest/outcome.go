@@ -1,0 +1,55 @@
+package dest
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const (
+	verdictTimeout = 3 * time.Second
+
+	adviceUnknown = "ask both QEMUs for their status. If this one runs the guest, quit the source; " +
+		"if not, quit this one and then cont the source"
+	advicePostcopy = "postcopy has begun, so each host has part of the guest. Do not quit or resume either QEMU: " +
+		"recover with virsh migrate --postcopy-resume, or with migrate-recover and migrate resume=true"
+)
+
+// conclude decides whose the guest is after a failure. From here on, the proxy
+// neither feeds QEMU nor lets it run the guest.
+func (m *Migration) conclude(cause error) error {
+	m.fail(cause)
+	m.session.Revoke()
+	m.closeConns()
+	s := m.now()
+	theirs := m.knowsGuestIsTheirs(s, cause)
+	m.session.Abort(rdmaproto.Failure{Cause: cause.Error(), SourceKeepsGuest: theirs})
+	if !theirs && !s.released && !s.postcopy {
+		theirs = m.session.PeerVerdict(verdictTimeout)
+	}
+	switch {
+	case s.postcopy:
+		return &report.Unknown{Cause: cause, Advice: advicePostcopy}
+	case !theirs:
+		return &report.Unknown{Cause: cause, Advice: adviceUnknown}
+	case s.committed && !errors.As(cause, new(loadFailed)):
+		return fmt.Errorf("%w. The destination QEMU has not run the guest: quit it, and cont the source if that is paused", cause)
+	}
+	return cause
+}
+
+func (m *Migration) knowsGuestIsTheirs(s standing, cause error) bool {
+	switch {
+	case s.postcopy || s.released:
+		return false
+	case !s.committed || m.Target.Incoming != nil:
+		return true
+	case s.mayPostcopy || s.mute:
+		return false // whoever controls QEMU may have run the guest, unseen
+	}
+	// A QEMU that is held stays so until the source has heard that it has loaded.
+	return errors.As(cause, new(loadFailed)) || m.held && !s.loaded
+}

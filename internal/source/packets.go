@@ -1,0 +1,130 @@
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/qrdma/qrdma-proxy/stream"
+)
+
+var zeros [64 << 10]byte
+
+// pumpMultifd carries one multifd channel.
+func (c *channel) pumpMultifd(ctx context.Context) error {
+	m := c.migration
+	// The destination QEMU loads nothing, not even the probe, before all greetings.
+	if err := c.relayExactly(ctx, stream.MultifdGreeting); err != nil {
+		return err
+	}
+	if err := c.flush(ctx); err != nil {
+		return err
+	}
+	if err := m.state.Wait(ctx, func() bool { return m.agreed }); err != nil {
+		return err
+	}
+	if m.placing == nil {
+		return c.relayRest(ctx, io.Discard)
+	}
+	c.startPlacing()
+	parser := stream.NewPacketParser(m.placing.parser)
+	for {
+		packet, err := parser.Next(c.ring.unread())
+		switch {
+		case errors.Is(err, stream.ErrShort):
+			if err = c.fill(ctx, true); errors.Is(err, io.EOF) && c.strips == nil && len(c.ring.unread()) == 0 {
+				return c.end(ctx)
+			}
+		case err != nil:
+			return c.giveUpParsing(ctx, err)
+		default:
+			c.ring.consume(len(packet.Raw))
+			err = c.carryPacket(ctx, parser, packet)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, packet stream.Packet) (err error) {
+	hasPages := packet.Normal+packet.Zero > 0
+	if hasPages {
+		c.turnsBack(packet.Block, packet.Offset(0))
+	}
+	if hasPages && c.isDirect(packet.Block) {
+		if err = c.placePacket(ctx, packet); packet.Sync {
+			c.relayCopy(parser.WithoutPages())
+		}
+	} else {
+		err = c.relayPacket(ctx, parser, packet)
+	}
+	switch {
+	case err != nil:
+		return err
+	case packet.Sync:
+		return c.sync(ctx)
+	}
+	return c.step(ctx)
+}
+
+func (c *channel) placePacket(ctx context.Context, packet stream.Packet) error {
+	p := c.migration.placing
+	var highest uint64
+	for i := range packet.Normal {
+		for len(c.ring.unread()) < p.pageSize {
+			if err := c.fill(ctx, false); err != nil {
+				return err
+			}
+		}
+		c.addPage(packet.Block, packet.Offset(i), c.ring.unread()[:p.pageSize])
+		c.ring.consume(p.pageSize)
+		if err := c.step(ctx); err != nil {
+			return err
+		}
+		highest = max(highest, packet.Offset(i))
+	}
+	if packet.Normal > 0 {
+		p.noteData(packet.Block, highest)
+	}
+	for i := range packet.Zero {
+		c.addZero(packet.Block, packet.Offset(packet.Normal+i), p.pageSize)
+	}
+	return nil
+}
+
+// relayPacket passes a packet on. QEMU would not clear a page that it has not
+// loaded itself, so zeros that may cover directly placed data go as data.
+func (c *channel) relayPacket(ctx context.Context, parser *stream.PacketParser, packet stream.Packet) error {
+	p, header, padding := c.migration.placing, packet.Raw, 0
+	for i := range packet.Zero {
+		if p.mayHaveData(packet.Block, packet.Offset(packet.Normal+i)) {
+			header, padding = parser.WithZerosAsData(packet), packet.Zero*p.pageSize
+			break
+		}
+	}
+	c.relayCopy(header)
+	if err := c.relayExactly(ctx, packet.Payload); err != nil {
+		return err
+	}
+	for ; padding > 0; padding -= len(zeros) {
+		c.relay(zeros[:min(padding, len(zeros))])
+	}
+	return nil
+}
+
+// giveUpParsing switches to relaying. Zero pages can no longer be rewritten then,
+// so it is safe only if no data has been placed.
+func (c *channel) giveUpParsing(ctx context.Context, cause error) error {
+	m := c.migration
+	if err := c.idling(ctx, func() error { return m.seal(ctx, cause.Error(), false) }); err != nil {
+		return err
+	}
+	for block := range m.placing.direct {
+		if m.placing.mayHaveData(block, 0) {
+			return fmt.Errorf("%w, after pages were placed directly; start the migration again, and do not change its settings meanwhile", cause)
+		}
+	}
+	return c.relayRest(ctx, io.Discard)
+}
