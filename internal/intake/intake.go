@@ -148,3 +148,16 @@ func ListenUnix(path string) (*net.UnixListener, error) {
 	}
 	return listener.(*net.UnixListener), nil
 }
+
+// RemoveStale removes a socket file that no process has bound. A datagram tells
+// that without making a connection, which a listening QEMU would not survive.
+func RemoveStale(path string) {
+	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != os.ModeSocket {
+		return
+	}
+	if conn, err := net.Dial("unixgram", path); err == nil {
+		_ = conn.Close()
+	} else if errors.Is(err, syscall.ECONNREFUSED) {
+		_ = os.Remove(path)
+	}
+}

@@ -66,6 +66,14 @@ type Report struct {
 	Blocks []Block `json:"blocks"`
 }
 
+// SetResult makes the report that of a migration which has ended with err.
+func (r *Report) SetResult(err error) {
+	r.Status, r.Error, r.OutcomeUnknown = Completed, "", errors.As(err, new(*Unknown))
+	if err != nil {
+		r.Status, r.Error = Failed, err.Error()
+	}
+}
+
 // Block is a RAM block and its placement.
 type Block struct {
 	Name      string              `json:"name"`
@@ -187,9 +195,7 @@ func (t *Tracker) End(err error) {
 	}
 	t.refresh()
 	t.sources = nil
-	r.Status, r.PinnedBytes = Completed, 0
+	r.PinnedBytes = 0
 	r.Rate = (r.BytesDirect + r.BytesRelayed) * 1000 / uint64(max(r.TotalMS, 1))
-	if err != nil {
-		r.Status, r.Error, r.OutcomeUnknown = Failed, err.Error(), errors.As(err, new(*Unknown))
-	}
+	r.SetResult(err)
 }

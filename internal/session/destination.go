@@ -3,8 +3,6 @@ package session
 import (
 	"context"
 	"crypto/rand"
-	"crypto/tls"
-	"crypto/x509"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -25,10 +23,8 @@ var errNoSession = errors.New("it has no such migration: that has ended there, o
 // Destination is the accepting end of a session.
 type Destination struct {
 	Session
-	Hello rdmaproto.Hello
-	// Certificate is the peer's, or nil without TLS.
-	Certificate *x509.Certificate
-	Config      Config
+	Hello  rdmaproto.Hello
+	Config Config
 
 	handler   Handler
 	tcpDomain fabric.SoftDomain
@@ -53,14 +49,11 @@ type accepted struct {
 	running bool
 }
 
-func newDestination(config Config, stream net.Conn, hello rdmaproto.Hello, log *slog.Logger) *Destination {
+func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Destination {
 	for _, text := range []*string{&hello.ID, &hello.Host, &hello.GuestUUID} {
 		*text = Printable((*text)[:min(len(*text), 255)])
 	}
 	s := &Destination{Hello: hello, Config: config, lanes: map[int]*accepted{}}
-	if secure, ok := stream.(*tls.Conn); ok && len(secure.ConnectionState().PeerCertificates) > 0 {
-		s.Certificate = secure.ConnectionState().PeerCertificates[0]
-	}
 	s.init(log.With("migration", hello.ID), config.TLS != nil, func(in Incoming) { s.handler.Handle(in) })
 	s.domains, s.secret, s.deaf = []fabric.Domain{&s.tcpDomain}, make([]byte, rdmaproto.SecretSize), true
 	rand.Read(s.id[:])

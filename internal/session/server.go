@@ -168,7 +168,12 @@ func (r *replay) Read(p []byte) (int, error) {
 }
 
 func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
-	s := newDestination(config, stream, hello, srv.Log)
+	if secure, ok := stream.(*tls.Conn); ok && config.Authorize != nil {
+		if err := config.Authorize(secure.ConnectionState().PeerCertificates[0]); err != nil {
+			return nil, err
+		}
+	}
+	s := newDestination(config, hello, srv.Log)
 	w, err := s.negotiate(stream.LocalAddr())
 	if err == nil {
 		s.handler, err = srv.Admit(ctx, s)

@@ -5,6 +5,7 @@ package session
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -38,7 +39,9 @@ const (
 type Config struct {
 	Host string
 	// TLS is nil for no authentication.
-	TLS               *tls.Config
+	TLS *tls.Config
+	// Authorize, if set, may refuse a source that is authenticated.
+	Authorize         func(*x509.Certificate) error
 	Transport         string
 	RequireEncryption bool
 	ResumeTimeout     time.Duration
@@ -152,6 +155,13 @@ func (s *Session) setTransport(transport, reason string) {
 // SetSwitchover says whether the guest is stopped, which shortens the time that a
 // broken link gets to come back.
 func (s *Session) SetSwitchover(stopped bool) { s.state.Update(func() { s.switchover = stopped }) }
+
+// Broken says whether a lane is waiting for the link to come back.
+func (s *Session) Broken() bool {
+	s.state.Lock()
+	defer s.state.Unlock()
+	return s.broken > 0
+}
 
 // ExpectEnd says that lanes may end from now on without being missed.
 func (s *Session) ExpectEnd() { s.state.Update(func() { s.closing = true }) }

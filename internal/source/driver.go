@@ -24,7 +24,8 @@ type Driver struct {
 	Channels int
 }
 
-func defaultChannels() int { return max(2, min(runtime.NumCPU()/2, 8)) }
+// DefaultChannels returns the number of multifd channels that suits this host.
+func DefaultChannels() int { return max(2, min(runtime.NumCPU()/2, 8)) }
 
 // drive sets up both QEMUs and starts the source's. It returns their settings, and
 // a function that waits for the source to complete.
@@ -35,7 +36,7 @@ func (m *Migration) drive(ctx context.Context) (request rdmaproto.Prepare, compl
 	wishes := qmp.Wishes{Channels: d.Channels, ReturnPath: peer.Held}
 	wishes.TLSHostname, _, _ = net.SplitHostPort(m.Peer)
 	if peer.Managed { // otherwise the destination QEMU cannot be made to match
-		wishes.DefaultChannels = defaultChannels()
+		wishes.DefaultChannels = DefaultChannels()
 	}
 	settings, err := d.Outgoing.Configure(ctx, wishes)
 	if err != nil {

@@ -31,7 +31,7 @@ type Options struct {
 	// Driver, if set, starts the migration. Otherwise somebody else does.
 	Driver *Driver
 	// Stopped, if set, says whether the guest is stopped for switchover. The stream
-	// tells that too, but not while it is stalled.
+	// tells that too, so it is asked only while the link is down.
 	Stopped func(context.Context) bool
 }
 
@@ -229,7 +229,7 @@ func (m *Migration) announce(ctx context.Context) error {
 	})
 	var sent rdmaproto.Progress
 	for notify.Sleep(ctx, noticeInterval) == nil {
-		notice := m.progress.notice(m.Stopped != nil && m.Stopped(ctx))
+		notice := m.progress.notice(m.Stopped != nil && m.session.Broken() && m.Stopped(ctx))
 		m.session.SetSwitchover(notice.Switchover)
 		// While the link is down, notices must not pile up and block this loop.
 		if notice != sent && m.session.Idle() && m.session.Notify(ctx, notice) == nil {

@@ -1,0 +1,55 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/qrdma/qrdma-proxy/internal/certs"
+	"github.com/qrdma/qrdma-proxy/internal/config"
+)
+
+func newCerts() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "certs HOST[,ALIAS...]...",
+		Short: "Make a CA, and certificates for hosts",
+		Long: `Make a folder of certificates for each host, and first a CA unless there is one.
+Name each host in every way that its peers dial it. Run it again to add hosts.`,
+		Example: "  qrdma-proxy certs --out pki hosta,192.0.2.1 hostb,192.0.2.2",
+		Args:    cobra.MinimumNArgs(1),
+	}
+	out := cmd.Flags().String("out", "pki", "the `DIR` for the CA and the hosts' folders")
+	days := cmd.Flags().Uint16("days", 5*365, "make the hosts' certificates valid for `N` days")
+	renew := cmd.Flags().Bool("renew", false, "replace the certificates of a host that has some")
+	cmd.RunE = func(_ *cobra.Command, hosts []string) error {
+		if err := certs.CheckNames(strings.Split(strings.Join(hosts, ","), ",")); err != nil {
+			return err
+		}
+		if err := issue(*out, hosts, time.Now().AddDate(0, 0, int(*days)), *renew); err != nil {
+			return failure{err}
+		}
+		return nil
+	}
+	return cmd
+}
+
+func issue(out string, hosts []string, notAfter time.Time, renew bool) error {
+	authority, made, err := certs.OpenAuthority(out)
+	if err != nil {
+		return err
+	}
+	if made {
+		fmt.Printf("Made a CA in %s. Keep its ca-key.pem safe: no host needs it.\n", out)
+	}
+	for _, host := range hosts {
+		names := strings.Split(host, ",")
+		dir, err := authority.Issue(names, notAfter, renew)
+		if err != nil {
+			return err
+		}
+		fmt.Printf("Made %s: copy it to %s on %s.\n", dir, config.DefaultTLSDir, names[0])
+	}
+	return nil
+}

@@ -1,0 +1,57 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/doctor"
+)
+
+func newDoctor() *cobra.Command {
+	return withSettings(&cobra.Command{
+		Use:   "doctor [--peer NAME]",
+		Short: "Check this host, and the way to a peer",
+		Long: `Check the RDMA devices, the locked-memory limit, the certificates, libvirt, its
+domains and the daemon. With --peer, also connect to that peer and measure the link.`,
+	}, config.DefaultFile, examine, []string{"peer", "json", "socket-dir", "libvirt-socket"}, config.LinkKeys)
+}
+
+func examine(ctx context.Context, in invocation) error {
+	findings := doctor.Host(ctx, in.Config)
+	if in.Peer != "" {
+		address, err := in.PeerAddress()
+		if err != nil {
+			return err
+		}
+		findings.Peer(ctx, in.Config, config.Peer{Name: in.Peer, Address: address}, time.Second)
+	}
+	var err error
+	if in.JSON {
+		err = printJSON(os.Stdout, map[string]any{"findings": findings})
+	} else {
+		err = printFindings(os.Stdout, findings)
+	}
+	if findings.Failed() {
+		return errors.New("a check has failed")
+	}
+	return err
+}
+
+func printFindings(out io.Writer, findings doctor.Findings) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	for _, f := range findings {
+		fmt.Fprintf(table, "%s\t%s\t%s\n", f.Result, f.Check, f.Detail)
+		if f.Remedy != "" {
+			fmt.Fprintf(table, "\t\tremedy: %s\n", f.Remedy)
+		}
+	}
+	return table.Flush()
+}

@@ -1,0 +1,139 @@
+// Command qrdma-proxy live-migrates stock QEMU guests over RDMA.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+)
+
+// The exit codes are a promise to users.
+const (
+	exitFailed  = 1
+	exitUsage   = 2
+	exitUnknown = 3
+)
+
+// failure is an error of a command that has begun to run. Any other is one of usage.
+type failure struct{ error }
+
+func (f failure) Unwrap() error { return f.error }
+
+func main() {
+	signal.Ignore(syscall.SIGPIPE) // a reader of the log that goes away must not end a migration
+	cmd, err := newRoot().ExecuteC()
+	if err == nil {
+		return
+	}
+	fmt.Fprintf(screen, "qrdma-proxy: %v\n", err)
+	switch {
+	case errors.As(err, new(*report.Unknown)):
+		os.Exit(exitUnknown)
+	case !errors.As(err, new(failure)):
+		fmt.Fprintf(screen, "See `%s --help`.\n", cmd.CommandPath())
+	case !errors.As(err, new(config.Error)):
+		os.Exit(exitFailed)
+	}
+	os.Exit(exitUsage)
+}
+
+func newRoot() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "qrdma-proxy",
+		Short: "Live-migrate stock QEMU guests over RDMA",
+		Long: `qrdma-proxy takes QEMU's ordinary migration stream, and writes the RAM pages by
+RDMA straight into the destination QEMU's shared memory.
+
+Each flag is also a QRDMA_* variable and a key of the config file.
+
+Exit codes: 0 completed; 1 failed, and the guest is still the source's; 2 wrong
+usage or config; 3 the outcome is unknown, and the message says what to check.`,
+		Version:           release,
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		DisableAutoGenTag: true,
+	}
+	root.SetFlagErrorFunc(suggestFlag)
+	root.AddCommand(newSend(), newReceive(), newServe(), newMigrate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan())
+	return root
+}
+
+func suggestFlag(cmd *cobra.Command, err error) error {
+	var unknown *pflag.NotExistError
+	if !errors.As(err, &unknown) {
+		return err
+	}
+	var names []string
+	cmd.Flags().VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
+	return fmt.Errorf("%w; did you mean --%s?", err, config.Nearest(unknown.GetSpecifiedName(), names))
+}
+
+// invocation is what a command runs with.
+type invocation struct {
+	*config.Config
+	args   []string
+	log    *slog.Logger
+	reload func() (*config.Config, error)
+}
+
+// withSettings gives cmd the flags of the keys, and has it call run. Unless the
+// user names a config file, it reads defaultFile, which may be "".
+func withSettings(cmd *cobra.Command, defaultFile string, run func(context.Context, invocation) error, keys ...[]string) *cobra.Command {
+	config.AddFlags(cmd.Flags(), slices.Concat(keys...)...)
+	if cmd.Flags().SortFlags = false; cmd.Args == nil {
+		cmd.Args = cobra.NoArgs
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		load := func() (*config.Config, error) { return config.Load(cmd.Flags(), defaultFile) }
+		c, err := load()
+		if err == nil {
+			err = run(interruptible(), invocation{c, args, newLogger(c), load})
+		}
+		if err != nil {
+			return failure{err}
+		}
+		return nil
+	}
+	return cmd
+}
+
+// interruptible returns a context that ends at the first SIGINT or SIGTERM. A
+// second one ends the process.
+func interruptible() context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
+	go func() {
+		received := <-signals
+		signal.Stop(signals)
+		cancel(fmt.Errorf("interrupted by a signal (%v)", received))
+	}()
+	return ctx
+}
+
+func newLogger(c *config.Config) *slog.Logger {
+	options := &slog.HandlerOptions{Level: c.LogLevel}
+	if c.LogFormat == "json" {
+		return slog.New(slog.NewJSONHandler(screen, options))
+	}
+	if screen.isTerminal || os.Getenv("JOURNAL_STREAM") != "" { // the time is known there
+		options.ReplaceAttr = func(_ []string, a slog.Attr) slog.Attr {
+			if a.Key == slog.TimeKey {
+				return slog.Attr{}
+			}
+			return a
+		}
+	}
+	return slog.New(slog.NewTextHandler(screen, options))
+}

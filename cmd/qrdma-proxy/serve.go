@@ -1,0 +1,66 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+	"github.com/spf13/cobra"
+
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/daemon"
+)
+
+func newServe() *cobra.Command {
+	return withSettings(&cobra.Command{
+		Use:   "serve",
+		Short: "Carry libvirt's migrations, as a daemon",
+		Long: `Carry libvirt's migrations to and from this host, with one socket for each peer:
+
+  virsh migrate --live --parallel vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
+
+The settings come from ` + config.DefaultFile + `. SIGHUP reloads them and the
+certificates. SIGTERM lets the live migrations end first; a second one aborts them.`,
+	}, config.DefaultFile, serve, config.DaemonKeys, config.LinkKeys)
+}
+
+func serve(ctx context.Context, in invocation) error {
+	reloads, stops := make(chan os.Signal, 1), make(chan os.Signal, 2)
+	signal.Notify(reloads, syscall.SIGHUP)
+	signal.Notify(stops, syscall.SIGINT, syscall.SIGTERM)
+	d, err := daemon.Start(in.Config, release, in.log)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	tellSystemd(systemd.SdNotifyReady)
+	for ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+		case <-reloads:
+			c, err := in.reload()
+			if err == nil {
+				err = d.Reload(c)
+			}
+			if err != nil {
+				in.log.Error("cannot reload, so the old settings stay", "cause", err)
+			}
+		}
+	}
+
+	tellSystemd(systemd.SdNotifyStopping)
+	patience, lose := context.WithCancel(context.Background())
+	defer lose()
+	go func() {
+		<-stops // the one that ended ctx
+		<-stops
+		signal.Stop(stops)
+		lose()
+	}()
+	d.Drain(patience)
+	return nil
+}
+
+func tellSystemd(state string) { _, _ = systemd.SdNotify(false, state) } // there may be none to tell

@@ -1,0 +1,185 @@
+// Package certs reads and makes certificate folders, laid out as QEMU's.
+package certs
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// Role is one end of a session, and the start of its files' names.
+type Role string
+
+// The roles.
+const (
+	Server Role = "server" // the destination
+	Client Role = "client" // the source
+)
+
+const (
+	caCertFile = "ca-cert.pem"
+	caKeyFile  = "ca-key.pem"
+	caCRLFile  = "ca-crl.pem"
+)
+
+func (r Role) certFile() string { return string(r) + "-cert.pem" }
+func (r Role) keyFile() string  { return string(r) + "-key.pem" }
+
+func (r Role) usage() x509.ExtKeyUsage {
+	if r == Server {
+		return x509.ExtKeyUsageServerAuth
+	}
+	return x509.ExtKeyUsageClientAuth
+}
+
+// Identity is one role's certificate, and whom it trusts.
+type Identity struct {
+	own     tls.Certificate
+	role    Role
+	roots   *x509.CertPool
+	revoked []*x509.RevocationList
+}
+
+// Load reads a role's files from a folder.
+func Load(dir string, role Role) (*Identity, error) {
+	id := &Identity{role: role, roots: x509.NewCertPool()}
+	authorities, err := os.ReadFile(filepath.Join(dir, caCertFile))
+	if err != nil {
+		return nil, err
+	}
+	if !id.roots.AppendCertsFromPEM(authorities) {
+		return nil, fmt.Errorf("%s holds no PEM certificate", filepath.Join(dir, caCertFile))
+	}
+	if id.own, err = tls.LoadX509KeyPair(filepath.Join(dir, role.certFile()), filepath.Join(dir, role.keyFile())); err != nil {
+		return nil, fmt.Errorf("load %s and %s from %s: %w", role.certFile(), role.keyFile(), dir, err)
+	}
+	id.revoked, err = loadRevocations(filepath.Join(dir, caCRLFile))
+	return id, err
+}
+
+func loadRevocations(file string) (lists []*x509.RevocationList, err error) {
+	text, err := os.ReadFile(file)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+		list, err := x509.ParseRevocationList(block.Bytes)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", file, err)
+		}
+		lists = append(lists, list)
+	}
+	if lists == nil {
+		return nil, fmt.Errorf("%s holds no PEM revocation list", file)
+	}
+	return lists, nil
+}
+
+// Leaf returns the identity's own certificate.
+func (id *Identity) Leaf() *x509.Certificate { return id.own.Leaf }
+
+// Check says why a peer that has the same CA would refuse this identity.
+func (id *Identity) Check() error {
+	var chain []*x509.Certificate
+	for _, der := range id.own.Certificate {
+		cert, err := x509.ParseCertificate(der)
+		if err != nil {
+			return err
+		}
+		chain = append(chain, cert)
+	}
+	return id.verify(chain, id.role)
+}
+
+func (id *Identity) verify(chain []*x509.Certificate, role Role) error {
+	options := x509.VerifyOptions{Roots: id.roots, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{role.usage()}}
+	for _, cert := range chain[1:] {
+		options.Intermediates.AddCert(cert)
+	}
+	verified, err := chain[0].Verify(options)
+	if err == nil && slices.ContainsFunc(slices.Concat(verified...), id.isRevoked) {
+		err = errors.New("the certificate has been revoked")
+	}
+	return err
+}
+
+func (id *Identity) isRevoked(cert *x509.Certificate) bool {
+	return slices.ContainsFunc(id.revoked, func(list *x509.RevocationList) bool {
+		return slices.Equal(list.RawIssuer, cert.RawIssuer) && slices.ContainsFunc(list.RevokedCertificateEntries,
+			func(e x509.RevocationListEntry) bool { return e.SerialNumber.Cmp(cert.SerialNumber) == 0 })
+	})
+}
+
+// ServerConfig requires a client certificate from a trusted CA.
+func (id *Identity) ServerConfig() *tls.Config {
+	return &tls.Config{
+		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{id.own}, SessionTicketsDisabled: true,
+		ClientAuth:       tls.RequireAnyClientCert,
+		VerifyConnection: func(state tls.ConnectionState) error { return id.verify(state.PeerCertificates, Client) },
+	}
+}
+
+// ClientConfig requires a server certificate from a trusted CA that names host.
+func (id *Identity) ClientConfig(host string) *tls.Config {
+	return &tls.Config{
+		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{id.own},
+		// Go's own check would refuse libvirt's older certificates, which name the
+		// host only in the common name. VerifyConnection does all of it instead.
+		InsecureSkipVerify: true,
+		VerifyConnection: func(state tls.ConnectionState) error {
+			err := id.verify(state.PeerCertificates, Server)
+			if err == nil {
+				err = verifyHost(state.PeerCertificates[0], host)
+			}
+			if err != nil {
+				return &tls.CertificateVerificationError{UnverifiedCertificates: state.PeerCertificates, Err: err}
+			}
+			return nil
+		},
+	}
+}
+
+func verifyHost(cert *x509.Certificate, host string) error {
+	host, _, _ = strings.Cut(host, "%")
+	if cert.VerifyHostname(host) == nil || slices.Contains(Names(cert), strings.ToLower(host)) {
+		return nil
+	}
+	return fmt.Errorf("the certificate is for %q, not %q", Names(cert), host)
+}
+
+// Names returns whom a certificate is for: its alternative names or, if it has
+// none, its common name.
+func Names(cert *x509.Certificate) (names []string) {
+	for _, name := range cert.DNSNames {
+		names = append(names, strings.ToLower(name))
+	}
+	for _, ip := range cert.IPAddresses {
+		names = append(names, ip.String())
+	}
+	if names == nil {
+		names = []string{strings.ToLower(cert.Subject.CommonName)}
+	}
+	return names
+}
+
+// Allow refuses a certificate none of whose names matches one of the patterns.
+func Allow(cert *x509.Certificate, patterns []string) error {
+	for _, name := range Names(cert) {
+		for _, pattern := range patterns {
+			if matches, _ := path.Match(pattern, name); matches {
+				return nil
+			}
+		}
+	}
+	return fmt.Errorf("the source's certificate is for %q, which is not in the destination's allowed-peers", Names(cert))
+}

@@ -1,0 +1,179 @@
+// Package config reads the settings. Each one is a flag, a QRDMA_* variable and a
+// key of the config file, in that order of precedence.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+	"github.com/spf13/viper"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// Defaults that other packages refer to.
+const (
+	DefaultFile   = "/etc/qrdma/qrdma.yaml"
+	DefaultTLSDir = "/etc/qrdma/pki"
+	DefaultPort   = "49300"
+)
+
+// Config is all the settings. The table in keys.go describes them.
+type Config struct {
+	// File is the config file that was read, if any.
+	File string
+
+	Name              string
+	TLSDir            string
+	Insecure          bool
+	AllowedPeers      []string
+	RequireEncryption bool
+	Transport         string
+	ResumeTimeout     time.Duration
+	Verify            bool
+	Pinning           rdmaproto.Pinning
+	RDMA              rdma.Provider
+	LogLevel          slog.Level
+	LogFormat         string
+	JSON              bool
+
+	Listen, Peer, QMP string
+	From, To          Endpoint
+	Channels          int
+
+	Peers         []Peer
+	SocketDir     string
+	SocketOwner   string
+	SocketMode    fs.FileMode
+	MaxMigrations int
+	MetricsListen string
+	LibvirtSocket string
+	LibvirtRunDir string
+
+	Watch                                    bool
+	DestinationURI                           string
+	AutoConverge, Persistent, UndefineSource bool
+}
+
+// Peer is another host.
+type Peer struct {
+	Name    string
+	Address string
+	// LibvirtURI is how this host's libvirt reaches the peer's, or "".
+	LibvirtURI string
+}
+
+// Endpoint is where a QEMU connects or listens. Network is "unix", "tcp" or "stdio".
+type Endpoint struct{ Network, Address string }
+
+// Error is a fault in the settings.
+type Error struct{ error }
+
+func (e Error) Unwrap() error { return e.error }
+
+// Errorf returns an [Error].
+func Errorf(format string, args ...any) error { return Error{fmt.Errorf(format, args...)} }
+
+// AddFlags defines the flags of the named keys, and --config.
+func AddFlags(flags *pflag.FlagSet, names ...string) {
+	flags.String("config", "", "read settings from this YAML `FILE`")
+	for _, name := range names {
+		switch k := keyNamed(name); k.shape {
+		case toggle:
+			flags.Bool(name, false, k.usage)
+		case list:
+			flags.StringSlice(name, nil, k.usage)
+		default:
+			flags.String(name, k.fallback, k.usage)
+		}
+	}
+}
+
+func envName(key string) string { return "QRDMA_" + strings.ToUpper(strings.ReplaceAll(key, "-", "_")) }
+
+// Load reads the settings. Unless a file is named, it reads defaultFile if that exists.
+func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
+	named, _ := flags.GetString("config")
+	named = cmp.Or(named, os.Getenv(envName("config")))
+	c := &Config{File: cmp.Or(named, defaultFile)}
+	f, err := readFile(c.File)
+	if named == "" && errors.Is(err, fs.ErrNotExist) {
+		c.File, err = "", nil
+	}
+	if err != nil {
+		return nil, Error{err}
+	}
+
+	v := viper.New()
+	v.SetEnvPrefix("qrdma")
+	v.SetEnvKeyReplacer(strings.NewReplacer("-", "_"))
+	v.AutomaticEnv()
+	if err := errors.Join(v.BindPFlags(flags), v.MergeConfigMap(f.values)); err != nil {
+		return nil, err
+	}
+	from := origins{flags, f}
+	for _, k := range keys {
+		v.SetDefault(k.name, k.fallback)
+		if err := k.apply(c, v.Get(k.name)); err != nil {
+			_, where := from.of(k.name)
+			return nil, Errorf("%s: %w", where, err)
+		}
+	}
+	return c, from.settleSecurity(c)
+}
+
+// origins tells where each value has come from.
+type origins struct {
+	flags *pflag.FlagSet
+	file  file
+}
+
+// of returns the precedence of a key's source, and how to name it.
+func (o origins) of(name string) (rank int, where string) {
+	switch line, inFile := o.file.lines[name]; {
+	case o.flags.Changed(name):
+		return 3, "--" + name
+	case os.Getenv(envName(name)) != "":
+		return 2, envName(name)
+	case inFile:
+		return 1, fmt.Sprintf("%s:%d: %s", o.file.path, line, name)
+	}
+	return 0, name
+}
+
+// settleSecurity lets the stronger source decide between certificates and none.
+func (o origins) settleSecurity(c *Config) error {
+	insecure, whereInsecure := o.of("insecure")
+	certified, whereCertified := o.of("tls-dir")
+	if c.Insecure && insecure == certified {
+		return Errorf("%s and %s contradict each other; give only one", whereInsecure, whereCertified)
+	}
+	c.Insecure = c.Insecure && insecure > certified
+	return nil
+}
+
+// PeerNamed returns a configured peer.
+func (c *Config) PeerNamed(name string) (Peer, error) {
+	var names []string
+	for _, p := range c.Peers {
+		if strings.EqualFold(p.Name, name) {
+			return p, nil
+		}
+		names = append(names, p.Name)
+	}
+	if len(names) == 0 {
+		return Peer{}, Errorf("there is no peer %q, since none is configured; add it to peers in %s", name, cmp.Or(c.File, DefaultFile))
+	}
+	return Peer{}, Errorf("there is no peer %q; did you mean %q?", name, Nearest(name, names))
+}
+
+// IsSelf says whether a peer is this host, as it is in a list for a whole cluster.
+func (c *Config) IsSelf(p Peer) bool { return strings.EqualFold(p.Name, c.Name) }

@@ -1,0 +1,192 @@
+package config
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+)
+
+// The keys that several commands share.
+var (
+	LinkKeys = []string{
+		"name", "tls-dir", "insecure", "allowed-peers", "require-encryption", "transport", "resume-timeout", "verify",
+		"registration", "chunk-size", "max-pinned", "device", "rdma-address", "rdma-ports", "tos", "completion",
+		"log-level", "log-format",
+	}
+	DaemonKeys = []string{
+		"listen", "peers", "socket-dir", "socket-owner", "socket-mode", "max-migrations", "metrics-listen",
+		"libvirt-socket", "libvirt-run-dir",
+	}
+)
+
+type shape uint8
+
+const (
+	single shape = iota
+	toggle
+	list // set is called for each item
+)
+
+type key struct {
+	name     string
+	shape    shape
+	fallback string
+	usage    string
+	set      func(c *Config, text string) error
+}
+
+// to makes a key's set from a field and a parser.
+func to[T any](field func(*Config) *T, parse func(string) (T, error)) func(*Config, string) error {
+	return func(c *Config, text string) (err error) {
+		*field(c), err = parse(text)
+		return err
+	}
+}
+
+func onto[T any](field func(*Config) *[]T, parse func(string) (T, error)) func(*Config, string) error {
+	return func(c *Config, text string) error {
+		item, err := parse(text)
+		*field(c) = append(*field(c), item)
+		return err
+	}
+}
+
+func flag(name, usage string, field func(*Config) *bool) key {
+	return key{name, toggle, "", usage, to(field, parseBool)}
+}
+
+func shortHostName() string {
+	host, _ := os.Hostname()
+	short, _, _ := strings.Cut(host, ".")
+	return short
+}
+
+// The names of the keys are a promise to users: add to them, and never change one.
+var keys = []key{
+	{"name", single, "", "the `NAME` that peers call this host (default: the short host name)",
+		to(func(c *Config) *string { return &c.Name }, parseName)},
+	{"tls-dir", single, DefaultTLSDir, "`DIR` with certificates, laid out as QEMU's",
+		to(func(c *Config) *string { return &c.TLSDir }, verbatim)},
+	flag("insecure", "no authentication and no encryption", func(c *Config) *bool { return &c.Insecure }),
+	{"allowed-peers", list, "", "accept only certificates with one of these `NAMES`, where * is a wildcard",
+		onto(func(c *Config) *[]string { return &c.AllowedPeers }, parsePattern)},
+	flag("require-encryption", "refuse a transport that does not encrypt guest memory, as RDMA does not",
+		func(c *Config) *bool { return &c.RequireEncryption }),
+	{"transport", single, session.Auto, "`auto`, rdma or tcp",
+		to(func(c *Config) *string { return &c.Transport }, oneOf(session.Auto, session.RDMA, session.TCP))},
+	{"resume-timeout", single, "30s", "the `DURATION` that a broken link may take to come back; 0 fails at once",
+		func(c *Config, text string) (err error) { c.ResumeTimeout, err = parseDuration(text); return err }},
+	flag("verify", "check each batch of pages in the destination's memory", func(c *Config) *bool { return &c.Verify }),
+	{"registration", single, placement.Auto, "how guest memory is registered: `auto`, whole, chunk, odp or staged",
+		to(func(c *Config) *string { return &c.Pinning.Registration },
+			oneOf(placement.Auto, placement.Whole, placement.Chunk, placement.ODP, placement.Staged))},
+	{"chunk-size", single, "", "the `SIZE` of one registration (default: by the guest's size)",
+		to(func(c *Config) *uint64 { return &c.Pinning.ChunkSize }, parseChunkSize)},
+	{"max-pinned", single, "", "the most guest memory, as a `SIZE`, that the destination pins at one time (default: its locked-memory limit)",
+		to(func(c *Config) **uint64 { return &c.Pinning.MaxPinned }, parseLimit)},
+	{"device", list, "", "use these RDMA `DEVICES`, one link each",
+		onto(func(c *Config) *[]string { return &c.RDMA.Devices }, verbatim)},
+	{"rdma-address", list, "", "use these local `ADDRESSES` for RDMA, one link each",
+		onto(func(c *Config) *[]netip.Addr { return &c.RDMA.Addresses }, parseIP)},
+	{"rdma-ports", single, "49301-49555", "the `RANGE` of ports to listen on for RDMA",
+		func(c *Config, text string) (err error) {
+			c.RDMA.FirstPort, c.RDMA.LastPort, err = parsePorts(text)
+			return err
+		}},
+	{"tos", single, "0", "the IP type of service of RDMA traffic, as a `NUMBER`: the DSCP times 4",
+		to(func(c *Config) *uint8 { return &c.RDMA.TypeOfService }, between[uint8](0, math.MaxUint8))},
+	{"completion", single, "auto", "how to wait for RDMA completions: `auto`, event or poll",
+		to(func(c *Config) *string { return &c.RDMA.Completion }, oneOf("auto", "event", "poll"))},
+	{"log-level", single, "info", "debug, `info`, warn or error",
+		func(c *Config, text string) (err error) { c.LogLevel, err = parseLevel(text); return err }},
+	{"log-format", single, "text", "`text` or json",
+		to(func(c *Config) *string { return &c.LogFormat }, oneOf("text", "json"))},
+	flag("json", "print JSON on standard output", func(c *Config) *bool { return &c.JSON }),
+
+	{"listen", single, "[::]:" + DefaultPort, "take peers on `HOST:PORT`",
+		to(func(c *Config) *string { return &c.Listen }, parseAddress)},
+	{"peer", single, "", "the destination proxy, as `HOST:PORT` or a name from peers",
+		to(func(c *Config) *string { return &c.Peer }, verbatim)},
+	{"qmp", single, "", "drive the QEMU behind this QMP `SOCKET`",
+		to(func(c *Config) *string { return &c.QMP }, parseQMP)},
+	{"from", single, "", "take QEMU's stream from a `URI`: unix:PATH, tcp:HOST:PORT or stdio",
+		to(func(c *Config) *Endpoint { return &c.From }, endpoint("unix", "tcp", "stdio"))},
+	{"to", single, "", "feed a QEMU that listens on a `URI`: unix:PATH or tcp:HOST:PORT",
+		to(func(c *Config) *Endpoint { return &c.To }, endpoint("unix", "tcp"))},
+	{"channels", single, "", "use `N` multifd channels; 1 is the plain stream (default: by the CPU count)",
+		to(func(c *Config) *int { return &c.Channels }, between(1, math.MaxUint8))},
+
+	{"peers", list, "", "the other hosts, each as `NAME=HOST:PORT`", addPeerText},
+	{"socket-dir", single, "/run/qrdma", "the `DIR` for the daemon's sockets",
+		to(func(c *Config) *string { return &c.SocketDir }, parseAbsolute)},
+	{"socket-owner", single, "", "the `USER[:GROUP]` that owns the migration sockets (default: QEMU's)",
+		to(func(c *Config) *string { return &c.SocketOwner }, verbatim)},
+	{"socket-mode", single, "0600", "the `MODE` of the migration sockets",
+		func(c *Config, text string) (err error) { c.SocketMode, err = parseMode(text); return err }},
+	{"max-migrations", single, "16", "carry at most `N` migrations at once, both directions together",
+		to(func(c *Config) *int { return &c.MaxMigrations }, between(1, 1024))},
+	{"metrics-listen", single, "", "serve Prometheus metrics on `HOST:PORT`",
+		to(func(c *Config) *string { return &c.MetricsListen }, parseAddressWithPort)},
+	{"libvirt-socket", single, "", "libvirt's `SOCKET` (default: virtqemud's or libvirtd's)",
+		to(func(c *Config) *string { return &c.LibvirtSocket }, verbatim)},
+	{"libvirt-run-dir", single, "/run/libvirt/qemu", "the `DIR` with libvirt's pid files",
+		to(func(c *Config) *string { return &c.LibvirtRunDir }, parseAbsolute)},
+
+	flag("watch", "keep showing the status", func(c *Config) *bool { return &c.Watch }),
+	{"destination-uri", single, "", "the `URI` of the peer's libvirt (default: its libvirt-uri, or qemu+ssh://HOST/system)",
+		to(func(c *Config) *string { return &c.DestinationURI }, verbatim)},
+	flag("auto-converge", "slow the guest down if it dirties memory too fast", func(c *Config) *bool { return &c.AutoConverge }),
+	flag("persistent", "define the domain at the destination", func(c *Config) *bool { return &c.Persistent }),
+	flag("undefine-source", "undefine the domain here afterwards", func(c *Config) *bool { return &c.UndefineSource }),
+}
+
+func keyNamed(name string) *key {
+	if i := slices.IndexFunc(keys, func(k key) bool { return k.name == name }); i >= 0 {
+		return &keys[i]
+	}
+	return nil
+}
+
+// Keys returns the names of all keys.
+func Keys() (names []string) {
+	for _, k := range keys {
+		names = append(names, k.name)
+	}
+	return names
+}
+
+// apply sets the key from what viper has found.
+func (k key) apply(c *Config, value any) error {
+	var items []string
+	switch value := value.(type) {
+	case []Peer:
+		for _, p := range value {
+			if err := addPeer(c, p); err != nil {
+				return err
+			}
+		}
+	case []string:
+		items = value
+	default:
+		if items = []string{fmt.Sprint(value)}; k.shape == list {
+			items = strings.Split(items[0], ",")
+		}
+	}
+	if k.name == "name" {
+		c.Name = shortHostName()
+	}
+	for _, item := range items {
+		if item = strings.TrimSpace(item); item != "" {
+			if err := k.set(c, item); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,64 @@
+package config
+
+import (
+	"crypto/x509"
+	"errors"
+	"io/fs"
+	"net"
+
+	"github.com/qrdma/qrdma-proxy/internal/certs"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+)
+
+func (c *Config) session() session.Config {
+	return session.Config{
+		Host: c.Name, Transport: c.Transport, RequireEncryption: c.RequireEncryption, ResumeTimeout: c.ResumeTimeout,
+		Verify: c.Verify, Pinning: c.Pinning, RDMA: &c.RDMA,
+	}
+}
+
+// identity loads one role's certificate, or returns nil without authentication.
+func (c *Config) identity(role certs.Role) (*certs.Identity, error) {
+	switch {
+	case c.Insecure && c.RequireEncryption:
+		return nil, Errorf("require-encryption needs certificates, so it cannot go with insecure")
+	case c.Insecure && len(c.AllowedPeers) > 0:
+		return nil, Errorf("allowed-peers needs certificates, so it cannot go with insecure")
+	case c.RequireEncryption && c.Transport == session.RDMA:
+		return nil, Errorf("require-encryption cannot go with transport rdma, since RDMA does not encrypt guest memory")
+	case c.Insecure:
+		return nil, nil
+	}
+	identity, err := certs.Load(c.TLSDir, role)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, Errorf("no certificates: %w. Make them with `qrdma-proxy certs HOST...` and pass --tls-dir, or pass --insecure on a network that you trust", err)
+	} else if err != nil {
+		return nil, Error{err}
+	}
+	return identity, nil
+}
+
+// Server returns the settings for taking migrations.
+func (c *Config) Server() (session.Config, error) {
+	s := c.session()
+	identity, err := c.identity(certs.Server)
+	if identity != nil {
+		s.TLS = identity.ServerConfig()
+	}
+	if allowed := c.AllowedPeers; len(allowed) > 0 {
+		s.Authorize = func(peer *x509.Certificate) error { return certs.Allow(peer, allowed) }
+	}
+	return s, err
+}
+
+// Client returns what gives the settings for sending to a HOST:PORT.
+func (c *Config) Client() (func(address string) session.Config, error) {
+	identity, err := c.identity(certs.Client)
+	return func(address string) session.Config {
+		s := c.session()
+		if host, _, _ := net.SplitHostPort(address); identity != nil {
+			s.TLS = identity.ClientConfig(host)
+		}
+		return s
+	}, err
+}

@@ -1,0 +1,238 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"math"
+	"net"
+	"net/netip"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/agnivade/levenshtein"
+
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+)
+
+// Nearest returns the choice that is most like word.
+func Nearest(word string, choices []string) string {
+	word = strings.ToLower(word)
+	return slices.MinFunc(choices, func(a, b string) int {
+		return levenshtein.ComputeDistance(word, strings.ToLower(a)) - levenshtein.ComputeDistance(word, strings.ToLower(b))
+	})
+}
+
+func verbatim(text string) (string, error) { return text, nil }
+
+func oneOf(choices ...string) func(string) (string, error) {
+	return func(text string) (string, error) {
+		if word := strings.ToLower(text); slices.Contains(choices, word) {
+			return word, nil
+		}
+		return "", fmt.Errorf("%q is not one of %s; did you mean %q?", text, strings.Join(choices, ", "), Nearest(text, choices))
+	}
+}
+
+func parseBool(text string) (bool, error) {
+	word, err := oneOf("true", "false", "yes", "no", "on", "off", "1", "0")(text)
+	return slices.Contains([]string{"true", "yes", "on", "1"}, word), err
+}
+
+func parseLevel(text string) (level slog.Level, err error) {
+	if text, err = oneOf("debug", "info", "warn", "warning", "error")(text); err == nil {
+		err = level.UnmarshalText([]byte(strings.TrimSuffix(text, "ing")))
+	}
+	return level, err
+}
+
+func between[T int | uint8 | uint16](low, high T) func(string) (T, error) {
+	return func(text string) (T, error) {
+		digits, base := strings.ToLower(text), 10
+		if hex, ok := strings.CutPrefix(digits, "0x"); ok {
+			digits, base = hex, 16
+		}
+		n, err := strconv.ParseInt(digits, base, 32)
+		if err != nil || n < int64(low) || n > int64(high) {
+			return 0, fmt.Errorf("%q is not a number from %d to %d", text, low, high)
+		}
+		return T(n), nil
+	}
+}
+
+var sizePattern = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?(?:b|bytes?)?$`)
+
+// parseSize reads every unit as a power of 1024, as QEMU does.
+func parseSize(text string) (uint64, error) {
+	if match := sizePattern.FindStringSubmatch(strings.ToLower(text)); match != nil {
+		size, _ := strconv.ParseFloat(match[1], 64)
+		if size = math.Ldexp(size, 10*strings.Index(" kmgt", match[2])); size < 1<<62 {
+			return uint64(size), nil
+		}
+	}
+	return 0, fmt.Errorf("%q is not a size such as 512M, 4G or 1.5GiB", text)
+}
+
+func parseLimit(text string) (*uint64, error) {
+	if strings.EqualFold(text, "unlimited") {
+		return nil, nil
+	}
+	size, err := parseSize(text)
+	return &size, err
+}
+
+func parseChunkSize(text string) (uint64, error) {
+	size, err := parseSize(text)
+	if err == nil && (size == 0 || size%placement.MinChunk != 0) {
+		err = fmt.Errorf("%q is not a multiple of 64 KiB; try %dK", text, max(1, size/placement.MinChunk)*placement.MinChunk>>10)
+	}
+	return size, err
+}
+
+var timeUnits = strings.NewReplacer(" ", "", "milliseconds", "ms", "millisecond", "ms", "msec", "ms", "seconds", "s", "second", "s",
+	"secs", "s", "sec", "s", "minutes", "m", "minute", "m", "mins", "m", "min", "m", "hours", "h", "hour", "h")
+
+// parseDuration reads a bare number as seconds.
+func parseDuration(text string) (time.Duration, error) {
+	short := timeUnits.Replace(strings.ToLower(text))
+	if _, err := strconv.ParseFloat(short, 64); err == nil {
+		short += "s"
+	}
+	d, err := time.ParseDuration(short)
+	if err != nil || d < 0 {
+		return 0, fmt.Errorf("%q is not a duration such as 30s, 2m or 500ms", text)
+	}
+	return d, nil
+}
+
+func parseMode(text string) (fs.FileMode, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(text), "0o"), 8, 9)
+	if err != nil {
+		return 0, fmt.Errorf("%q is not an octal mode such as 0660", text)
+	}
+	return fs.FileMode(mode), nil
+}
+
+func parsePorts(text string) (first, last uint16, err error) {
+	low, high, _ := strings.Cut(strings.ReplaceAll(text, " ", ""), "-")
+	port := between[uint16](1, math.MaxUint16)
+	if first, err = port(low); err == nil {
+		last, err = port(cmp.Or(high, low))
+	}
+	if err != nil || last < first {
+		return 0, 0, fmt.Errorf("%q is not a range of ports such as 49301-49555", text)
+	}
+	return first, last, nil
+}
+
+func parseIP(text string) (netip.Addr, error) {
+	addr, err := netip.ParseAddr(strings.Trim(text, "[]"))
+	if err != nil {
+		return addr, fmt.Errorf("%q is not an IP address", text)
+	}
+	return addr.Unmap(), nil
+}
+
+var hostPattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]*$`)
+
+func parseAddressWithPort(text string) (string, error) {
+	host, port, err := net.SplitHostPort(text)
+	_, notPort := strconv.ParseUint(port, 10, 16)
+	_, notIP := netip.ParseAddr(host)
+	if err != nil || notPort != nil || host != "" && notIP != nil && !hostPattern.MatchString(host) {
+		return "", fmt.Errorf("%q is not HOST:PORT; an IPv6 address goes in brackets, as in [::1]:%s", text, DefaultPort)
+	}
+	return text, nil
+}
+
+// parseAddress reads HOST:PORT, or a host alone for the default port.
+func parseAddress(text string) (string, error) {
+	if _, err := strconv.Atoi(text); err == nil {
+		return "", fmt.Errorf("%q is not HOST:PORT; did you mean :%s?", text, text)
+	}
+	if addr, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
+		text = net.JoinHostPort(addr.String(), DefaultPort)
+	} else if hostPattern.MatchString(text) {
+		text = net.JoinHostPort(text, DefaultPort)
+	}
+	return parseAddressWithPort(text)
+}
+
+// PeerAddress returns the HOST:PORT that the key peer stands for.
+func (c *Config) PeerAddress() (string, error) {
+	if p, err := c.PeerNamed(c.Peer); err == nil {
+		return p.Address, nil
+	}
+	address, err := parseAddress(c.Peer)
+	if err != nil {
+		return "", Errorf("--peer: %w", err)
+	}
+	return address, nil
+}
+
+func parseQMP(text string) (string, error) { return strings.TrimPrefix(text, "unix:"), nil }
+
+func parseAbsolute(text string) (string, error) {
+	if !path.IsAbs(text) {
+		return "", fmt.Errorf("%q is not an absolute path", text)
+	}
+	return path.Clean(text), nil
+}
+
+func parsePattern(text string) (string, error) {
+	if _, err := path.Match(text, ""); err != nil {
+		return "", fmt.Errorf("%q is not a name or a pattern such as *.example.org", text)
+	}
+	return strings.ToLower(text), nil
+}
+
+func endpoint(networks ...string) func(string) (Endpoint, error) {
+	return func(text string) (e Endpoint, err error) {
+		e.Network, e.Address, _ = strings.Cut(text, ":")
+		e.Network = strings.ToLower(e.Network)
+		if !slices.Contains(networks, e.Network) || (e.Address == "") != (e.Network == "stdio") {
+			forms := strings.NewReplacer("unix", "unix:PATH", "tcp", "tcp:HOST:PORT").Replace(strings.Join(networks, ", "))
+			return e, fmt.Errorf("%q is not one of %s", text, forms)
+		}
+		if e.Address = strings.TrimPrefix(e.Address, "//"); e.Network == "tcp" {
+			_, err = parseAddressWithPort(e.Address)
+		}
+		return e, err
+	}
+}
+
+// parseName checks a host's name, which becomes that of a folder.
+func parseName(text string) (string, error) {
+	if !hostPattern.MatchString(text) || strings.HasSuffix(text, ".sock") {
+		return "", fmt.Errorf("%q is not a name of letters, digits, dots and hyphens", text)
+	}
+	return text, nil
+}
+
+func addPeerText(c *Config, text string) error {
+	name, address, _ := strings.Cut(text, "=")
+	return addPeer(c, Peer{Name: strings.TrimSpace(name), Address: strings.TrimSpace(address)})
+}
+
+func addPeer(c *Config, p Peer) (err error) {
+	if p.Name == "" {
+		return errors.New("a peer has no name")
+	}
+	if _, err := c.PeerNamed(p.Name); err == nil {
+		return fmt.Errorf("peer %q is listed twice", p.Name)
+	}
+	if _, err := parseName(p.Name); err != nil {
+		return err
+	}
+	if p.Address, err = parseAddress(cmp.Or(p.Address, p.Name)); err != nil {
+		return fmt.Errorf("address of %s: %w", p.Name, err)
+	}
+	c.Peers = append(c.Peers, p)
+	return nil
+}

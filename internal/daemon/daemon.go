@@ -1,0 +1,150 @@
+// Package daemon is the proxy as a service: one for each host, which is source and
+// destination of any number of libvirt's migrations.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"sync/atomic"
+
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/internal/virt"
+)
+
+// settings are what a reload replaces. A migration keeps those that it began with.
+type settings struct {
+	*config.Config
+	server  session.Config
+	client  func(address string) session.Config
+	libvirt virt.Host
+	owner   owner
+}
+
+func newSettings(c *config.Config) (s *settings, err error) {
+	s = &settings{Config: c, libvirt: virt.Host{Socket: c.LibvirtSocket, RunDir: c.LibvirtRunDir}}
+	if s.server, err = c.Server(); err != nil {
+		return nil, err
+	}
+	if s.client, err = c.Client(); err != nil {
+		return nil, err
+	}
+	s.owner, err = lookUpOwner(c.SocketOwner)
+	return s, err
+}
+
+// Daemon is a running service.
+type Daemon struct {
+	log      *slog.Logger
+	version  string
+	settings atomic.Pointer[settings]
+	registry registry
+	budget   placement.Budget
+	dir      *socketDir
+
+	// migrations ends to abort them, and serving to close the listeners.
+	migrations context.Context
+	abort      context.CancelCauseFunc
+	serving    context.Context
+	stop       context.CancelFunc
+	workers    sync.WaitGroup
+
+	sockets map[string]*peerSocket // by peer; used by Start, Reload and Close only
+}
+
+// Start opens all sockets, or none.
+func Start(c *config.Config, version string, log *slog.Logger) (*Daemon, error) {
+	s, err := newSettings(c)
+	if err != nil {
+		return nil, err
+	}
+	d := &Daemon{log: log, version: version, sockets: map[string]*peerSocket{}}
+	d.migrations, d.abort = context.WithCancelCause(context.Background())
+	d.serving, d.stop = context.WithCancel(context.Background())
+	d.settings.Store(s)
+	if d.dir, err = openSocketDir(c.SocketDir); err != nil {
+		return nil, err
+	}
+	if err := d.listen(s); err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *Daemon) listen(s *settings) error {
+	if err := d.openSockets(s); err != nil {
+		return err
+	}
+	control, err := d.dir.listen(controlSocket, owner{-1, -1}, controlMode)
+	if err != nil {
+		return err
+	}
+	d.serve(control, d.serveStatus)
+	if s.MetricsListen != "" {
+		metrics, err := net.Listen("tcp", s.MetricsListen)
+		if err != nil {
+			return fmt.Errorf("metrics-listen: %w", err)
+		}
+		d.serve(metrics, d.serveMetrics)
+	}
+	peers, err := net.Listen("tcp", s.Listen)
+	if err != nil {
+		return err
+	}
+	server := &session.Server{Config: func() session.Config { return d.settings.Load().server }, Admit: d.admit, Log: d.log}
+	d.serve(peers, func(listener net.Listener) { server.Serve(d.migrations, listener) })
+	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir)
+	return nil
+}
+
+func (d *Daemon) serve(listener net.Listener, serve func(net.Listener)) {
+	d.workers.Go(func() { serve(listener) })
+	d.workers.Go(func() {
+		<-d.serving.Done()
+		_ = listener.Close()
+	})
+}
+
+// Reload applies new settings to the migrations to come. After an error, the old
+// ones still hold.
+func (d *Daemon) Reload(c *config.Config) error {
+	old := d.settings.Load()
+	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen {
+		d.log.Warn("listen, socket-dir and metrics-listen change only at a restart")
+		c.Listen, c.SocketDir, c.MetricsListen = old.Listen, old.SocketDir, old.MetricsListen
+	}
+	s, err := newSettings(c)
+	if err == nil {
+		err = d.openSockets(s)
+	}
+	if err != nil {
+		return err
+	}
+	d.settings.Store(s)
+	d.closeSockets(s.Peers)
+	d.log.Info("reloaded", "peers", len(d.sockets))
+	return nil
+}
+
+// Drain refuses new migrations, and returns when the live ones have ended or ctx has.
+func (d *Daemon) Drain(ctx context.Context) {
+	d.log.Info("draining", "migrations", d.registry.drain())
+	_ = d.registry.awaitIdle(ctx)
+}
+
+// Close aborts the live migrations, and releases everything.
+func (d *Daemon) Close() {
+	d.registry.drain()
+	d.abort(errors.New("the daemon is stopping"))
+	_ = d.registry.awaitIdle(context.Background()) // until then, lanes may need the port
+	d.stop()
+	d.closeSockets(nil)
+	d.workers.Wait()
+	d.dir.close()
+}

@@ -1,0 +1,82 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/internal/virt"
+)
+
+// admit ties a session to the domain that it names. A peer chooses nothing else:
+// the domain must be waiting for a migration, on this host's own socket path.
+func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.Handler, error) {
+	if peer.Hello.Check {
+		return dest.NewCheck(peer, &d.budget), nil
+	}
+	s, uuid := d.settings.Load(), peer.Hello.GuestUUID
+	domain, listener, err := s.waitingDomain(ctx, uuid)
+	m := &live{qemu: domain.PID, tracker: report.NewTracker(peer.Hello.ID, report.Destination, peer.Hello.Host, domain.Name)}
+	if err == nil {
+		if err = d.registry.add(m, s.MaxMigrations); err != nil {
+			listener.Close()
+		}
+	}
+	if err != nil {
+		d.refuse(m, err)
+		return nil, err
+	}
+	return dest.New(peer, dest.Options{
+		Target: dest.Target{
+			PID: domain.PID, Dial: listener.Dial, Postcopy: domain.Phase == virt.Postcopy,
+			Confirm: func(ctx context.Context) error { return s.awaitArrival(ctx, uuid) },
+		},
+		Budget: &d.budget, Tracker: m.tracker,
+		Ended: func(error) {
+			listener.Close()
+			d.record(m)
+		},
+	}), nil
+}
+
+func (s *settings) waitingDomain(ctx context.Context, uuid string) (virt.Domain, *virt.Listener, error) {
+	domain, err := s.libvirt.Domain(ctx, uuid)
+	if err != nil {
+		return domain, nil, fmt.Errorf("domain %q on %s: %w", uuid, s.Name, err)
+	}
+	if domain.Phase == virt.Settled {
+		return domain, nil, fmt.Errorf("domain %q on %s is not waiting for a migration", domain.Name, s.Name)
+	}
+	var paths []string
+	for _, name := range s.ownNames() {
+		paths = append(paths, SocketPath(s.Config, name))
+	}
+	listener, err := virt.FindListener(domain.PID, paths)
+	if errors.Is(err, virt.ErrNotListening) {
+		err = fmt.Errorf("%w on %s; the source must know this host by that name, and have the same socket-dir", err, paths[0])
+	}
+	if err != nil {
+		return domain, nil, fmt.Errorf("domain %q on %s: %w", domain.Name, s.Name, err)
+	}
+	return domain, listener, nil
+}
+
+// awaitArrival returns when libvirt has either kept the domain or dropped it.
+func (s *settings) awaitArrival(ctx context.Context, uuid string) error {
+	for {
+		domain, err := s.libvirt.Domain(ctx, uuid)
+		if errors.Is(err, virt.ErrNoDomain) {
+			return errors.New("libvirt has ended it")
+		} else if err == nil && domain.Phase == virt.Settled {
+			return nil
+		}
+		if err := notify.Sleep(ctx, 20*time.Millisecond); err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,97 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/internal/virt"
+	"github.com/qrdma/qrdma-proxy/stream"
+)
+
+// mainTimeout is how long a multifd channel waits for its main channel to speak.
+const mainTimeout = 2 * time.Minute
+
+// take gives a connection to the migration of the QEMU that writes to it, and
+// starts that migration at its main channel.
+func (d *Daemon) take(ctx context.Context, peer string, in intake.Channel) bool {
+	for began := time.Now(); ; {
+		if m := d.registry.outgoing(in.PID, peer); m != nil && m.outgoing.Take(in) {
+			return true
+		}
+		if in.Kind != stream.ChannelMultifd {
+			return !in.Silent && d.startOutgoing(ctx, peer, in)
+		}
+		if in.HungUp() || time.Since(began) > mainTimeout || notify.Sleep(ctx, 2*time.Millisecond) != nil {
+			return false
+		}
+	}
+}
+
+func (d *Daemon) startOutgoing(ctx context.Context, name string, in intake.Channel) bool {
+	s := d.settings.Load()
+	domain, err := s.domainOf(ctx, in)
+	m := &live{qemu: in.PID, peer: name, tracker: report.NewTracker(report.NewID(), report.Source, name, domain.Name)}
+	peer, missing := s.PeerNamed(name)
+	if err = errors.Join(err, missing); err == nil {
+		m.outgoing = source.New(source.Options{
+			Session: s.client(peer.Address), Peer: peer.Address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
+			Stopped: func(ctx context.Context) bool {
+				now, err := s.libvirt.Domain(ctx, in.PID.UUID())
+				return err == nil && now.Phase == virt.Migrating
+			},
+		})
+		m.outgoing.Take(in)
+		ctx, m.abort = context.WithCancelCause(d.migrations)
+		if earlier := d.registry.outgoing(in.PID, name); earlier != nil {
+			earlier.abort(errors.New("QEMU has given up this attempt, and begun another"))
+		}
+		if err = d.registry.add(m, s.MaxMigrations); err != nil {
+			m.abort(nil)
+		}
+	}
+	if err != nil {
+		d.refuse(m, err)
+		return false
+	}
+	d.workers.Go(func() {
+		defer m.abort(nil)
+		_ = m.outgoing.Run(ctx) // the report has the result
+		d.record(m)
+	})
+	return true
+}
+
+// domainOf proves that the writer is the domain that it claims to be. Otherwise a
+// QEMU that has been broken into could feed another guest's incoming migration.
+func (s *settings) domainOf(ctx context.Context, in intake.Channel) (virt.Domain, error) {
+	if in.Kind == stream.ChannelUnknown {
+		return virt.Domain{}, fmt.Errorf("the input is not a QEMU migration stream: it begins with %q", in.Head)
+	}
+	domain, err := s.libvirt.Domain(ctx, in.PID.UUID())
+	if errors.Is(err, virt.ErrNoDomain) || err == nil && domain.PID != in.PID {
+		return virt.Domain{}, fmt.Errorf("process %d is not a domain of this host's libvirt; for other QEMUs, use qrdma-proxy send", in.PID)
+	}
+	return domain, err
+}
+
+func (d *Daemon) refuse(m *live, cause error) {
+	m.tracker.End(fmt.Errorf("refused: %w", cause))
+	d.record(m)
+}
+
+func (d *Daemon) record(m *live) {
+	r := d.registry.end(m)
+	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)
+	if r.Status != report.Completed {
+		log.Error("migration failed", "cause", r.Error)
+		return
+	}
+	log.Info("migration completed", "transport", r.Transport, "encrypted", r.Encrypted, "total_ms", r.TotalMS,
+		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "reconnects", r.Reconnects)
+}

@@ -1,0 +1,71 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+)
+
+const (
+	controlSocket  = "control.sock"
+	controlMode    = 0o660
+	controlTimeout = 5 * time.Second
+)
+
+// Status is what the control socket writes to each client. The JSON names are a
+// promise to users.
+type Status struct {
+	Name        string `json:"name"`
+	Version     string `json:"version"`
+	Draining    bool   `json:"draining"`
+	PinnedBytes uint64 `json:"pinned_bytes"`
+	// Migrations has the live ones, and then the recent ones from the newest.
+	Migrations []report.Report `json:"migrations"`
+}
+
+func (d *Daemon) status() Status {
+	current, recent, _ := d.registry.reports()
+	return Status{d.settings.Load().Name, d.version, d.registry.isDraining(), d.budget.Used(), append(append([]report.Report{}, current...), recent...)}
+}
+
+func (d *Daemon) serveStatus(listener net.Listener) {
+	defer d.dir.remove(controlSocket)
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			_ = notify.Sleep(d.serving, 100*time.Millisecond) // descriptors may come free
+			continue
+		}
+		d.workers.Go(func() {
+			defer conn.Close()
+			_ = conn.SetDeadline(time.Now().Add(controlTimeout))
+			_ = json.NewEncoder(conn).Encode(d.status()) // a client that has gone needs no status
+		})
+	}
+}
+
+// ReadStatus asks the daemon that uses socketDir.
+func ReadStatus(ctx context.Context, socketDir string) (status Status, err error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", filepath.Join(socketDir, controlSocket))
+	if errors.Is(err, os.ErrPermission) {
+		return status, fmt.Errorf("ask the daemon: %w; run this as root", err)
+	} else if err != nil {
+		return status, fmt.Errorf("the daemon does not answer: %w; start it with `systemctl start qrdma-proxy`, or pass its --socket-dir", err)
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(controlTimeout))
+	if err := json.NewDecoder(conn).Decode(&status); err != nil {
+		return status, fmt.Errorf("read the daemon's status: %w", err)
+	}
+	return status, nil
+}

@@ -1,0 +1,91 @@
+package virt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/proc"
+)
+
+// siocUnixFile opens the file that a unix socket is bound to.
+const siocUnixFile = unix.SIOCPROTOPRIVATE
+
+// ErrNotListening means that a QEMU has no migration socket.
+var ErrNotListening = errors.New("its QEMU does not listen for a migration")
+
+// Listener is one QEMU's migration socket. Every incoming QEMU binds the same
+// path, so the path leads to whichever came last. A Listener holds the inode.
+type Listener struct {
+	pid  proc.PID
+	file *os.File
+}
+
+// FindListener returns the socket that a process has bound to one of the paths.
+func FindListener(pid proc.PID, paths []string) (*Listener, error) {
+	process, err := unix.PidfdOpen(int(pid), 0)
+	if err != nil {
+		return nil, fmt.Errorf("open QEMU's process: %w", err)
+	}
+	defer unix.Close(process)
+	dir := fmt.Sprintf("/proc/%d/fd/", pid)
+	entries, err := os.ReadDir(dir)
+	for i := 0; i < len(entries) && err == nil; i++ {
+		var target string
+		var file *os.File
+		if target, err = os.Readlink(dir + entries[i].Name()); strings.HasPrefix(target, "socket:") {
+			fd, _ := strconv.Atoi(entries[i].Name())
+			if file, err = openIfListening(process, fd, paths); file != nil {
+				return &Listener{pid, file}, nil
+			}
+		}
+		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EBADF) { // closed meanwhile
+			err = nil
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reach QEMU's socket: %w; the daemon needs CAP_SYS_PTRACE, CAP_DAC_OVERRIDE and CAP_NET_ADMIN", err)
+	}
+	return nil, ErrNotListening
+}
+
+func openIfListening(process, fd int, paths []string) (*os.File, error) {
+	socket, err := unix.PidfdGetfd(process, fd, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(socket)
+	listening, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_ACCEPTCONN)
+	name, _ := unix.Getsockname(socket)
+	if addr, local := name.(*unix.SockaddrUnix); listening == 0 || !local || !slices.Contains(paths, addr.Name) {
+		return nil, nil
+	}
+	inode, err := unix.IoctlRetInt(socket, siocUnixFile)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(inode), "migration socket"), nil
+}
+
+// Dial connects to the QEMU, and to no other process.
+func (l *Listener) Dial(ctx context.Context) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d", l.file.Fd()))
+	if err != nil {
+		return nil, err
+	}
+	if peer := proc.Peer(conn); peer != l.pid {
+		_ = conn.Close()
+		return nil, fmt.Errorf("the socket is process %d's, not process %d's", peer, l.pid)
+	}
+	return conn, nil
+}
+
+// Close lets go of the socket.
+func (l *Listener) Close() { _ = l.file.Close() }

@@ -1,0 +1,145 @@
+// Package virt is the glue to libvirt: it tells which process is which domain,
+// reaches a QEMU's migration socket, and starts migrations.
+//
+// It sends no QMP through libvirt, which would taint the domain.
+package virt
+
+import (
+	"cmp"
+	"context"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/digitalocean/go-libvirt"
+	"github.com/digitalocean/go-libvirt/socket/dialers"
+
+	"github.com/qrdma/qrdma-proxy/internal/proc"
+)
+
+const callTimeout = 5 * time.Second
+
+// ErrNoDomain means that libvirt does not know the domain, or does not run it.
+var ErrNoDomain = errors.New("no such domain is active")
+
+// Host is the local libvirt. Each call makes a connection of its own, so a
+// restart of libvirt goes unnoticed.
+type Host struct {
+	// Socket is "" for the usual ones.
+	Socket string
+	RunDir string
+}
+
+func (h Host) dial(ctx context.Context) (net.Conn, error) {
+	var dialer net.Dialer
+	conn, err := dialer.DialContext(ctx, "unix", cmp.Or(h.Socket, "/run/libvirt/virtqemud-sock"))
+	if err != nil && h.Socket == "" {
+		conn, err = dialer.DialContext(ctx, "unix", "/run/libvirt/libvirt-sock")
+	}
+	return conn, err
+}
+
+// call runs do on a connection, which the end of ctx breaks: go-libvirt has no timeouts.
+func (h Host) call(ctx context.Context, do func(*libvirt.Libvirt) error) error {
+	conn, err := h.dial(ctx)
+	if err != nil {
+		return fmt.Errorf("connect to libvirt: %w", err)
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	client := libvirt.NewWithDialer(dialers.NewAlreadyConnected(conn))
+	if err = client.ConnectToURI(libvirt.QEMUSystem); err == nil {
+		err = do(client)
+		_ = client.Disconnect()
+	}
+	switch {
+	case libvirt.IsNotFound(err):
+		return ErrNoDomain
+	case err != nil && ctx.Err() != nil:
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func (h Host) ask(ctx context.Context, do func(*libvirt.Libvirt) error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, fmt.Errorf("libvirt did not answer within %v", callTimeout))
+	defer cancel()
+	return h.call(ctx, do)
+}
+
+// Version returns libvirt's version.
+func (h Host) Version(ctx context.Context) (version string, err error) {
+	err = h.ask(ctx, func(l *libvirt.Libvirt) error {
+		v, err := l.ConnectGetLibVersion()
+		version = fmt.Sprintf("%d.%d.%d", v/1e6, v/1e3%1e3, v%1e3)
+		return err
+	})
+	return version, err
+}
+
+// Phase is where a domain stands in a migration.
+type Phase uint8
+
+// The phases.
+const (
+	Settled   Phase = iota // running, or paused for some other reason
+	Migrating              // paused: waiting for the guest, or stopped for switchover
+	Postcopy               // in postcopy, which may have broken
+)
+
+// Domain is an active domain.
+type Domain struct {
+	Name  string
+	PID   proc.PID
+	Phase Phase
+}
+
+// Domain looks up an active domain by its UUID.
+func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
+	raw, err := hex.DecodeString(strings.ReplaceAll(uuid, "-", ""))
+	if err != nil || len(raw) != libvirt.UUIDBuflen {
+		return d, ErrNoDomain
+	}
+	if err := h.ask(ctx, func(l *libvirt.Libvirt) error {
+		domain, err := l.DomainLookupByUUID(libvirt.UUID(raw))
+		if err != nil {
+			return err
+		}
+		state, reason, err := l.DomainGetState(domain, 0)
+		if d.Name, d.Phase = domain.Name, phaseOf(state, reason); err == nil && state == int32(libvirt.DomainShutoff) {
+			return ErrNoDomain
+		}
+		return err
+	}); err != nil {
+		return d, err
+	}
+	text, err := os.ReadFile(filepath.Join(h.RunDir, d.Name+".pid"))
+	pid, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+	if d.PID = proc.PID(pid); err != nil || !strings.EqualFold(d.PID.UUID(), uuid) {
+		return d, fmt.Errorf("the process of domain %q cannot be found through %s; the daemon needs the host's pid namespace, and libvirt-run-dir must be libvirt's", d.Name, h.RunDir)
+	}
+	return d, nil
+}
+
+func phaseOf(state, reason int32) Phase {
+	switch libvirt.DomainState(state) {
+	case libvirt.DomainPaused:
+		switch libvirt.DomainPausedReason(reason) {
+		case libvirt.DomainPausedMigration:
+			return Migrating
+		case libvirt.DomainPausedPostcopy, libvirt.DomainPausedPostcopyFailed:
+			return Postcopy
+		}
+	case libvirt.DomainRunning:
+		if r := libvirt.DomainRunningReason(reason); r == libvirt.DomainRunningPostcopy || r == libvirt.DomainRunningPostcopyFailed {
+			return Postcopy
+		}
+	}
+	return Settled
+}
