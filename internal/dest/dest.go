@@ -88,6 +88,7 @@ type standing struct {
 	mute, mayPostcopy bool
 	paused, postcopy  bool
 	committed         bool // QEMU may have been given the whole guest
+	answered          bool // QEMU has told the source that it has loaded the guest
 	loaded            bool
 	released          bool // QEMU may have been told to run the guest
 	finished          bool

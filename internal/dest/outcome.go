@@ -27,8 +27,10 @@ func (m *Migration) conclude(cause error) error {
 	s := m.now()
 	theirs := m.knowsGuestIsTheirs(s, cause)
 	m.session.Abort(rdmaproto.Failure{Cause: cause.Error(), SourceKeepsGuest: theirs})
-	if !theirs && !s.released && !s.postcopy {
-		theirs = m.session.PeerVerdict(verdictTimeout)
+	// A source QEMU that has completed stays paused unless its proxy hears of this.
+	if (!theirs || s.answered || s.loaded) && !s.released && !s.postcopy {
+		keeps, heard := m.session.PeerVerdict(verdictTimeout)
+		theirs = keeps || theirs && heard
 	}
 	switch {
 	case s.postcopy:

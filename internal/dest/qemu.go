@@ -196,7 +196,7 @@ func (m *Migration) noteLoaded(final bool) error {
 	if !m.now().committed {
 		return errEarly
 	}
-	m.state.Update(func() { m.loaded = m.loaded || final })
+	m.state.Update(func() { m.answered, m.loaded = true, m.loaded || final })
 	return nil
 }
 

@@ -180,13 +180,13 @@ func (s *Session) Abort(failure rdmaproto.Failure) {
 
 // PeerVerdict waits up to limit for the peer's own failure notice, and says
 // whether that leaves the guest with the source.
-func (s *Session) PeerVerdict(limit time.Duration) (sourceKeepsGuest bool) {
+func (s *Session) PeerVerdict(limit time.Duration) (sourceKeepsGuest, heard bool) {
 	ctx, cancel := context.WithTimeout(s.life, limit)
 	defer cancel()
 	s.state.Lock()
 	defer s.state.Unlock()
 	_ = s.state.Await(ctx, func() bool { return s.peerFailure != nil || s.deaf })
-	return s.peerFailure != nil && s.peerFailure.SourceKeepsGuest
+	return s.peerFailure != nil && s.peerFailure.SourceKeepsGuest, s.peerFailure != nil
 }
 
 // hangUp gives the peer a moment to take the last messages, and stops the lanes.

@@ -39,7 +39,7 @@ func (m *Migration) conclude(cause error) error {
 	ours := m.knowsGuestIsOurs()
 	m.session.Abort(rdmaproto.Failure{Cause: cause.Error(), SourceKeepsGuest: ours})
 	if !ours && !m.progress.now().postcopy() {
-		ours = m.session.PeerVerdict(verdictTimeout)
+		ours, _ = m.session.PeerVerdict(verdictTimeout)
 	}
 	s := m.progress.now()
 	if !ours && !s.postcopy() && (s.ramEnded || s.qemu.Switchover) {

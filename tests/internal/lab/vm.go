@@ -1,0 +1,197 @@
+package lab
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/qrdma/qrdma-proxy/internal/testguest"
+)
+
+// OddSize is added to a running guest's RAM, because QEMU 7.2 without KVM loses
+// dirty pages of a block whose size is a multiple of 256 KiB.
+const OddSize = 8 << 10
+
+// Busy is the usual load of the tiny guest.
+var Busy = testguest.Load{Hot: 2 * MiB, Rate: 32 * MiB, Cold: 16 * MiB}
+
+// Guest describes a virtual machine. The zero value is the tiny guest, busy in
+// 64 MiB of shared memory, on QEMU 10.0.
+type Guest struct {
+	QEMU    string // "7.2", "10.0" or "11.1"
+	Arch    string
+	Machine string
+	Size    int
+	// Backend is the -object for RAM, without id and size. "none" leaves that to Args.
+	Backend string
+	Load    testguest.Load
+	// Linux runs Debian's kernel in place of the tiny guest.
+	Linux bool
+	// Args are more options. In them and in Backend, {dir} is the VM's own folder on tmpfs.
+	Args []string
+	// Prefix is a command that runs QEMU.
+	Prefix []string
+}
+
+// VM is a QEMU.
+type VM struct {
+	*Process
+	*monitor
+	Guest Guest
+	Dir   string
+	// QMP is the socket for a proxy. The VM's own methods use another.
+	QMP string
+}
+
+// Start starts a QEMU for the guest, with more options.
+func (g Guest) Start(t testing.TB, more ...string) *VM {
+	t.Helper()
+	vm := &VM{Guest: g, Dir: TempDir(t, "/dev/shm")}
+	vm.QMP = vm.Path("proxy.qmp")
+	size := cmp.Or(g.Size, 64*MiB+OddSize)
+	args := []string{"-machine", cmp.Or(g.Machine, "pc-i440fx-7.2"), "-accel", "tcg,tb-size=64", "-m", fmt.Sprint(size, "B"),
+		"-nodefaults", "-display", "none", "-serial", "file:{dir}/serial",
+		"-qmp", "unix:{dir}/proxy.qmp,server=on,wait=off", "-qmp", "unix:{dir}/test.qmp,server=on,wait=off"}
+	if g.Backend != "none" {
+		args = append(args, "-machine", "memory-backend=ram", "-object", fmt.Sprintf("%s,id=ram,size=%d", cmp.Or(g.Backend, "memory-backend-memfd,share=on"), size))
+	}
+	if g.Linux {
+		guest := Item(t, "linux-guest")
+		args = append(args, "-kernel", guest+"/vmlinuz", "-initrd", guest+"/initrd", "-serial", "file:{dir}/console",
+			"-append", "console=ttyS1 quiet panic=-1 mitigations=off memhp_default_state=online_movable", "-no-reboot")
+	} else if g.Arch == "" {
+		Check(t, os.WriteFile(vm.Path("bios"), cmp.Or(g.Load, Busy).Image(), 0o644))
+		args = append(args, "-bios", "{dir}/bios")
+	}
+	command := slices.Concat(g.Prefix, []string{Emulator(t, cmp.Or(g.QEMU, "10.0"), cmp.Or(g.Arch, "x86_64"))}, args, g.Args, more)
+	for i := range command {
+		command[i] = strings.ReplaceAll(command[i], "{dir}", vm.Dir)
+	}
+	vm.Process = StartCmd(t, exec.Command(command[0], command[1:]...))
+	Eventually(t, "QEMU to start", func() bool {
+		conn, err := net.Dial("unix", vm.Path("test.qmp"))
+		if err == nil {
+			vm.monitor = newMonitor(conn)
+			t.Cleanup(func() { _ = conn.Close() })
+		} else if vm.Exited() {
+			t.Fatal("QEMU did not start")
+		}
+		return err == nil
+	})
+	vm.Do("qmp_capabilities", nil)
+	return vm
+}
+
+// Boot starts the guest, and waits for it to run.
+func (g Guest) Boot(t testing.TB) *VM {
+	t.Helper()
+	vm := g.Start(t)
+	vm.AwaitRunning()
+	return vm
+}
+
+// Emulator returns the program of a QEMU release.
+func Emulator(t testing.TB, release, arch string) string {
+	t.Helper()
+	return filepath.Join(Item(t, "qemu-"+release), "bin/qemu-system-"+arch)
+}
+
+// Path returns a path in the VM's folder.
+func (vm *VM) Path(name string) string { return filepath.Join(vm.Dir, name) }
+
+// Try runs a QMP command.
+func (vm *VM) Try(command string, arguments Args, result any) error {
+	return vm.call(command, arguments, result)
+}
+
+// Do runs a QMP command that must succeed.
+func (vm *VM) Do(command string, arguments Args) {
+	vm.t.Helper()
+	Check(vm.t, vm.call(command, arguments, nil))
+}
+
+// Human runs a command of the human monitor.
+func (vm *VM) Human(line string) (output string) {
+	vm.t.Helper()
+	Check(vm.t, vm.call("human-monitor-command", Args{"command-line": line}, &output))
+	return output
+}
+
+// Enable turns migration capabilities on.
+func (vm *VM) Enable(capabilities ...string) {
+	vm.t.Helper()
+	vm.SetCapabilities(true, capabilities...)
+}
+
+// SetCapabilities turns migration capabilities on or off.
+func (vm *VM) SetCapabilities(state bool, capabilities ...string) {
+	vm.t.Helper()
+	list := []Args{}
+	for _, name := range capabilities {
+		list = append(list, Args{"capability": name, "state": state})
+	}
+	vm.Do("migrate-set-capabilities", Args{"capabilities": list})
+}
+
+// Set sets migration parameters.
+func (vm *VM) Set(parameters Args) { vm.t.Helper(); vm.Do("migrate-set-parameters", parameters) }
+
+// State returns the run state, or "gone".
+func (vm *VM) State() string {
+	var reply struct{ Status string }
+	if vm.call("query-status", nil, &reply) != nil {
+		return "gone"
+	}
+	return reply.Status
+}
+
+// MigrationInfo is part of the reply to query-migrate.
+type MigrationInfo struct {
+	Status string
+	Error  string `json:"error-desc"`
+	RAM    struct {
+		Transferred uint64
+		Pass        int `json:"dirty-sync-count"`
+	}
+	XBZRLE struct{ Pages int } `json:"xbzrle-cache"`
+}
+
+// Migration returns the state of the migration.
+func (vm *VM) Migration() (info MigrationInfo) {
+	vm.t.Helper()
+	Check(vm.t, vm.call("query-migrate", nil, &info))
+	return info
+}
+
+// AwaitMigration waits for the migration to have a status.
+func (vm *VM) AwaitMigration(status string) {
+	vm.t.Helper()
+	Eventually(vm.t, "the migration to be "+status, func() bool {
+		info := vm.Migration()
+		if info.Status == "failed" && status != "failed" {
+			vm.t.Fatal("the migration failed: " + info.Error)
+		}
+		return info.Status == status
+	})
+}
+
+// AwaitRunning waits until the guest has checked all the memory that it watches.
+func (vm *VM) AwaitRunning() {
+	vm.t.Helper()
+	AwaitGuest(vm.t, vm.Path("serial"))
+}
+
+// AwaitGuest is AwaitRunning for a guest whose serial port goes to a file.
+func AwaitGuest(t testing.TB, serial string) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	Check(t, testguest.AwaitSweeps(ctx, serial, 2))
+}

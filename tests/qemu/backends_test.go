@@ -1,0 +1,109 @@
+package qemu_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"testing"
+
+	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+func onFile(path string) string { return "memory-backend-file,share=on,mem-path=" + path }
+
+func TestSharedBackendsArePlacedDirectly(t *testing.T) {
+	t.Parallel()
+	const node = "memory-backend-memfd,share=on,size=32M,id="
+	for _, c := range []struct {
+		name   string
+		guest  lab.Guest
+		blocks []string
+	}{
+		{"a file", lab.Guest{Backend: onFile("{dir}/ram")}, []string{"ram"}},
+		{"a folder", lab.Guest{Backend: onFile("{dir}")}, []string{"ram"}},
+		{"a file on disk", lab.Guest{Backend: onFile("/var/tmp")}, []string{"ram"}},
+		{"a file at an offset", lab.Guest{Backend: onFile("{dir}/ram,offset=6M")}, []string{"ram"}},
+		{"preallocated memory", lab.Guest{Backend: "memory-backend-memfd,share=on,prealloc=on"}, []string{"ram"}},
+		{"NUMA nodes and DIMMs of one size", lab.Guest{Backend: "none", Args: []string{
+			"-m", "64M,slots=2,maxmem=1G", "-object", node + "b", "-object", node + "a", "-numa", "node,memdev=a", "-numa", "node,memdev=b",
+			"-object", node + "d", "-object", node + "c", "-device", "pc-dimm,memdev=c", "-device", "pc-dimm,memdev=d",
+		}}, []string{"a", "b", "c", "d"}},
+		{"a shared node beside a private one", lab.Guest{Backend: "none", Args: []string{
+			"-m", "64M", "-object", "memory-backend-ram,size=32M,id=a", "-object", node + "b", "-numa", "node,memdev=a", "-numa", "node,memdev=b",
+		}}, []string{"b"}},
+	} {
+		run(t, c.name, func(t *testing.T) {
+			from := c.guest.Boot(t)
+			for _, r := range lab.RAM(t, from) {
+				if r.Size >= 30*MiB {
+					lab.Fill(t, from, r.Start+r.Size-8*MiB, 8*MiB)
+				}
+			}
+			_, r := lab.Proxies{}.Migrate(t, from)
+			for _, block := range c.blocks {
+				lab.Placed(t, r, block, rdmaproto.Staged, "")
+			}
+		})
+	}
+}
+
+func TestOldContentOfABackingFileNeverShowsThrough(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		for _, n := range []int{1, 2} {
+			g = newest(g)
+			g.Backend = onFile(lab.TempDir(t, "/dev/shm") + "/ram")
+			from := g.Boot(t)
+			used := lab.TempDir(t, "/dev/shm") + "/ram"
+			lab.Check(t, os.WriteFile(used, bytes.Repeat([]byte{0xa5}, 64*MiB+lab.OddSize), 0o600))
+			from.Guest.Backend = onFile(used)
+			_, r := channels(n).Migrate(t, from)
+			lab.MostlyDirect(t, r)
+		}
+	})
+}
+
+func TestASparseGuestStaysSparse(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		g = newest(g)
+		g.Size, g.Load = 1024*MiB+lab.OddSize, testguest.Load{Hot: MiB, Rate: 8 * MiB, Cold: 8 * MiB}
+		from, to := g.Boot(t), g.Await(t)
+		sender, receiver := lab.Proxies{}.Start(t, from, to)
+		lab.Completed(t, sender, receiver)
+		if resident := to.Resident(); resident < 8*MiB || resident > 16*MiB {
+			t.Errorf("the destination has allocated %d MiB for 9 MiB of data", resident/MiB)
+		}
+		lab.Arrived(t, from, to)
+	})
+}
+
+func TestPreallocatedMemoryStaysAllocated(t *testing.T) {
+	t.Parallel()
+	g := lab.Guest{Backend: "memory-backend-memfd,share=on,prealloc=on"}
+	from, to := g.Boot(t), g.Await(t)
+	sender, receiver := lab.Proxies{}.Start(t, from, to)
+	lab.Completed(t, sender, receiver)
+	if to.Resident() < 64*MiB {
+		t.Errorf("only %d MiB are still allocated", to.Resident()/MiB)
+	}
+}
+
+func TestOneBackingFileForBothIsRefused(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		path := lab.TempDir(t, "/dev/shm") + "/ram"
+		g.Backend = onFile(path)
+		from, to := g.Boot(t), g.Await(t)
+		sender, receiver := lab.Proxies{}.Start(t, from, to)
+		message := fmt.Sprintf("the same file, %s; give the destination its own mem-path", path)
+		sender.Expect(1, message)
+		receiver.Expect(1, message)
+		from.AwaitRunning()
+
+		// With x-ignore-shared it is no mistake.
+		from.Enable("x-ignore-shared")
+		sender, receiver = lab.Proxies{}.Start(t, from, to)
+		lab.Placed(t, lab.Completed(t, sender, receiver), "ram", rdmaproto.Relay, "x-ignore-shared")
+		lab.Arrived(t, from, to)
+	})
+}
