@@ -17,10 +17,11 @@ linters:
           files: ["**/stream/*.go", "**/ramblocks/*.go", "**/rdmaproto/*.go", "**/qmp/*.go", "!$test"]
           list-mode: lax
           allow:
-            - github.com/qrdma/qrdma-proxy/internal/proc
+            - github.com/qrdma/qrdma-proxy/internal/fault
+            - github.com/qrdma/qrdma-proxy/stream
           deny:
             - pkg: github.com/qrdma/qrdma-proxy
-              desc: a public package stands alone
+              desc: a public package knows nothing of the pipelines
         stream:
           files: ["**/stream/*.go", "!$test"]
           deny:

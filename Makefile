@@ -1,0 +1,77 @@
+# Each target installs what it lacks, and says so first: see scripts/install-deps.
+
+# make would look for go on its own PATH, so it goes through env.
+export PATH := $(CURDIR)/bin/go/bin:$(PATH):/usr/sbin:/sbin
+GO := env go
+GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+PROXY := $(CURDIR)/bin/qrdma-proxy
+LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
+GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
+
+# Tests that start QEMU run one package at a time, and the others under the race detector.
+WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -v /simulation)
+WITHOUT_GUESTS = $(filter-out $(WITH_GUESTS),$(shell $(GO) list ./...))
+
+.PHONY: build demo demo-rdma lab test run-tests test-long test-hardware iwarp soak bench lint package clean
+
+build:
+	@scripts/install-deps build
+	$(GO) build -o '$(PROXY)' ./cmd/qrdma-proxy
+
+demo:
+	@scripts/install-deps demo
+	@$(MAKE) --no-print-directory build
+	'$(PROXY)' demo
+
+demo-rdma:
+	@scripts/install-deps vm
+	@$(MAKE) --no-print-directory build
+	tests/lab/rdma-vm --kernel "$$(tests/lab/prepare kernel-odp)/kernel-odp" -- '$(PROXY)' demo --transport rdma
+
+lab:
+	@scripts/install-deps test
+	@$(MAKE) --no-print-directory build
+	@tests/lab/prepare $(LAB) >/dev/null
+
+test: lab
+	@$(MAKE) --no-print-directory run-tests TIMEOUT=20m
+
+test-long: lab
+	@scripts/install-deps package
+	@tests/lab/prepare siw >/dev/null
+	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory run-tests TIMEOUT=3h
+
+# The package lists are made only when this target runs, by when there is a Go.
+run-tests:
+	@$(GO_TEST) -race -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
+	@$(GO_TEST) -p 1 -parallel 4 -timeout $(TIMEOUT) $(WITH_GUESTS)
+
+test-hardware: lab
+	$(if $(RDMA_ADDR),,$(error give the address of an RDMA device: make test-hardware RDMA_ADDR=ADDRESS))
+	$(GO_TEST) -v ./tests/verbs -run TestVerbsHardware
+
+iwarp: lab
+	@tests/lab/prepare siw >/dev/null
+	QRDMA_TEST_LONG=1 $(GO_TEST) -v -timeout 30m ./tests/verbs -run TestOnSoftIWARP
+
+soak: lab
+	QRDMA_SOAK=200 $(GO_TEST) -v -timeout 1h ./tests/libvirt -run TestSoak
+
+# ROWS picks rows by a pattern. Without it, the plot in docs is drawn anew.
+bench: lab
+	$(GO_TEST) -timeout 2h ./tests/bench -run '^$$' -bench 'Migration/$(ROWS)' -benchtime 1x -v \
+		$(if $(ROWS),,-args -plot '$(CURDIR)/docs/performance.svg')
+
+lint:
+	@scripts/install-deps lint
+	$(GO) vet ./...
+	$(GO) run $(GOLANGCI_LINT) run
+	git grep -lE '^#!/bin/(ba)?sh' -- ':!*.go' ':!*.md' | xargs shellcheck
+
+package:
+	@scripts/install-deps build
+	packaging/build
+
+clean:
+	rm -rf bin dist
