@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -24,6 +25,9 @@ Name each host in every way that its peers dial it. Run it again to add hosts.`,
 	days := cmd.Flags().Uint16("days", 5*365, "make the hosts' certificates valid for `N` days")
 	renew := cmd.Flags().Bool("renew", false, "replace the certificates of a host that has some")
 	cmd.RunE = func(_ *cobra.Command, hosts []string) error {
+		if *days == 0 {
+			return errors.New("--days must be at least 1")
+		}
 		if err := certs.CheckNames(strings.Split(strings.Join(hosts, ","), ",")); err != nil {
 			return err
 		}
@@ -43,13 +47,16 @@ func issue(out string, hosts []string, notAfter time.Time, renew bool) error {
 	if made {
 		fmt.Printf("Made a CA in %s. Keep its ca-key.pem safe: no host needs it.\n", out)
 	}
+	if end := authority.NotAfter(); end.Before(notAfter) {
+		notAfter = end
+	}
 	for _, host := range hosts {
 		names := strings.Split(host, ",")
 		dir, err := authority.Issue(names, notAfter, renew)
 		if err != nil {
 			return err
 		}
-		fmt.Printf("Made %s: copy it to %s on %s.\n", dir, config.DefaultTLSDir, names[0])
+		fmt.Printf("Made %s, valid until %s: copy it to %s on %s.\n", dir, notAfter.Format(time.DateOnly), config.DefaultTLSDir, names[0])
 	}
 	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -49,12 +48,20 @@ func OpenAuthority(dir string) (a *Authority, made bool, err error) {
 			return nil, false, err
 		}
 	}
-	pair, err := tls.LoadX509KeyPair(certFile, keyFile)
-	if err != nil {
-		return nil, false, fmt.Errorf("load the CA from %s: %w; name the folder that has both %s and %s, or a new one", dir, err, caCertFile, caKeyFile)
+	pair, err := loadPair(dir, caCertFile, caKeyFile)
+	switch {
+	case err != nil:
+		return nil, false, fmt.Errorf("%w; name the CA's own folder, or a new one", err)
+	case !pair.Leaf.IsCA:
+		return nil, false, fmt.Errorf("%s is not a CA's certificate; name a new folder", certFile)
+	case time.Now().After(pair.Leaf.NotAfter):
+		return nil, false, fmt.Errorf("the CA in %s expired on %s; name a new folder", dir, pair.Leaf.NotAfter.Format(time.DateOnly))
 	}
 	return &Authority{dir, pair.Leaf, pair.PrivateKey}, made, nil
 }
+
+// NotAfter returns when the CA ends, and its hosts' certificates with it.
+func (a *Authority) NotAfter() time.Time { return a.cert.NotAfter }
 
 func exists(file string) bool {
 	_, err := os.Lstat(file)

@@ -4,13 +4,12 @@ package certs
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -45,7 +44,7 @@ type Identity struct {
 	own     tls.Certificate
 	role    Role
 	roots   *x509.CertPool
-	revoked []*x509.RevocationList
+	revoked map[serial]bool
 }
 
 // Load reads a role's files from a folder.
@@ -58,32 +57,27 @@ func Load(dir string, role Role) (*Identity, error) {
 	if !id.roots.AppendCertsFromPEM(authorities) {
 		return nil, fmt.Errorf("%s holds no PEM certificate", filepath.Join(dir, caCertFile))
 	}
-	if id.own, err = tls.LoadX509KeyPair(filepath.Join(dir, role.certFile()), filepath.Join(dir, role.keyFile())); err != nil {
-		return nil, fmt.Errorf("load %s and %s from %s: %w", role.certFile(), role.keyFile(), dir, err)
-	}
-	id.revoked, err = loadRevocations(filepath.Join(dir, caCRLFile))
-	return id, err
-}
-
-func loadRevocations(file string) (lists []*x509.RevocationList, err error) {
-	text, err := os.ReadFile(file)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
+	if id.own, err = loadPair(dir, role.certFile(), role.keyFile()); err != nil {
 		return nil, err
 	}
-	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
-		list, err := x509.ParseRevocationList(block.Bytes)
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", file, err)
-		}
-		lists = append(lists, list)
+	if id.revoked, err = loadRevocations(filepath.Join(dir, caCRLFile)); err != nil {
+		return nil, err
 	}
-	if lists == nil {
-		return nil, fmt.Errorf("%s holds no PEM revocation list", file)
-	}
-	return lists, nil
+	return id, nil
 }
+
+func loadPair(dir, certFile, keyFile string) (tls.Certificate, error) {
+	pair, err := tls.LoadX509KeyPair(filepath.Join(dir, certFile), filepath.Join(dir, keyFile))
+	if err == nil {
+		return pair, nil
+	}
+	if key, _ := os.ReadFile(filepath.Join(dir, keyFile)); encryptedKey.Match(key) {
+		err = errors.New("the key has a passphrase; store it without one, as `openssl pkey` does")
+	}
+	return pair, fmt.Errorf("load %s and %s from %s: %w", certFile, keyFile, dir, err)
+}
+
+var encryptedKey = regexp.MustCompile(`BEGIN ENCRYPTED PRIVATE KEY|Proc-Type: 4,ENCRYPTED`)
 
 // Leaf returns the identity's own certificate.
 func (id *Identity) Leaf() *x509.Certificate { return id.own.Leaf }
@@ -107,17 +101,27 @@ func (id *Identity) verify(chain []*x509.Certificate, role Role) error {
 		options.Intermediates.AddCert(cert)
 	}
 	verified, err := chain[0].Verify(options)
-	if err == nil && slices.ContainsFunc(slices.Concat(verified...), id.isRevoked) {
-		err = errors.New("the certificate has been revoked")
+	if err != nil {
+		return err
 	}
-	return err
+	for _, cert := range slices.Concat(verified...) {
+		if id.revoked[serialOf(cert)] {
+			return fmt.Errorf("the certificate of %q has been revoked", cert.Subject)
+		}
+		// Verify holds only alternative names to a CA's name constraints.
+		if !hasAlternativeNames(chain[0]) && constrainsNames(cert) {
+			return fmt.Errorf("the certificate of %q needs an alternative name, since its CA has name constraints", chain[0].Subject)
+		}
+	}
+	return nil
 }
 
-func (id *Identity) isRevoked(cert *x509.Certificate) bool {
-	return slices.ContainsFunc(id.revoked, func(list *x509.RevocationList) bool {
-		return slices.Equal(list.RawIssuer, cert.RawIssuer) && slices.ContainsFunc(list.RevokedCertificateEntries,
-			func(e x509.RevocationListEntry) bool { return e.SerialNumber.Cmp(cert.SerialNumber) == 0 })
-	})
+func hasAlternativeNames(cert *x509.Certificate) bool {
+	return len(cert.DNSNames)+len(cert.IPAddresses) > 0
+}
+
+func constrainsNames(ca *x509.Certificate) bool {
+	return len(ca.PermittedDNSDomains)+len(ca.ExcludedDNSDomains)+len(ca.PermittedIPRanges)+len(ca.ExcludedIPRanges) > 0
 }
 
 // ServerConfig requires a client certificate from a trusted CA.
@@ -151,7 +155,7 @@ func (id *Identity) ClientConfig(host string) *tls.Config {
 
 func verifyHost(cert *x509.Certificate, host string) error {
 	host, _, _ = strings.Cut(host, "%")
-	if cert.VerifyHostname(host) == nil || slices.Contains(Names(cert), strings.ToLower(host)) {
+	if cert.VerifyHostname(host) == nil || host != "" && slices.Contains(Names(cert), strings.ToLower(host)) {
 		return nil
 	}
 	return fmt.Errorf("the certificate is for %q, not %q", Names(cert), host)
@@ -160,14 +164,14 @@ func verifyHost(cert *x509.Certificate, host string) error {
 // Names returns whom a certificate is for: its alternative names or, if it has
 // none, its common name.
 func Names(cert *x509.Certificate) (names []string) {
+	if !hasAlternativeNames(cert) {
+		return []string{strings.ToLower(cert.Subject.CommonName)}
+	}
 	for _, name := range cert.DNSNames {
 		names = append(names, strings.ToLower(name))
 	}
 	for _, ip := range cert.IPAddresses {
 		names = append(names, ip.String())
-	}
-	if names == nil {
-		names = []string{strings.ToLower(cert.Subject.CommonName)}
 	}
 	return names
 }
