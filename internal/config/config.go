@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -99,16 +100,36 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 
 func envName(key string) string { return "QRDMA_" + strings.ToUpper(strings.ReplaceAll(key, "-", "_")) }
 
+// checkVariables refuses a variable that is nearly a key's. Any other is left alone,
+// since other software makes QRDMA_* variables too, as Kubernetes does for a service.
+func checkVariables() error {
+	known := []string{envName("config")}
+	for _, k := range keys {
+		known = append(known, envName(k.name))
+	}
+	for _, variable := range os.Environ() {
+		name, _, _ := strings.Cut(variable, "=")
+		if !strings.HasPrefix(name, envName("")) || slices.Contains(known, name) {
+			continue
+		}
+		const lettersPerSlip = 4
+		if nearest := Nearest(name, known); distance(name, nearest)*lettersPerSlip <= len(nearest)-len(envName("")) {
+			return fmt.Errorf("unknown variable %s; did you mean %s?", name, nearest)
+		}
+	}
+	return nil
+}
+
 // Load reads the settings. Unless a file is named, it reads defaultFile if that exists.
 func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 	named, _ := flags.GetString("config")
 	named = cmp.Or(named, os.Getenv(envName("config")))
-	c := &Config{File: cmp.Or(named, defaultFile)}
+	c := &Config{File: cmp.Or(named, defaultFile), Name: shortHostName()}
 	f, err := readFile(c.File)
 	if named == "" && errors.Is(err, fs.ErrNotExist) {
 		c.File, err = "", nil
 	}
-	if err != nil {
+	if err = cmp.Or(err, checkVariables()); err != nil {
 		return nil, Error{err}
 	}
 

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
@@ -38,12 +39,15 @@ func readFile(path string) (file, error) {
 		return f, fmt.Errorf("%s is too large for a config file", path)
 	}
 	text = bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")) // as pasted from a web page
+	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("```")) {
+		return f, fmt.Errorf("%s begins with a Markdown fence; remove the lines with ```", path)
+	}
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return f, nil
 		} else if err != nil {
-			return f, fmt.Errorf(`%s: %w (indent with spaces, and quote an address that has brackets: "[::]:%s")`, path, err, DefaultPort)
+			return f, fmt.Errorf(`%s: %w (indent with spaces, and quote a value that begins with [ or *, as in "[::]:%s")`, path, err, DefaultPort)
 		}
 		if err := f.eachEntry(document.Content[0], Keys(), f.lines, f.add); err != nil {
 			return f, err
@@ -91,6 +95,9 @@ func (f *file) eachEntry(mapping *yaml.Node, known []string, seen map[string]int
 func (f *file) scalar(name string, node *yaml.Node) (string, error) {
 	if node = resolve(node); node.Kind != yaml.ScalarNode {
 		return "", f.errorAt(node, "%s takes a single value", name)
+	}
+	if strings.ContainsRune(node.Value, utf8.RuneError) {
+		return "", f.errorAt(node, "%s is not UTF-8 text; save the file as UTF-8", name)
 	}
 	return strings.TrimSpace(node.Value), nil
 }

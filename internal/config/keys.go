@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -74,7 +75,7 @@ var keys = []key{
 	{"tls-dir", single, DefaultTLSDir, "`DIR` with certificates, laid out as QEMU's",
 		to(func(c *Config) *string { return &c.TLSDir }, verbatim)},
 	flag("insecure", "no authentication and no encryption", func(c *Config) *bool { return &c.Insecure }),
-	{"allowed-peers", list, "", "accept only certificates with one of these `NAMES`, where * is a wildcard",
+	{"allowed-peers", list, "", "accept only sources whose certificate has one of these `NAMES`, where * is a wildcard",
 		onto(func(c *Config) *[]string { return &c.AllowedPeers }, parsePattern)},
 	flag("require-encryption", "refuse a transport that does not encrypt guest memory, as RDMA does not",
 		func(c *Config) *bool { return &c.RequireEncryption }),
@@ -174,12 +175,10 @@ func (k key) apply(c *Config, value any) error {
 	case []string:
 		items = value
 	default:
-		if items = []string{fmt.Sprint(value)}; k.shape == list {
+		// An empty value is the default: a zero would be another port, mode or folder.
+		if items = []string{cmp.Or(strings.TrimSpace(fmt.Sprint(value)), k.fallback)}; k.shape == list {
 			items = strings.Split(items[0], ",")
 		}
-	}
-	if k.name == "name" {
-		c.Name = shortHostName()
 	}
 	for _, item := range items {
 		if item = strings.TrimSpace(item); item != "" {

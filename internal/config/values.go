@@ -23,10 +23,11 @@ import (
 
 // Nearest returns the choice that is most like word.
 func Nearest(word string, choices []string) string {
-	word = strings.ToLower(word)
-	return slices.MinFunc(choices, func(a, b string) int {
-		return levenshtein.ComputeDistance(word, strings.ToLower(a)) - levenshtein.ComputeDistance(word, strings.ToLower(b))
-	})
+	return slices.MinFunc(choices, func(a, b string) int { return distance(word, a) - distance(word, b) })
+}
+
+func distance(a, b string) int {
+	return levenshtein.ComputeDistance(strings.ToLower(a), strings.ToLower(b))
 }
 
 func verbatim(text string) (string, error) { return text, nil }
@@ -209,8 +210,11 @@ func endpoint(networks ...string) func(string) (Endpoint, error) {
 
 // parseName checks a host's name, which becomes that of a folder.
 func parseName(text string) (string, error) {
-	if !hostPattern.MatchString(text) || strings.HasSuffix(text, ".sock") {
+	if !hostPattern.MatchString(text) {
 		return "", fmt.Errorf("%q is not a name of letters, digits, dots and hyphens", text)
+	}
+	if strings.HasSuffix(text, ".sock") {
+		return "", fmt.Errorf("%q ends in .sock, which is kept for the daemon's own sockets", text)
 	}
 	return text, nil
 }

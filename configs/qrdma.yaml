@@ -1,0 +1,110 @@
+# Settings of `qrdma-proxy serve`, read from /etc/qrdma/qrdma.yaml.
+#
+# A flag (--transport tcp) overrides a variable (QRDMA_TRANSPORT=tcp), which overrides
+# this file. `systemctl reload qrdma-proxy` applies changes to the migrations to come;
+# listen, socket-dir and metrics-listen need a restart.
+#
+# A line such as "#verify: false" shows the default, unless the text above it says
+# "for example".
+
+# --- Hosts ---
+
+# What the peers call this host. The default is the short host name; for example:
+#name: hosta
+
+# Where peers connect.
+listen: "[::]:49300"
+
+# The hosts to migrate to. Each gets the socket /run/qrdma/NAME/sock:
+#
+#   virsh migrate --live --parallel vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
+#
+# The list may include this host, so one file serves a whole cluster. A peer's
+# certificate must have the host of its address, which defaults to NAME:49300. Only
+# `qrdma-proxy migrate` uses libvirt-uri. There are none by default; for example:
+#peers:
+#  - name: hosta
+#  - name: hostb
+#    address: hostb.example.org:49300
+#    libvirt-uri: qemu+tls://hostb.example.org/system
+
+# --- Security ---
+
+# The certificates, laid out as QEMU's. `qrdma-proxy certs` makes them.
+#tls-dir: /etc/qrdma/pki
+
+# No certificates: whoever reaches the port can fill a QEMU that waits for a guest.
+#insecure: false
+
+# Take guests only from sources whose certificate has one of these names. By default
+# any certificate of the CA will do; for example:
+#allowed-peers: [hostb, "*.example.org"]
+
+# RDMA does not encrypt guest memory. This leaves only the TCP transport, which does.
+#require-encryption: false
+
+# --- The link ---
+
+# auto takes RDMA where it connects, and else TCP. rdma and tcp never change.
+transport: auto
+
+# How long a broken link may take to come back. 0 fails the migration at once.
+#resume-timeout: 30s
+
+# Check each batch of pages in the destination's memory, at the cost of CPU time.
+#verify: false
+
+# The most migrations at once, both directions together.
+#max-migrations: 16
+
+# --- RDMA ---
+
+# The devices, or the local addresses, to use: one link each. The default is the
+# TCP connection's address if a device has it, or else an active device's; for example:
+#device: [mlx5_0, mlx5_1]
+#rdma-address: [192.0.2.1, 198.51.100.1]
+
+# Each incoming migration listens for RDMA on one of these ports.
+#rdma-ports: 49301-49555
+
+# The IP type of service: the DSCP of the lossless traffic class, times 4.
+#tos: 0
+
+# How to wait for completions: auto, event or poll.
+#completion: auto
+
+# How the destination registers guest memory: auto, whole, chunk, odp or staged.
+#registration: auto
+
+# The size of one registration, and the most guest memory that is pinned at a time.
+# By default they follow the guest's size and the locked-memory limit; for example:
+#chunk-size: 64M
+#max-pinned: 16G
+
+# --- Local sockets ---
+
+# It must be the same on all hosts. The systemd unit and the AppArmor and SELinux
+# rules know only the default.
+socket-dir: /run/qrdma
+
+# Who may start a migration. The default owner is QEMU's user; for example:
+#socket-owner: libvirt-qemu:kvm
+
+#socket-mode: 0600
+
+# The default is virtqemud's socket, or else libvirtd's; for example:
+#libvirt-socket: /run/libvirt/libvirt-sock
+
+# Where libvirt keeps its QEMUs' pid files.
+#libvirt-run-dir: /run/libvirt/qemu
+
+# --- Logs and metrics ---
+
+# debug, info, warn or error.
+#log-level: info
+
+# text or json.
+#log-format: text
+
+# Prometheus metrics, without authentication. They are off by default; for example:
+#metrics-listen: 127.0.0.1:9493

@@ -1,0 +1,315 @@
+package config
+
+import (
+	"errors"
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spf13/pflag"
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// given is what a user has set, and where. Flags and variables are split at spaces.
+type given struct{ flags, env, file string }
+
+func (g given) load(t *testing.T) (*Config, error) {
+	t.Helper()
+	for _, name := range append(Keys(), "config") {
+		t.Setenv(envName(name), "")
+	}
+	for variable := range strings.FieldsSeq(g.env) {
+		name, value, _ := strings.Cut(variable, "=")
+		t.Setenv(name, value)
+	}
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	AddFlags(flags, Keys()...)
+	file := filepath.Join(t.TempDir(), "qrdma.yaml")
+	if err := errors.Join(flags.Parse(strings.Fields(g.flags)), os.WriteFile(file, []byte(g.file), 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	c, err := Load(flags, file)
+	if err == nil {
+		c.File = ""
+	}
+	return c, err
+}
+
+func (g given) mustLoad(t *testing.T) *Config {
+	t.Helper()
+	c, err := g.load(t)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return c
+}
+
+func same[T any](t *testing.T, got, want T) {
+	t.Helper()
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got  %+v\nwant %+v", got, want)
+	}
+}
+
+func refused(t *testing.T, err error, want string) {
+	t.Helper()
+	if !errors.As(err, new(Error)) || !strings.Contains(err.Error(), want) {
+		t.Errorf("got %v, want a config error with %q", err, want)
+	}
+}
+
+func read(t *testing.T, file string) string {
+	text, err := os.ReadFile(file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func TestAFileOfVersion1KeepsItsMeaning(t *testing.T) {
+	same(t, given{file: read(t, "testdata/v1.yaml")}.mustLoad(t), &Config{
+		Name: "hosta", TLSDir: "/etc/pki/qemu", AllowedPeers: []string{"hostb", "*.example.org"}, RequireEncryption: true,
+		Transport: "tcp", ResumeTimeout: 90 * time.Second, Verify: true,
+		Pinning: rdmaproto.Pinning{Registration: "chunk", ChunkSize: 64 << 20, MaxPinned: new(uint64(3 << 29))},
+		RDMA: rdma.Provider{
+			Devices: []string{"mlx5_0", "mlx5_1"}, Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")},
+			FirstPort: 50000, LastPort: 50010, TypeOfService: 104, Completion: "poll",
+		},
+		LogLevel: slog.LevelDebug, LogFormat: "json", JSON: true,
+		Listen: "[::]:49301", Peer: "hostb", QMP: "/run/vm1.qmp",
+		From: Endpoint{"unix", "/run/from.sock"}, To: Endpoint{"tcp", "127.0.0.1:4444"}, Channels: 4,
+		Peers: []Peer{
+			{"hosta", "hosta:49300", ""}, {"hostb", "hostb.example.org:49302", "qemu+tls://hostb.example.org/system"}, {"hostc", "192.0.2.3:49300", ""},
+		},
+		SocketDir: "/run/migration", SocketOwner: "qemu:kvm", SocketMode: 0o660, MaxMigrations: 8, MetricsListen: "127.0.0.1:9493",
+		LibvirtSocket: "/run/libvirt/libvirt-sock", LibvirtRunDir: "/var/run/libvirt/qemu",
+		Watch: true, DestinationURI: "qemu+ssh://hostb/system", AutoConverge: true, Persistent: true, UndefineSource: true,
+	})
+}
+
+func defaults() *Config {
+	return &Config{
+		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", Transport: "auto", ResumeTimeout: 30 * time.Second,
+		Pinning: rdmaproto.Pinning{Registration: "auto"}, RDMA: rdma.Provider{FirstPort: 49301, LastPort: 49555, Completion: "auto"},
+		LogFormat: "text", Listen: "[::]:49300", SocketDir: "/run/qrdma", SocketMode: 0o600, MaxMigrations: 16, LibvirtRunDir: "/run/libvirt/qemu",
+	}
+}
+
+func TestWhatIsMissingOrEmptyHasTheDefaultOfVersion1(t *testing.T) {
+	for name, g := range map[string]given{
+		"nothing":       {},
+		"only comments": {file: "---\n# none\n"},
+		"bare keys":     {file: strings.Join(Keys(), ":\n") + ":\n"},
+		"empty texts":   {file: strings.Join(Keys(), ": ''\n") + ": ''\n"},
+		"empty flags":   {flags: "--listen= --tls-dir= --socket-mode= --name= --peers="},
+	} {
+		t.Run(name, func(t *testing.T) { same(t, g.mustLoad(t), defaults()) })
+	}
+}
+
+func TestAFlagBeatsAVariableWhichBeatsTheFile(t *testing.T) {
+	const (
+		flags = "--max-migrations 1 --device a --device b --verify=false --peers x=h:1"
+		env   = "QRDMA_MAX_MIGRATIONS=2 QRDMA_DEVICE=c,d QRDMA_VERIFY=yes QRDMA_PEERS=y=h:2,z"
+		file  = "max-migrations: 3\ndevice: [e]\nverify: off\npeers: [{name: w}]"
+	)
+	for name, c := range map[string]struct {
+		given
+		want []any
+	}{
+		"all three":         {given{flags, env, file}, []any{1, []string{"a", "b"}, false, []Peer{{"x", "h:1", ""}}}},
+		"variable and file": {given{"", env, file}, []any{2, []string{"c", "d"}, true, []Peer{{"y", "h:2", ""}, {"z", "z:49300", ""}}}},
+		"the file":          {given{"", "", file}, []any{3, []string{"e"}, false, []Peer{{"w", "w:49300", ""}}}},
+		"one key from each": {given{"--verify", "QRDMA_DEVICE=c", file}, []any{3, []string{"c"}, true, []Peer{{"w", "w:49300", ""}}}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			got := c.mustLoad(t)
+			same(t, []any{got.MaxMigrations, got.RDMA.Devices, got.Verify, got.Peers}, c.want)
+		})
+	}
+}
+
+func TestTheStrongerSourceDecidesOnCertificates(t *testing.T) {
+	for g, insecure := range map[given]bool{
+		{flags: "--insecure", file: "tls-dir: /pki"}:       true,
+		{env: "QRDMA_INSECURE=1", file: "tls-dir: /pki"}:   true,
+		{flags: "--tls-dir /pki", env: "QRDMA_INSECURE=1"}: false,
+		{flags: "--tls-dir /pki", file: "insecure: true"}:  false,
+		{file: "tls-dir: /pki\ninsecure: no"}:              false,
+	} {
+		t.Run("", func(t *testing.T) { same(t, g.mustLoad(t).Insecure, insecure) })
+	}
+}
+
+func TestTheFileThatIsRead(t *testing.T) {
+	other, gone := "testdata/v1.yaml", filepath.Join(t.TempDir(), "gone.yaml")
+	same(t, given{env: "QRDMA_CONFIG=" + other, file: "tos: 1"}.mustLoad(t).RDMA.TypeOfService, 104)
+	same(t, given{flags: "--config " + other, env: "QRDMA_CONFIG=" + gone}.mustLoad(t).RDMA.TypeOfService, 104)
+	for file, want := range map[string]string{gone: "no such file", "testdata": "is a directory", "/dev/zero": "too large"} {
+		_, err := given{flags: "--config " + file}.load(t)
+		refused(t, err, want)
+	}
+	c, err := Load(pflag.NewFlagSet("", pflag.ContinueOnError), gone)
+	if err != nil || c.File != "" {
+		t.Errorf("without the default file: %+v, %v", c, err)
+	}
+}
+
+func TestAMistakeNamesItsPlaceAndTheRemedy(t *testing.T) {
+	for g, want := range map[given]string{
+		{file: "name: a\ntranport: tcp"}:               `qrdma.yaml:2: unknown key "tranport"; did you mean "transport"?`,
+		{file: "tls_dir: /pki"}:                        `unknown key "tls_dir"; did you mean "tls-dir"?`,
+		{file: "MaxPinned: 4G"}:                        `unknown key "MaxPinned"; did you mean "max-pinned"?`,
+		{file: "peers:\n- name: a\n  adress: b"}:       `qrdma.yaml:3: unknown key "adress"; did you mean "address"?`,
+		{env: "QRDMA_REQUIRE_ENCRYPTON=1"}:             "unknown variable QRDMA_REQUIRE_ENCRYPTON; did you mean QRDMA_REQUIRE_ENCRYPTION?",
+		{env: "QRDMA_tls_dir=/pki"}:                    "did you mean QRDMA_TLS_DIR?",
+		{file: "\n\ntransport: rmda"}:                  `qrdma.yaml:3: transport: "rmda" is not one of auto, rdma, tcp; did you mean "rdma"?`,
+		{env: "QRDMA_TRANSPORT=tpc"}:                   `QRDMA_TRANSPORT: "tpc" is not one of auto, rdma, tcp; did you mean "tcp"?`,
+		{flags: "--log-level debgu"}:                   `--log-level: "debgu" is not one of`,
+		{file: "insecure: ture"}:                       `did you mean "true"?`,
+		{file: "tos: 1\nTOS: 2"}:                       "qrdma.yaml:2: tos is set on line 1 already",
+		{file: "tos: 1\n---\ntos: 2"}:                  "qrdma.yaml:3: tos is set on line 1 already",
+		{file: "tos: 256"}:                             `tos: "256" is not a number from 0 to 255`,
+		{file: "tos: [1]"}:                             "tos takes a single value",
+		{file: "transport = tcp"}:                      "qrdma.yaml:1: expected lines such as",
+		{file: "listen: [::]:49300"}:                   "quote a value",
+		{file: "allowed-peers: *.example.org"}:         "quote a value",
+		{file: "peers:\n\t- a"}:                        "indent with spaces",
+		{file: "```yaml\ntos: 1\n```"}:                 "Markdown fence",
+		{file: "tls-dir: /cl\xe9s"}:                    "qrdma.yaml:1: tls-dir is not UTF-8 text",
+		{file: "listen: 49300"}:                        "did you mean :49300?",
+		{file: "listen: a:65536"}:                      "is not HOST:PORT",
+		{file: "metrics-listen: localhost"}:            "is not HOST:PORT",
+		{file: "peers:\n  name: a"}:                    `peers takes a list`,
+		{file: "peers: [a, A]"}:                        `peer "A" is listed twice`,
+		{file: "peers: [{address: a}]"}:                "a peer has no name",
+		{file: "peers: [../etc]"}:                      `"../etc" is not a name`,
+		{file: "peers: [control.sock]"}:                "ends in .sock",
+		{file: "peers: [a=tcp://b:1]"}:                 "address of a:",
+		{file: "socket-dir: run"}:                      "not an absolute path",
+		{file: "socket-mode: 4755"}:                    "not an octal mode",
+		{file: "rdma-ports: 9-1"}:                      "not a range of ports",
+		{file: "rdma-address: hostb"}:                  "not an IP address",
+		{file: "allowed-peers: ['[a']"}:                "not a name or a pattern",
+		{file: "chunk-size: 100K"}:                     "try 64K",
+		{flags: "--to stdio"}:                          "not one of unix:PATH, tcp:HOST:PORT",
+		{flags: "--from /run/sock"}:                    "not one of unix:PATH, tcp:HOST:PORT, stdio",
+		{flags: "--insecure --tls-dir /pki"}:           "--insecure and --tls-dir contradict each other",
+		{file: "insecure: true\ntls-dir: /etc/qrdma/"}: "qrdma.yaml:2: tls-dir contradict each other",
+	} {
+		t.Run(want, func(t *testing.T) {
+			_, err := g.load(t)
+			refused(t, err, want)
+		})
+	}
+}
+
+func TestOtherSoftwaresVariablesAreLeftAlone(t *testing.T) {
+	same(t, given{env: "QRDMA_PORT=tcp://h:1 QRDMA_SERVICE_HOST=h QRDMA_TEST_LONG=1 QRDMA_LAB=/lab QRDMA_=1"}.mustLoad(t), defaults())
+}
+
+func TestValuesReadAsPeopleTypeThem(t *testing.T) {
+	size := func(c *Config) any { return *c.Pinning.MaxPinned }
+	duration := func(c *Config) any { return c.ResumeTimeout }
+	listen := func(c *Config) any { return c.Listen }
+	for _, c := range []struct {
+		key   string
+		field func(*Config) any
+		want  any
+		texts []string
+	}{
+		{"max-pinned", size, uint64(4 << 30), []string{"4G", "4g", "4GiB", "4 gb", "4 GB", "4Gi", "4096M", "4194304k", "4294967296", "4294967296 bytes", "4.0G", "4\u00a0GiB"}},
+		{"max-pinned", size, uint64(1 << 39), []string{"0.5T", "512 GiB"}},
+		{"max-pinned", size, uint64(0), []string{"0", "0G"}},
+		{"max-pinned", func(c *Config) any { return c.Pinning.MaxPinned == nil }, true, []string{"unlimited", "Unlimited"}},
+		{"resume-timeout", duration, 90 * time.Second, []string{"90", "90s", "90 S", "90 sec", "90 seconds", "1m30s", "1 min 30 s", "1.5 minutes", "90000ms", "0.025h"}},
+		{"resume-timeout", duration, time.Duration(0), []string{"0", "0s"}},
+		{"socket-mode", func(c *Config) any { return int(c.SocketMode) }, 0o660, []string{"0660", "660", "0o660", `"0660"`}},
+		{"tos", func(c *Config) any { return int(c.RDMA.TypeOfService) }, 104, []string{"104", "0x68", "0104"}},
+		{"verify", func(c *Config) any { return c.Verify }, true, []string{"true", "True", "YES", "on", "1"}},
+		{"log-level", func(c *Config) any { return c.LogLevel }, slog.LevelWarn, []string{"warn", "WARNING"}},
+		{"listen", listen, "[::1]:49300", []string{"::1", `"[::1]"`, `"[::1]:49300"`}},
+		{"listen", listen, "0.0.0.0:49300", []string{"0.0.0.0", "0.0.0.0:49300"}},
+		{"rdma-ports", func(c *Config) any { return [2]uint16{c.RDMA.FirstPort, c.RDMA.LastPort} }, [2]uint16{7, 7}, []string{"7", "7-7", "7 - 7"}},
+		{"name", func(c *Config) any { return c.Name }, "no", []string{"no"}},
+		{"from", func(c *Config) any { return c.From }, Endpoint{"unix", "/a"}, []string{"unix:/a", "UNIX:///a"}},
+		{"allowed-peers", func(c *Config) any { return c.AllowedPeers }, []string{"a", "b"}, []string{"[a, B]", "a, b", "\n- a\n- b"}},
+	} {
+		for _, text := range c.texts {
+			t.Run(c.key+" "+text, func(t *testing.T) { same(t, c.field(given{file: c.key + ": " + text}.mustLoad(t)), c.want) })
+		}
+	}
+}
+
+func TestAnAmbiguousValueIsNotGuessedAt(t *testing.T) {
+	for key, texts := range map[string][]string{
+		"max-pinned":     {"-1", "1,5G", "4,096M", "4 Gbit", "4X", "G", "1e9", "50%", "9999999T"},
+		"resume-timeout": {"-1", "-1s", "1,5s", "1:30", "1d", "inf", "NaN", "s", "9999999999999"},
+	} {
+		for _, text := range texts {
+			t.Run(key+" "+text, func(t *testing.T) {
+				_, err := given{file: key + ": " + text}.load(t)
+				refused(t, err, key+`: "`+text+`" is not a`)
+			})
+		}
+	}
+}
+
+func TestHowAFileWasSavedMakesNoDifference(t *testing.T) {
+	text := read(t, "testdata/v1.yaml")
+	want := given{file: text}.mustLoad(t)
+	crlf := strings.ReplaceAll(text, "\n", "\r\n")
+	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(crlf)
+	for name, variant := range map[string]string{
+		"CRLF":                 crlf,
+		"CR":                   strings.ReplaceAll(text, "\n", "\r"),
+		"a BOM":                "\ufeff" + crlf,
+		"UTF-16":               utf16,
+		"a comment in Latin-1": "# caf\xe9\n" + text,
+		"no last newline":      strings.TrimSpace(text),
+		"trailing blanks":      strings.ReplaceAll(text, "\n", " \t\n"),
+		"no-break spaces":      strings.ReplaceAll(text, " ", "\u00a0"),
+		"keys in capitals":     regexp.MustCompile(`(?m)^[ a-z-]+:`).ReplaceAllStringFunc(text, strings.ToUpper),
+		"words in capitals":    regexp.MustCompile(`: (true|false|tcp|chunk|poll|debug|json|1m30s)\n`).ReplaceAllStringFunc(text, strings.ToUpper),
+	} {
+		t.Run(name, func(t *testing.T) { same(t, given{file: variant}.mustLoad(t), want) })
+	}
+}
+
+func TestPeersAreFoundByName(t *testing.T) {
+	c := given{flags: "--peer HOSTB --peers hosta,hostb=192.0.2.2"}.mustLoad(t)
+	address, _ := c.PeerAddress()
+	same(t, address, "192.0.2.2:49300")
+	_, err := c.PeerNamed("hotsb")
+	refused(t, err, `did you mean "hostb"?`)
+	_, err = defaults().PeerNamed("hostb")
+	refused(t, err, "add it to peers in /etc/qrdma/qrdma.yaml")
+}
+
+func TestTheExampleShowsEachKeyOfTheDaemonAndItsDefault(t *testing.T) {
+	example := read(t, "../../configs/qrdma.yaml")
+	same(t, given{file: example}.mustLoad(t), defaults())
+
+	setting := regexp.MustCompile(`(?m)^#?(([a-z-]+):.*(?:\n#  .*)*)`)
+	var shown []string
+	for paragraph := range strings.SplitSeq(example, "\n\n") {
+		for _, match := range setting.FindAllStringSubmatch(paragraph, -1) {
+			shown = append(shown, match[2])
+			c := given{file: strings.ReplaceAll(match[1], "\n#", "\n")}.mustLoad(t)
+			if isExample := strings.Contains(paragraph, "for example:"); reflect.DeepEqual(c, defaults()) == isExample {
+				t.Errorf("%q is shown as an example: %v, but gives %+v", match[1], isExample, c)
+			}
+		}
+	}
+	same(t, slices.Sorted(slices.Values(shown)), slices.Sorted(slices.Values(slices.Concat(LinkKeys, DaemonKeys))))
+}
