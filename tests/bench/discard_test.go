@@ -1,0 +1,131 @@
+package bench
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"log"
+	"log/slog"
+	"net"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memory"
+	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// The parts that this program plays in a process of its own.
+const (
+	partVariable      = "QRDMA_BENCH_PART"
+	sink              = "sink"
+	discardingProxies = "discarding-proxies"
+)
+
+func playPart(part string, arguments []string) {
+	listener, err := intake.ListenUnix(arguments[0])
+	if err == nil {
+		log.Print("listening")
+		err = map[string]func(net.Listener, string) error{sink: discardAll, discardingProxies: discardWrites}[part](listener, arguments[1])
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	os.Exit(0)
+}
+
+// discardAll reads some connections to their end, the least that any sidecar does.
+func discardAll(listener net.Listener, connections string) error {
+	var readers sync.WaitGroup
+	count, err := strconv.Atoi(connections)
+	for ; count > 0 && err == nil; count-- {
+		var conn net.Conn
+		if conn, err = listener.Accept(); err == nil {
+			readers.Go(func() {
+				for buffer, err := make([]byte, mib), error(nil); err == nil; {
+					_, err = conn.Read(buffer)
+				}
+			})
+		}
+	}
+	readers.Wait()
+	return err
+}
+
+// counts is what a discarding run adds to its report.
+type counts struct {
+	report.Report
+	Allocations, ReadsAndWrites uint64
+}
+
+// discardWrites runs both proxies over a fabric that drops each WRITE. What is left
+// is the work that a NIC does not take off them.
+func discardWrites(fromQEMU net.Listener, toQEMU string) error {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	quiet, peer := slog.New(slog.DiscardHandler), listener.Addr().String()
+	config := session.Config{Transport: session.RDMA, RDMA: lossyNetwork{new(memory.Network)}, Pinning: rdmaproto.Pinning{MaxPinned: new(uint64(64 * gib))}}
+	receiver := dest.Receiver{Session: config, Log: quiet, Tracker: report.NewTracker("", report.Destination, "", ""),
+		Target: func() dest.Target { return dest.Listening("unix", toQEMU) }}
+	options := source.Options{Session: config, Peer: peer, Log: quiet, Tracker: report.NewTracker("", report.Source, peer, "")}
+
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	group, ctx := errgroup.WithContext(context.Background())
+	group.Go(func() error { return receiver.Run(ctx, listener) })
+	group.Go(func() error { return source.FromListener(ctx, options, fromQEMU) })
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	runtime.ReadMemStats(&after)
+	var reads, writes uint64
+	text, _ := os.ReadFile("/proc/self/io")
+	_, calls, _ := strings.Cut(string(text), "syscr:")
+	if _, err := fmt.Sscanf(calls, "%d\nsyscw: %d", &reads, &writes); err != nil {
+		return fmt.Errorf("count system calls: %w", err)
+	}
+	return json.NewEncoder(os.Stdout).Encode(counts{options.Tracker.Report(), after.Mallocs - before.Mallocs, reads + writes})
+}
+
+func (s sample) addCounts(t *trial) {
+	if t.proxy != nil {
+		var c counts
+		lab.Check(t, json.Unmarshal([]byte(t.proxy.Output()), &c))
+		gibibytes := float64(c.BytesDirect) / gib
+		s[allocations], s[readsAndWrites] = float64(c.Allocations)/gibibytes, float64(c.ReadsAndWrites)/gibibytes
+	}
+}
+
+type lossyNetwork struct{ *memory.Network }
+
+func (n lossyNetwork) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
+	links, err := n.Network.Links(addrs, counters)
+	for i := range links {
+		links[i] = lossyLink{links[i]}
+	}
+	return links, err
+}
+
+type lossyLink struct{ fabric.Link }
+
+func (l lossyLink) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, error) {
+	conn, answer, err := l.Link.Dial(ctx, greeting)
+	return lossyConn{conn}, answer, err
+}
+
+type lossyConn struct{ fabric.Conn }
+
+func (c lossyConn) Post(_ []fabric.Write, message [][]byte) error { return c.Conn.Post(nil, message) }

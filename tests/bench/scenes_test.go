@@ -1,0 +1,88 @@
+// Package bench runs the proxy beside its peers. `make bench` runs it, and
+// docs/performance.md has the method.
+package bench
+
+import (
+	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+const (
+	mib = lab.MiB
+	gib = 1 << 30
+)
+
+// scene is one guest on one link, and the ways to migrate it that are compared.
+type scene struct {
+	name       string
+	guest      guest
+	link       linkKind
+	contenders []contender
+	rows       []row
+}
+
+// row compares the medians of two contenders. A limit of 0 means no target.
+type row struct {
+	title       string
+	metric      metric
+	proxy, peer string
+	limit       float64
+	// byDifference makes limit a difference, and not a ratio.
+	byDifference bool
+}
+
+var busy = testguest.Load{Hot: 16 * mib, Rate: 64 * mib}
+
+var scenes = []scene{
+	{"rdma-full", guest{size: 256 * mib, data: 256 * mib, prealloc: true}, rdmaLink,
+		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAPinAll}, []row{
+			{"RDMA, 256 MiB", totalTime, "proxy", "rdma", 0.9, false},
+			{"RDMA, 256 MiB", totalTime, "proxy", "rdma-pin-all", 1, false},
+		}},
+	{"rdma-sparse", guest{size: 256 * mib, data: 32 * mib}, rdmaLink,
+		[]contender{proxiesOverRDMA, qemuRDMAPinAll}, []row{
+			{"RDMA, sparse", pinned, "proxy", "rdma-pin-all", 0.25, false},
+		}},
+	{"multifd", guest{size: 2 * gib, data: 2 * gib, prealloc: true}, loopback,
+		[]contender{proxies(2), relays(2), qemuTCP(2)}, []row{
+			{"2 GiB, multifd", totalTime, "proxy", "socat", 0.75, false},
+			{"2 GiB, multifd", totalTime, "proxy", "qemu", 0, false},
+			{"2 GiB, multifd", destinationQEMU, "proxy", "qemu", 0.15, false},
+		}},
+	{"one-channel", guest{size: 2 * gib, data: 2 * gib, prealloc: true}, loopback,
+		[]contender{proxies(1), relays(1), qemuTCP(1)}, []row{
+			{"2 GiB, one channel", totalTime, "proxy", "socat", 0.9, false},
+			{"2 GiB, one channel", totalTime, "proxy", "qemu", 0, false},
+		}},
+	{"no-prealloc", guest{size: 2 * gib, data: 2 * gib}, loopback,
+		[]contender{proxies(2), qemuTCP(2)}, []row{
+			{"2 GiB, no prealloc", totalTime, "proxy", "qemu", 0, false},
+		}},
+	{"tls", guest{size: 2 * gib, data: 2 * gib, prealloc: true}, loopback,
+		[]contender{proxiesWithTLS, qemuWithTLS}, []row{
+			{"2 GiB, TLS", totalTime, "proxy", "qemu-tls", 0, false},
+		}},
+	{"shaped", guest{size: gib, data: gib, prealloc: true}, shapedLink,
+		[]contender{proxies(2), qemuTCP(2)}, []row{
+			{"1 GiB, 2.5 Gbit/s", totalTime, "proxy", "qemu", 1.05, false},
+		}},
+	{"discard", guest{size: 2 * gib, data: 2 * gib, prealloc: true}, loopback,
+		[]contender{proxyThatDiscards, bareSink}, []row{
+			{"2 GiB, discarded", totalTime, "proxy", "sink", 1 / 0.9, false},
+		}},
+	{"busy-512M", guest{size: 512 * mib, data: 512 * mib, prealloc: true, load: busy}, loopback,
+		[]contender{proxies(2), proxiesByQMP, qemuTCP(2)}, []row{
+			{"busy, 512 MiB", downtime, "proxy", "qemu", 20, true},
+			{"busy, 512 MiB, --qmp", downtime, "proxy-qmp", "qemu", 20, true},
+		}},
+	{"busy-5G", guest{size: 5 * gib, data: 5 * gib, prealloc: true, load: busy}, loopback,
+		[]contender{proxies(2), proxiesByQMP, qemuTCP(2)}, []row{
+			{"busy, 5 GiB", downtime, "proxy", "qemu", 20, true},
+			{"busy, 5 GiB, --qmp", downtime, "proxy-qmp", "qemu", 20, true},
+		}},
+	{"mostly-zero", guest{size: 8 * gib, data: 256 * mib}, loopback,
+		[]contender{proxies(2), qemuTCP(2)}, []row{
+			{"8 GiB, mostly zero", totalTime, "proxy", "qemu", 1.1, false},
+			{"8 GiB, mostly zero", resident, "proxy", "qemu", 1, false},
+		}},
+}

@@ -1,0 +1,152 @@
+package bench
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// downtimeLimit is QEMU's default, in milliseconds.
+const downtimeLimit = 300
+
+// trial is one migration. What it starts ends with it, and not with the benchmark.
+type trial struct {
+	testing.TB
+	link     link
+	from, to *lab.VM
+	cleanups []func()
+
+	// The contender fills these in.
+	sending, receiving []*lab.Process
+	forks              bool // they serve each connection in a child
+	// proxy, if set, prints a report.
+	proxy *lab.Process
+}
+
+func (t *trial) Cleanup(f func()) { t.cleanups = append(t.cleanups, f) }
+
+func (t *trial) end() {
+	for _, cleanup := range slices.Backward(t.cleanups) {
+		cleanup()
+	}
+}
+
+func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sample {
+	t := &trial{TB: b, link: link, from: from}
+	defer t.end()
+	t.to = s.guest.describe(link.destination).Start(t, "-incoming", "defer")
+	if from.Do("cont", nil); s.guest.running() {
+		from.AwaitRunning()
+	} else {
+		from.Do("stop", nil)
+	}
+	t.configure(c.channels)
+	start := c.prepare(t)
+
+	began, meter := time.Now(), t.startMeter()
+	start()
+	ends := []*lab.VM{t.to, from}
+	if c.discards {
+		ends = ends[1:]
+	}
+	var ended time.Time
+	for _, vm := range ends {
+		// Polling QEMU would slow it down.
+		lab.Eventually(t, "the migration to end", func() bool {
+			return vm.Event("MIGRATIONcompleted").After(began) || vm.Event("MIGRATIONfailed").After(began)
+		})
+		vm.AwaitMigration("completed")
+		ended = slices.MaxFunc([]time.Time{ended, vm.Event("MIGRATIONcompleted")}, time.Time.Compare)
+	}
+	result := meter(float64(s.guest.data) / gib)
+	result[totalTime] = ended.Sub(began).Seconds()
+	result[resident] = float64(t.to.Resident()) / mib
+	result[wire] = float64(from.Migration().RAM.Transferred) / mib
+	if s.guest.running() {
+		lab.Eventually(t, "the guest to resume", func() bool { return !t.to.Event("RESUME").IsZero() })
+		result[downtime] = t.to.Event("RESUME").Sub(from.Event("STOP")).Seconds() * 1000
+	}
+	if t.proxy != nil {
+		t.proxy.Expect(0)
+		r := t.proxy.Report()
+		lab.MostlyDirect(t, r)
+		result.addReport(r)
+	}
+	if c.discards {
+		result.addCounts(t)
+	} else {
+		s.guest.check(t, from, t.to)
+	}
+	return result
+}
+
+// configure gives every contender the same settings, without a cap on bandwidth.
+func (t *trial) configure(channels int) {
+	for _, vm := range []*lab.VM{t.from, t.to} {
+		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": channels, "tls-creds": ""})
+		vm.SetCapabilities(false, "rdma-pin-all", "return-path")
+		vm.SetCapabilities(channels > 1, "multifd")
+		vm.Enable("events")
+	}
+}
+
+// startMeter watches processor time and memory, until its result is called.
+func (t *trial) startMeter() func(gibibytes float64) sample {
+	before := map[*lab.Process]time.Duration{}
+	var pins, own []func() uint64
+	helpers := slices.Concat(t.sending, t.receiving)
+	for _, p := range append(helpers, t.from.Process, t.to.Process) {
+		before[p], pins = cpu(p), append(pins, p.Peak("VmPin"))
+	}
+	for _, p := range helpers {
+		own = append(own, p.Peak("RssAnon"))
+	}
+	return func(gibibytes float64) sample {
+		result := sample{}
+		used := func(processes ...*lab.Process) (perGiB float64) {
+			for _, p := range processes {
+				perGiB += (cpu(p) - before[p]).Seconds() / gibibytes
+			}
+			return perGiB
+		}
+		result[sourceQEMU], result[destinationQEMU] = used(t.from.Process), used(t.to.Process)
+		if t.forks {
+			t.awaitForks()
+		}
+		for _, p := range slices.Concat(t.sending, t.receiving) {
+			p.Wait()
+		}
+		result[sourceHelper], result[destinationHelper] = used(t.sending...), used(t.receiving...)
+		for _, peak := range pins {
+			result[pinned] += float64(peak()) / mib
+		}
+		for _, peak := range own {
+			result[ownMemory] = max(result[ownMemory], float64(peak())/mib)
+		}
+		return result
+	}
+}
+
+// cpu is finer than the ticks in /proc.
+func cpu(p *lab.Process) time.Duration {
+	const schedulerClock = 2
+	var used unix.Timespec
+	if p.Exited() || unix.ClockGettime(int32(^p.PID()<<3|schedulerClock), &used) != nil {
+		p.Wait()
+		return p.CPU()
+	}
+	return time.Duration(used.Nano())
+}
+
+func (s sample) addReport(r report.Report) {
+	s[wire] = float64(r.BytesWire) / mib
+	if gibibytes := float64(r.BytesDirect) / gib; r.CgoCalls > 0 {
+		s[cgoCalls], s[workRequests] = float64(r.CgoCalls)/gibibytes, float64(r.WorkRequests)/gibibytes
+		s[registrationWait] = float64(r.RegistrationWaitMS)
+	}
+}
