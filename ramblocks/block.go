@@ -1,12 +1,9 @@
 package ramblocks
 
 import (
-	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/qrdma/qrdma-proxy/internal/fault"
 )
 
 // Extent is a range of a block.
@@ -29,13 +26,10 @@ type Block struct {
 	mapped  []byte
 }
 
-func (b *backing) mapBlock(size uint64, probed int) (*Block, error) {
-	if b.taken {
-		return nil, errors.New("two blocks have the same backing file")
-	}
+func (b *backing) mapBlock(size uint64) (*Block, error) {
 	extents, err := b.extents(size)
 	if err != nil {
-		return nil, fmt.Errorf("find the data in %s: %w", b.Path, err)
+		return nil, fmt.Errorf("find its data: %w", err)
 	}
 	// Huge pages are QEMU's to reserve.
 	mapped, err := unix.Mmap(int(b.file.Fd()), int64(b.Offset), int(b.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
@@ -48,11 +42,6 @@ func (b *backing) mapBlock(size uint64, probed int) (*Block, error) {
 	_ = unix.Madvise(mapped, unix.MADV_HUGEPAGE) // as QEMU does, so that its pages come out the same
 	var statx unix.Statx_t
 	block.DAX = unix.Statx(int(b.file.Fd()), "", unix.AT_EMPTY_PATH, 0, &statx) == nil && statx.Attributes&unix.STATX_ATTR_DAX != 0
-
-	if err := fault.Guard(func() error { clear(mapped[:probed]); return nil }); err != nil {
-		block.Close()
-		return nil, err
-	}
 	return block, nil
 }
 
@@ -69,6 +58,9 @@ func (b *Block) Resident() bool {
 // checks that the file still holds the block: writes to pinned pages succeed even
 // when it does not.
 func (b *Block) Settle() error {
+	if b.mapped == nil { // closed, or made by the caller
+		return nil
+	}
 	info, err := b.backing.file.Stat()
 	if err != nil {
 		return err

@@ -4,34 +4,35 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/fault"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 const probeTimeout = 10 * time.Second
 
-var errNoMatch = errors.New("it is not shared memory")
-
 // Request says what to probe.
 type Request struct {
+	// PID is the destination QEMU.
 	PID int
 	// QEMU is the main channel to that process. It must have been given the stream
 	// up to the end of the block list, and each multifd channel its greeting.
 	// Afterwards, the next RAM record must name its block.
-	QEMU     io.Writer
+	QEMU io.Writer
+	// Blocks and PageSize are as the stream gives them.
 	Blocks   []stream.Block
 	PageSize int
-	// Mappings are the ones to consider, out of [SharedMappings]. The probe writes
-	// to them, so leave out any that the source guest might be running on.
-	Mappings []Mapping
-	// Excluded gives the reason for each mapping that was left out.
-	Excluded map[Mapping]string
+	// Exclude returns why a mapping must not be written to, or "". It has to rule
+	// out each one that the source guest might be running on. Nil excludes none.
+	Exclude func(Mapping) (reason string)
+
+	Mappings []Mapping          // unused
+	Excluded map[Mapping]string // to be replaced by Exclude
 }
 
 // Result is the outcome for one block: a Block, or the Reason why there is none.
@@ -50,43 +51,37 @@ type probe struct {
 }
 
 // Probe returns a result for each block of the request. The caller closes the
-// blocks. When it returns with any, QEMU has loaded all that it was given.
+// blocks. If there are any, QEMU has loaded the stream up to the block list, and
+// the probe does not write to them again.
+//
+// The first page of each block that was probed is left as zeros. No other page is
+// touched.
 func Probe(ctx context.Context, request Request) ([]Result, error) {
-	results := make([]Result, len(request.Blocks))
+	if request.Exclude == nil {
+		request.Exclude = func(m Mapping) string { return request.Excluded[m] }
+	}
+	mappings, err := SharedMappings(request.PID)
+	if err != nil {
+		return nil, err
+	}
 	files := backings{pid: request.PID}
 	defer files.close()
 
+	results := make([]Result, len(request.Blocks))
 	var probes []*probe
-	var records []byte
 	for i, block := range request.Blocks {
 		p := &probe{Block: block, result: &results[i]}
-		if p.choose(request, &files); len(p.candidates) > 0 {
+		if p.candidates, p.result.Reason = candidates(request, block, mappings, &files); len(p.candidates) > 0 {
 			p.nonce = make([]byte, request.PageSize)
 			rand.Read(p.nonce)
-			probes, records = append(probes, p), stream.AppendPage(records, p.Name, 0, p.nonce)
+			probes = append(probes, p)
 		}
 	}
 	if len(probes) == 0 {
 		return results, nil
 	}
-	if err := identify(ctx, request.QEMU, probes, records); err != nil {
-		return nil, err
-	}
-
-	records = nil
-	for _, p := range probes {
-		if p.match == nil {
-			records = stream.AppendZero(records, p.Name, 0) // its page may never be sent
-		}
-	}
-	_, err := request.QEMU.Write(records)
-	for _, p := range probes {
-		if p.match != nil && err == nil {
-			p.result.Reason = ""
-			if p.result.Block, err = p.match.mapBlock(p.Size, request.PageSize); err != nil {
-				err = fmt.Errorf("map block %q: %w", p.Name, err)
-			}
-		}
+	if err = identify(ctx, request.QEMU, probes); err == nil {
+		err = mapMatches(request.QEMU, probes)
 	}
 	if err != nil {
 		for _, r := range results {
@@ -97,37 +92,62 @@ func Probe(ctx context.Context, request Request) ([]Result, error) {
 	return results, nil
 }
 
-// choose finds the files that could be the block. Size only narrows them down.
-func (p *probe) choose(request Request, files *backings) {
-	p.result.Reason = errNoMatch.Error()
-	if strings.Contains(strings.TrimPrefix(p.Name, "/objects/"), "/") {
+// candidates returns the files that could be the block, and the reason to give if
+// none is. Size only narrows them down. The nonce could land in any mapping that
+// fits, so a single one that must not be written to rules out the probe.
+func candidates(request Request, block stream.Block, mappings []Mapping, files *backings) (found []*backing, reason string) {
+	if strings.Contains(strings.TrimPrefix(block.Name, "/objects/"), "/") {
 		// As with virtio-mem, whose unplugged ranges must stay unallocated.
-		p.result.Reason = "it belongs to a device"
-		return
+		return nil, "it belongs to a device"
 	}
 	const hostPage = 64 << 10 // a mapping is rounded up to the host's page size
-	fits := func(m Mapping) bool { return m.Size >= p.Size && m.Size-p.Size < hostPage }
-	for m, reason := range request.Excluded {
-		if fits(m) {
-			p.result.Reason = reason
-			return // the probe could land in that mapping
-		}
-	}
-	for _, m := range request.Mappings {
-		if !fits(m) || p.Size < uint64(request.PageSize) {
+	for _, m := range mappings {
+		if block.Size < uint64(request.PageSize) || m.Size < block.Size || m.Size-block.Size >= hostPage {
 			continue
+		}
+		if reason := request.Exclude(m); reason != "" {
+			return nil, reason
+		}
+		if slices.ContainsFunc(mappings, func(other Mapping) bool { return other != m && other.Overlaps(m) }) {
+			return nil, fmt.Sprintf("QEMU maps a range of %s twice", m.Path)
 		}
 		b, err := files.get(m)
 		if err != nil {
-			p.result.Reason, p.candidates = err.Error(), nil
-			return
+			return nil, err.Error()
 		}
-		p.candidates = append(p.candidates, b)
+		found = append(found, b)
 	}
+	return found, "it is not shared memory"
+}
+
+// mapMatches maps the blocks that were found, and takes every nonce out again: the
+// stream may never send those pages.
+func mapMatches(qemu io.Writer, probes []*probe) error {
+	var records []byte
+	for _, p := range probes {
+		if p.match != nil {
+			if block, err := p.match.mapBlock(p.Size); err != nil {
+				p.result.Reason = fmt.Sprintf("%s cannot be mapped: %v", p.match.Path, err)
+			} else {
+				*p.result = Result{Block: block}
+			}
+		}
+		if p.result.Block == nil {
+			records = stream.AppendZero(records, p.Name, 0)
+		} else if err := fault.Guard(func() error { clear(p.result.Block.Memory[:len(p.nonce)]); return nil }); err != nil {
+			return fmt.Errorf("block %q: %w", p.Name, err)
+		}
+	}
+	_, err := qemu.Write(records)
+	return err
 }
 
 // identify sends the nonces and matches each to its file.
-func identify(ctx context.Context, qemu io.Writer, probes []*probe, nonces []byte) error {
+func identify(ctx context.Context, qemu io.Writer, probes []*probe) error {
+	var nonces []byte
+	for _, p := range probes {
+		nonces = stream.AppendPage(nonces, p.Name, 0, p.nonce)
+	}
 	if _, err := qemu.Write(nonces); err != nil {
 		return err
 	}
@@ -139,6 +159,10 @@ func identify(ctx context.Context, qemu io.Writer, probes []*probe, nonces []byt
 		}
 		return i >= 0
 	}); !found {
+		// Without a match there is no fence, so QEMU may merely be slow.
+		for _, p := range probes {
+			p.result.Reason = fmt.Sprintf("it is not shared memory, or QEMU has loaded nothing for %v", probeTimeout)
+		}
 		return err
 	}
 
