@@ -49,9 +49,13 @@ func newMonitor(conn net.Conn) *monitor {
 }
 
 func (m *monitor) call(command string, arguments Args, result any) error {
+	return m.send("execute", command, arguments, result)
+}
+
+func (m *monitor) send(verb, command string, arguments Args, result any) error {
 	m.calling.Lock()
 	defer m.calling.Unlock()
-	request := Args{"execute": command}
+	request := Args{verb: command}
 	if arguments != nil {
 		request["arguments"] = arguments
 	}

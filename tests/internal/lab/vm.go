@@ -22,6 +22,9 @@ const OddSize = 8 << 10
 // Busy is the usual load of the tiny guest.
 var Busy = testguest.Load{Hot: 2 * MiB, Rate: 32 * MiB, Cold: 16 * MiB}
 
+// Restless is a load that keeps a migration going for as long as Prolong says.
+var Restless = testguest.Load{Hot: 4 * MiB, Rate: 32 * MiB, Cold: 4 * MiB}
+
 // Guest describes a virtual machine. The zero value is the tiny guest, busy in
 // 64 MiB of shared memory, on QEMU 10.0.
 type Guest struct {
@@ -85,7 +88,7 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 		}
 		return err == nil
 	})
-	vm.Do("qmp_capabilities", nil)
+	vm.Do("qmp_capabilities", Args{"enable": []string{"oob"}})
 	return vm
 }
 
@@ -117,6 +120,12 @@ func (vm *VM) Do(command string, arguments Args) {
 	Check(vm.t, vm.call(command, arguments, nil))
 }
 
+// DoOutOfBand is Do for a QEMU whose main loop may be stuck.
+func (vm *VM) DoOutOfBand(command string, arguments Args) {
+	vm.t.Helper()
+	Check(vm.t, vm.send("exec-oob", command, arguments, nil))
+}
+
 // Human runs a command of the human monitor.
 func (vm *VM) Human(line string) (output string) {
 	vm.t.Helper()
@@ -142,6 +151,30 @@ func (vm *VM) SetCapabilities(state bool, capabilities ...string) {
 
 // Set sets migration parameters.
 func (vm *VM) Set(parameters Args) { vm.t.Helper(); vm.Do("migrate-set-parameters", parameters) }
+
+// Prolong keeps the migration of a Restless guest from converging. QEMU sends in
+// bursts of 100 ms, and would catch up with the guest if a pass fitted in one.
+func (vm *VM) Prolong() {
+	vm.t.Helper()
+	vm.Set(Args{"downtime-limit": 1, "max-bandwidth": 8 * MiB})
+}
+
+// Converge ends Prolong. Any goroutine may call it.
+func (vm *VM) Converge() {
+	_ = vm.Try("migrate-set-parameters", Args{"downtime-limit": 2000, "max-bandwidth": 1024 * MiB}, nil) // QEMU may have been killed
+}
+
+// AwaitPass waits for the migration to reach a pass with the guest still running.
+func (vm *VM) AwaitPass(pass int) {
+	vm.t.Helper()
+	Eventually(vm.t, fmt.Sprint("pass ", pass), func() bool {
+		info := vm.Migration()
+		if info.Status == "completed" || info.Status == "failed" {
+			vm.t.Fatalf("the migration has %s before pass %d", info.Status, pass)
+		}
+		return info.RAM.Pass >= pass
+	})
+}
 
 // State returns the run state, or "gone".
 func (vm *VM) State() string {

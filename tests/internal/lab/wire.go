@@ -6,16 +6,20 @@ import (
 	"regexp"
 	"sync"
 	"testing"
+	"time"
 )
 
-// Wire is the TCP link between two proxies without TLS. It fails on cue.
+// Wire is the TCP link between two proxies. It fails on cue. Under TLS, only
+// AfterBytes can be a cue.
 type Wire struct {
 	// Address is for the source to dial.
 	Address string
+	ended   <-chan struct{}
 
 	mu      sync.Mutex // guards the fields below
 	conns   []net.Conn
 	silent  bool
+	down    bool
 	epoch   int // connections of an earlier one carry nothing more
 	carried int
 	cues    []cue
@@ -29,6 +33,7 @@ type Cue func(next []byte, carried int) bool
 type cue struct {
 	when Cue
 	do   func()
+	back bool // it is about the bytes towards the source
 }
 
 // Phases are the moments of a migration that faults are aimed at, in order.
@@ -66,7 +71,7 @@ func NewWire(t testing.TB, peer string) *Wire {
 
 // Splice leads from a listener to wherever dial does.
 func Splice(t testing.TB, listener net.Listener, dial func() (net.Conn, error)) *Wire {
-	w := &Wire{Address: listener.Addr().String()}
+	w := &Wire{Address: listener.Addr().String(), ended: t.Context().Done()}
 	t.Cleanup(func() {
 		_ = listener.Close()
 		w.Reset()
@@ -77,26 +82,72 @@ func Splice(t testing.TB, listener net.Listener, dial func() (net.Conn, error)) 
 			if err != nil {
 				return
 			}
-			far, err := dial()
-			if err != nil {
-				_ = near.Close()
-				continue
-			}
-			w.mu.Lock()
-			w.conns = append(w.conns, near, far)
-			go w.carry(near, far, w.epoch, true)
-			go w.carry(far, near, w.epoch, false)
-			w.mu.Unlock()
+			w.connect(near, dial)
 		}
 	}()
 	return w
+}
+
+func (w *Wire) connect(near net.Conn, dial func() (net.Conn, error)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.silent {
+		w.conns = append(w.conns, near)
+		return
+	}
+	if !w.down {
+		if far, err := dial(); err == nil {
+			w.conns = append(w.conns, near, far)
+			go w.carry(near, far, w.epoch, true)
+			go w.carry(far, near, w.epoch, false)
+			return
+		}
+	}
+	_ = near.Close()
 }
 
 // At calls do once, at the cue, before the bytes that gave it go on.
 func (w *Wire) At(when Cue, do func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.cues = append(w.cues, cue{when, do})
+	w.cues = append(w.cues, cue{when: when, do: do})
+}
+
+// Hold is a moment at which the wire keeps one connection's bytes back.
+type Hold struct{ reached, released chan struct{} }
+
+// HoldAt is At for the test's own goroutine. Cues come in the order of the calls.
+func (w *Wire) HoldAt(when Cue) Hold { return w.hold(when, false) }
+
+// HoldReply is HoldAt for the next reply that the destination gives to a request.
+func (w *Wire) HoldReply() Hold {
+	return w.hold(func(next []byte, _ int) bool { return bytes.Contains(next, []byte(`{"id":`)) }, true)
+}
+
+func (w *Wire) hold(when Cue, back bool) Hold {
+	h := Hold{make(chan struct{}), make(chan struct{})}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.cues = append(w.cues, cue{when, func() {
+		close(h.reached)
+		select {
+		case <-h.released:
+		case <-w.ended:
+		}
+	}, back})
+	return h
+}
+
+// Do waits for the moment, calls do, and lets the bytes go on.
+func (h Hold) Do(t testing.TB, do func()) {
+	t.Helper()
+	select {
+	case <-h.reached:
+	case <-time.After(Patience):
+		t.Fatal("waited in vain for a cue")
+	}
+	defer close(h.released)
+	do()
 }
 
 // Tamper lets change alter what goes to the destination.
@@ -117,6 +168,16 @@ func (w *Wire) Reset() {
 	w.conns = nil
 }
 
+// SetDown breaks all connections and turns new ones away, or takes them again.
+func (w *Wire) SetDown(down bool) {
+	w.mu.Lock()
+	w.down = down
+	w.mu.Unlock()
+	if down {
+		w.Reset()
+	}
+}
+
 // SetSilent loses all traffic, or lets that of new connections through again.
 func (w *Wire) SetSilent(silent bool) {
 	w.mu.Lock()
@@ -129,9 +190,7 @@ func (w *Wire) carry(from, to net.Conn, epoch int, forward bool) {
 	buffer := make([]byte, 256<<10)
 	for {
 		n, err := from.Read(buffer)
-		if forward {
-			w.watch(buffer[:n])
-		}
+		w.watch(buffer[:n], forward)
 		w.mu.Lock()
 		lost := w.silent || w.epoch != epoch
 		w.mu.Unlock()
@@ -147,14 +206,16 @@ func (w *Wire) carry(from, to net.Conn, epoch int, forward bool) {
 	}
 }
 
-func (w *Wire) watch(next []byte) {
+func (w *Wire) watch(next []byte, forward bool) {
 	w.mu.Lock()
 	var due func()
-	if len(w.cues) > 0 && w.cues[0].when(next, w.carried) {
+	if len(w.cues) > 0 && w.cues[0].back != forward && w.cues[0].when(next, w.carried) {
 		due, w.cues = w.cues[0].do, w.cues[1:]
 	}
-	if w.carried += len(next); w.tamper != nil {
-		w.tamper(next)
+	if forward {
+		if w.carried += len(next); w.tamper != nil {
+			w.tamper(next)
+		}
 	}
 	w.mu.Unlock()
 	if due != nil {
