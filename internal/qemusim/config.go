@@ -1,0 +1,143 @@
+// Package qemusim stands in for QEMU in tests. [Generate] makes the stream of a
+// guest that keeps writing to its memory, [Stream.Play] sends that as a source
+// QEMU does, and a [Loader] takes it as a destination QEMU does.
+//
+// It shares no code with package stream, so that each checks the other. It is a
+// model: what only a real QEMU can show is tested in tests/qemu.
+package qemusim
+
+import (
+	"fmt"
+	"math/rand/v2"
+)
+
+// Block is a RAM block.
+type Block struct {
+	Name  string
+	Pages int
+	// Shared means that the destination keeps it in shared memory.
+	Shared bool
+}
+
+// Style is how a QEMU and its machine type use multifd.
+type Style int
+
+// The styles.
+const (
+	QEMU10          Style = iota // a FLUSH when the scan wraps; zero pages in packets
+	QEMU10Machine82              // a FLUSH when the scan wraps; zero pages on the main channel
+	QEMU10Machine80              // each EOS is a sync point; zero pages on the main channel
+	QEMU72                       // as the last, and SYNC packets may have pages
+)
+
+// Obstacle is something in a stream that a proxy cannot strip around.
+type Obstacle string
+
+// The obstacles that show before the block list, or with it.
+const (
+	TLS           Obstacle = "TLS" // scrambled, not encrypted
+	Postcopy      Obstacle = "postcopy advice"
+	EarlyDevice   Obstacle = "a device before RAM"
+	UnknownConfig Obstacle = "an unknown configuration field"
+	IgnoreShared  Obstacle = "x-ignore-shared"
+)
+
+// The obstacles that show once stripping may have begun.
+const (
+	UnknownSection    Obstacle = "an unknown iterative section"
+	UnknownCommand    Obstacle = "an unknown command"
+	CompressedPages   Obstacle = "compressed pages"    // without multifd; framed, not deflated
+	CompressedPackets Obstacle = "multifd compression" // with multifd; framed, not deflated
+	NoEnd             Obstacle = "RAM without an END"  // as in a background snapshot
+)
+
+// Early says whether the obstacle rules out stripping from the start.
+func (o Obstacle) Early() bool {
+	return o == TLS || o == Postcopy || o == EarlyDevice || o == UnknownConfig || o == IgnoreShared
+}
+
+// Config describes a migration. Only Blocks must be set.
+type Config struct {
+	Seed     uint64
+	PageSize int // 0 means 4096
+	Blocks   []Block
+	// Multifd is the number of channels beside the main one.
+	Multifd int
+	Style   Style
+	// Rounds is how often the guest writes to its memory during the migration.
+	Rounds int
+	// Of 100 pages, how many are zero, are written in a round, and are left out of
+	// the first pass as free.
+	Zero, Dirty, Free int
+
+	XBZRLE      bool // without multifd
+	ReturnPath  bool
+	Bitmaps     bool // a dirty-bitmap section runs beside RAM's
+	DeviceState bool // device state follows the last SYNC on multifd channels
+	Obstacle    Obstacle
+}
+
+// Random returns a small migration that seed decides.
+func Random(seed uint64) Config {
+	r := rand.New(rand.NewPCG(seed, 0))
+	c := Config{
+		Seed:       seed,
+		PageSize:   pick(r, 4096, 4096, 4096, 1024, 2048),
+		Multifd:    pick(r, 0, 0, 0, 1, 2, 2, 3, 4),
+		Style:      pick(r, QEMU10, QEMU10, QEMU10, QEMU10Machine82, QEMU10Machine80, QEMU72, QEMU72),
+		Rounds:     r.IntN(6),
+		Zero:       pick(r, 0, 5, 30, 30, 80),
+		Dirty:      pick(r, 5, 20, 50, 100),
+		Free:       pick(r, 0, 0, 0, 20),
+		ReturnPath: r.IntN(2) == 0,
+		Bitmaps:    r.IntN(8) == 0,
+	}
+	c.XBZRLE = c.Multifd == 0 && r.IntN(2) == 0
+	c.DeviceState = c.Multifd > 0 && c.Style != QEMU72 && r.IntN(6) == 0
+	for i := range 1 + r.IntN(3) {
+		c.Blocks = append(c.Blocks, Block{fmt.Sprint("ram", i), 1 + r.IntN(pick(r, 4, 20, 50)), true})
+	}
+	for i := range r.IntN(3) {
+		c.Blocks = append(c.Blocks, Block{fmt.Sprint("rom", i), 1 + r.IntN(6), false})
+	}
+	r.Shuffle(len(c.Blocks), func(i, j int) { c.Blocks[i], c.Blocks[j] = c.Blocks[j], c.Blocks[i] })
+
+	compressed := CompressedPages
+	if c.Multifd > 0 {
+		compressed = CompressedPackets
+	}
+	switch r.IntN(12) {
+	case 0:
+		c.Obstacle = pick(r, TLS, Postcopy, EarlyDevice, UnknownConfig, IgnoreShared)
+	case 1, 2, 3:
+		c.Obstacle = pick(r, UnknownSection, UnknownCommand, UnknownCommand, compressed, NoEnd)
+	}
+	return c
+}
+
+func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
+
+func (c Config) pageSize() int {
+	if c.PageSize == 0 {
+		return 4096
+	}
+	return c.PageSize
+}
+
+// Size returns the bytes of the numbered block.
+func (c Config) Size(block int) int { return c.Blocks[block].Pages * c.pageSize() }
+
+// NewMemory returns zeroed memory for each block.
+func (c Config) NewMemory() [][]byte {
+	memory := make([][]byte, len(c.Blocks))
+	for i := range memory {
+		memory[i] = make([]byte, c.Size(i))
+	}
+	return memory
+}
+
+func (c Config) syncsByFlush() bool {
+	return c.Multifd > 0 && (c.Style == QEMU10 || c.Style == QEMU10Machine82)
+}
+
+func (c Config) packetSlots() int { return 512 << 10 / c.pageSize() }

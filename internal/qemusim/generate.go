@@ -1,0 +1,289 @@
+package qemusim
+
+import (
+	"fmt"
+	"math/bits"
+	"math/rand/v2"
+)
+
+// mainBuffer is how much QEMU gathers on the main channel before it must write.
+const mainBuffer = 32 << 10
+
+// Stream is a whole migration, and what it must come to.
+type Stream struct {
+	Config
+	// Memory is each block at switchover.
+	Memory [][]byte
+	// Rest is the main channel without its page records, and without the command
+	// that opens the return path.
+	Rest []byte
+	// Devices is the device state of each multifd channel.
+	Devices [][]byte
+
+	writes []write
+}
+
+// write is what QEMU hands to a channel at one time. Channel 0 is the main one.
+type write struct {
+	channel int
+	data    []byte
+	// settle means that QEMU first waits for the multifd channels to write all they have.
+	settle bool
+	// spare means that the migration may complete without it.
+	spare bool
+}
+
+// Channel returns all the bytes of a channel. 0 is the main one.
+func (s *Stream) Channel(index int) (data []byte) {
+	for _, w := range s.writes {
+		if w.channel == index {
+			data = append(data, w.data...)
+		}
+	}
+	return data
+}
+
+type generator struct {
+	*Stream
+	rand  *rand.Rand
+	pages []page
+	next  int // where the scan for dirty pages stands
+
+	main      buffer // not yet written
+	lastBlock int    // that a record has named
+	compress  bool
+	ramID     int
+
+	batch   []page // for the next multifd packet
+	packets []int  // by channel: how many compressed ones it has had
+}
+
+// Generate returns the migration that config describes.
+func Generate(config Config) *Stream {
+	config.PageSize = config.pageSize()
+	g := &generator{Stream: &Stream{Config: config, Devices: make([][]byte, config.Multifd)},
+		rand: rand.New(rand.NewPCG(config.Seed, 1)), lastBlock: -1, packets: make([]int, config.Multifd)}
+	g.ramID = 1 + g.rand.IntN(5)
+	g.boot()
+	g.setUp()
+	obstacleAt := g.rand.IntN(g.Rounds + 1)
+	for round := range g.Rounds + 1 {
+		if round > 0 {
+			g.write(g.Dirty)
+		}
+		for range 1 + g.rand.IntN(2) {
+			g.iterate(typePart, 1+g.rand.IntN(2*len(g.pages)))
+		}
+		if round == obstacleAt {
+			g.lateObstacle()
+		}
+	}
+	g.write(g.Dirty)
+	g.complete()
+	g.Memory = g.memory()
+	return g.Stream
+}
+
+// put adds something other than a page record to the main channel.
+func (g *generator) put(b buffer) {
+	g.Rest = append(g.Rest, b...)
+	g.main = g.main.raw(b)
+}
+
+// flush writes the main channel. QEMU does not, after a section's header or footer.
+func (g *generator) flush() {
+	g.writes = append(g.writes, write{data: g.main})
+	g.main = nil
+}
+
+func (g *generator) command(number int, data buffer) {
+	g.put(buffer{typeCommand}.u16(number).u16(len(data)).raw(data))
+	g.flush()
+}
+
+func (g *generator) section(typ, id int, name string, version int, body func()) {
+	g.put(buffer{}.u8(typ).u32(id))
+	if typ == typeStart || typ == typeFull {
+		g.put(buffer{}.name(name).u32(0).u32(version))
+	}
+	body()
+	g.put(buffer{typeFooter}.u32(id))
+}
+
+// device adds a section whose layout only the loader knows.
+func (g *generator) device(typ, id int, name string, size int) {
+	g.section(typ, id, name, 1, func() { g.put(buffer{}.blob(g.noise(size))) })
+}
+
+func (g *generator) setUp() {
+	for id := range g.Multifd {
+		g.writes = append(g.writes, write{channel: 1 + id, data: buffer(packetMagic).padded("", 16).u8(id).padded("", 39)})
+	}
+	g.configuration()
+	if g.ReturnPath {
+		g.main = g.main.u8(typeCommand).u16(commandOpenReturnPath).u16(0)
+		g.command(commandPing, buffer{}.u32(1))
+	}
+	switch {
+	case g.Obstacle == Postcopy:
+		g.command(commandAdvise, buffer{}.u64(g.PageSize).u64(g.PageSize))
+	case g.Bitmaps:
+		g.command(commandAdvise, nil)
+	}
+	if g.Obstacle == EarlyDevice {
+		g.device(typeFull, 20, "virtio-mem-device-early", 100)
+	}
+	g.section(typeStart, g.ramID, "ram", 4, func() {
+		g.blockList()
+		if g.syncsByFlush() {
+			g.sync(flagFlush)
+		}
+		g.endOfSection()
+	})
+	g.otherSections(typeStart)
+}
+
+func (g *generator) configuration() {
+	subsection := func(name string) buffer { return buffer{typeSubsection}.name("configuration/" + name).u32(1) }
+	version := [...]string{QEMU10: "10.0", QEMU10Machine82: "8.2", QEMU10Machine80: "8.0", QEMU72: "7.2"}[g.Style]
+	if g.put(buffer(streamMagic).u8(typeConfig)); g.PageSize == 4096 {
+		g.put(buffer{}.blob([]byte("pc-q35-" + version)))
+	} else {
+		g.put(buffer{}.blob([]byte("virt-" + version)))
+		g.put(subsection("target-page-bits").u32(bits.TrailingZeros(uint(g.PageSize))))
+	}
+	if g.Obstacle == IgnoreShared {
+		g.put(subsection("capabilities").u32(1).name("x-ignore-shared"))
+	}
+	if g.chance(20) {
+		g.put(subsection("uuid").raw(g.noise(16)))
+	}
+	if g.Obstacle == UnknownConfig {
+		g.put(subsection("future").blob(g.noise(9)))
+	}
+}
+
+func (g *generator) blockList() {
+	g.put(buffer{}.u64(len(g.pages)*g.PageSize | flagBlockList))
+	for i, b := range g.Blocks {
+		if g.put(buffer{}.name(b.Name).u64(g.Size(i))); g.Obstacle == IgnoreShared {
+			g.put(buffer{}.u64(i << 30))
+		}
+	}
+}
+
+// iterate sends up to limit dirty pages in one RAM section. The scan goes on where
+// it last stopped, so a section may hold the end of one pass and the start of the next.
+func (g *generator) iterate(typ, limit int) {
+	g.section(typ, g.ramID, "", 0, func() {
+		for clean := 0; limit > 0 && clean < len(g.pages); {
+			if p := &g.pages[g.next]; p.dirty && !g.ignores(p.block) {
+				g.send(p)
+				limit, clean = limit-1, 0
+			} else {
+				clean++
+			}
+			if g.next = (g.next + 1) % len(g.pages); g.next == 0 && g.syncsByFlush() {
+				g.sync(flagFlush)
+			}
+		}
+		g.endOfSection()
+	})
+	g.otherSections(typ)
+	if typ == typePart && g.ReturnPath && g.chance(30) {
+		g.command(commandPing, buffer{}.u32(len(g.writes)))
+	}
+}
+
+func (g *generator) endOfSection() {
+	if g.Multifd > 0 && !g.syncsByFlush() {
+		g.sync(flagEOS)
+		return
+	}
+	g.put(buffer{}.u64(flagEOS))
+	g.flush()
+}
+
+func (g *generator) send(p *page) {
+	var delta []byte
+	if g.XBZRLE && p.data != nil && p.sent != nil {
+		delta = EncodeDelta(p.sent, p.data)
+	}
+	switch {
+	case g.Multifd > 0 && (p.data != nil || g.Style == QEMU10):
+		g.queue(*p)
+	case p.data == nil:
+		g.main = g.record(p, flagZero).u8(0)
+	case g.compress:
+		g.main = g.record(p, flagCompressed).blob(p.data)
+	case len(delta) > 0 && len(delta) < g.PageSize:
+		g.main = g.record(p, flagDelta).u8(1).u16(len(delta)).raw(delta)
+	default:
+		g.main = g.record(p, flagPage).raw(p.data)
+	}
+	if p.dirty, p.sent = false, p.data; len(g.main) >= mainBuffer {
+		rest := buffer{}.raw(g.main[mainBuffer:])
+		g.main = g.main[:mainBuffer]
+		g.flush()
+		g.main = rest
+	}
+}
+
+func (g *generator) record(p *page, flags int) buffer {
+	if p.block == g.lastBlock {
+		return g.main.u64(p.offset | flags | flagContinue)
+	}
+	g.lastBlock = p.block
+	return g.main.u64(p.offset | flags).name(g.Blocks[p.block].Name)
+}
+
+// otherSections follows a RAM section with those of the other iterative devices.
+func (g *generator) otherSections(typ int) {
+	if g.Bitmaps {
+		g.section(typ, 10, "dirty-bitmap", 1, func() { g.bitmap(typ) })
+	}
+	if g.Obstacle == UnknownSection {
+		g.device(typ, 11, "0000:00:03.0/vfio", g.rand.IntN(3000))
+	}
+}
+
+func (g *generator) bitmap(typ int) {
+	if typ == typeStart {
+		g.put(buffer{bitmapStart | bitmapDevice | bitmapName}.name("disk0").name("backup").u32(65536).u8(1))
+	} else {
+		size := g.rand.IntN(2000)
+		g.put(buffer{bitmapBits}.u64(0).u32(128).u64(size).raw(g.noise(size)))
+		g.put(buffer{bitmapBits | bitmapZeroes}.u64(128).u32(128))
+	}
+	if typ == typeEnd {
+		g.put(buffer{bitmapComplete})
+	}
+	g.put(buffer{bitmapEOS})
+}
+
+func (g *generator) lateObstacle() {
+	switch g.Obstacle {
+	case UnknownCommand:
+		g.command(commandUnknown, g.noise(5))
+	case CompressedPages:
+		g.compress = true
+	}
+}
+
+func (g *generator) complete() {
+	if g.Style == QEMU10 {
+		g.command(commandSwitchover, nil)
+	}
+	if g.Obstacle == NoEnd {
+		g.iterate(typePart, len(g.pages)+1)
+	} else {
+		g.iterate(typeEnd, len(g.pages)+1)
+	}
+	if g.DeviceState {
+		g.deviceState()
+	}
+	g.device(typeFull, 30, "cpu", g.rand.IntN(pick(g.rand, 100, 5000, 40000)))
+	g.section(typeFull, 31, "globalstate", 1, func() { g.put(buffer{}.u32(8).padded("running", runStateSize)) })
+	g.put(buffer{typeEOF, typeDescription}.blob(fmt.Appendf(nil, `{"page_size": %d, "devices": []}`, g.PageSize)))
+	g.flush()
+}

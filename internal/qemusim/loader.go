@@ -1,0 +1,280 @@
+package qemusim
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// Loader is a destination QEMU. It is as strict as one, and has its quirks: it
+// starts once all channels have connected, holds them at sync points, and clears
+// a multifd zero page only if it has itself loaded that page before.
+type Loader struct {
+	// Config is the machine. The loader takes its blocks, page size and channels.
+	Config Config
+	// Memory is each block.
+	Memory [][]byte
+	// RAMEnded, if set, is called where devices begin to load and to use the memory.
+	RAMEnded func()
+	// Started, if set, is called where the guest would start.
+	Started func()
+
+	// These are results, to be read after Load. Rest and Devices are as in a [Stream].
+	Rest    []byte
+	Devices [][]byte
+	Replies []byte
+
+	received     [][]atomic.Bool // by block and page
+	main         Conn
+	in           *reader
+	returnPath   bool
+	ignoreShared bool
+	sections     map[int]string
+	lastBlock    int
+	ramEnded     sync.Once
+
+	ended    <-chan struct{}
+	channels []*channel
+}
+
+// Received returns how many pages of a block the loader has itself loaded.
+func (l *Loader) Received(block int) (pages int) {
+	for i := range l.received[block] {
+		if l.received[block][i].Load() {
+			pages++
+		}
+	}
+	return pages
+}
+
+// Load takes one migration from the connections that accept returns, and closes
+// them. accept must return when ctx ends.
+func (l *Loader) Load(ctx context.Context, accept func() (Conn, error)) error {
+	group, ctx := errgroup.WithContext(ctx)
+	ctx, end := context.WithCancel(ctx)
+	defer end()
+	l.sections, l.lastBlock, l.ended = map[int]string{}, -1, ctx.Done()
+	l.channels, l.Devices = make([]*channel, l.Config.Multifd), make([][]byte, l.Config.Multifd)
+	for _, b := range l.Config.Blocks {
+		l.received = append(l.received, make([]atomic.Bool, b.Pages))
+	}
+	conns := make([]Conn, 1+l.Config.Multifd)
+	for i := range conns {
+		conn, err := accept()
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+		if err := catch(func() { conns[i] = l.secure(conn) }); err != nil {
+			return fmt.Errorf("connection %d: %w", i, err)
+		}
+	}
+	// As in QEMU 7.2, the first connection is the main channel.
+	l.main, l.in = conns[0], newReader(conns[0])
+	for i, conn := range conns[1:] {
+		if err := catch(func() { l.greet(newReader(conn)) }); err != nil {
+			return fmt.Errorf("connection %d: %w", 1+i, err)
+		}
+	}
+	var loaded atomic.Bool
+	for id, c := range l.channels {
+		group.Go(func() error {
+			if err := catch(c.load); err != nil && !loaded.Load() {
+				return fmt.Errorf("multifd channel %d: %w", id, err)
+			}
+			return nil
+		})
+	}
+	group.Go(func() error {
+		err := catch(l.load)
+		if l.Rest = l.in.kept; err != nil {
+			l.reply(replyShut, 1)
+			return fmt.Errorf("main channel: %w", err)
+		}
+		loaded.Store(true)
+		l.reply(replyShut, 0)
+		end()
+		return nil
+	})
+	return group.Wait()
+}
+
+// Check says how a finished load differs from the stream, apart from its memory.
+func (l *Loader) Check(s *Stream) error {
+	if !bytes.Equal(l.Rest, s.Rest) {
+		return fmt.Errorf("the rest of the stream has %d bytes, want %d, and differs from byte %d on", len(l.Rest), len(s.Rest), sharedPrefix(l.Rest, s.Rest))
+	}
+	if !slices.EqualFunc(l.Devices, s.Devices, bytes.Equal) {
+		return fmt.Errorf("the device state of %d multifd channels is not what was sent", len(s.Devices))
+	}
+	return nil
+}
+
+// CheckMemory names the first page of memory that is not the guest's.
+func (s *Stream) CheckMemory(memory [][]byte) error {
+	for i, want := range s.Memory {
+		if !bytes.Equal(memory[i], want) {
+			return fmt.Errorf("guest memory differs at page %d of block %q", sharedPrefix(memory[i], want)/s.PageSize, s.Blocks[i].Name)
+		}
+	}
+	return nil
+}
+
+func sharedPrefix(a, b []byte) (n int) {
+	for n < len(a) && n < len(b) && a[n] == b[n] {
+		n++
+	}
+	return n
+}
+
+// secure is the server's side of the stand-in for TLS.
+func (l *Loader) secure(conn Conn) Conn {
+	if l.Config.Obstacle != TLS {
+		return conn
+	}
+	newReader(conn).expect(tlsHello)
+	_, _ = io.WriteString(conn, tlsHello) // the next read tells of a failure
+	return scrambled{conn}
+}
+
+func (l *Loader) greet(in *reader) {
+	in.expect(packetMagic)
+	id := int(in.bytes(greetingSize - len(packetMagic))[16])
+	if id >= len(l.channels) || l.channels[id] != nil {
+		refuse("multifd channel %d is not expected", id)
+	}
+	l.channels[id] = &channel{Loader: l, id: id, in: in, arrived: make(chan struct{}), released: make(chan struct{})}
+}
+
+func (l *Loader) reply(typ, value int) {
+	if l.returnPath {
+		message := buffer{}.u16(typ).u16(4).u32(value)
+		l.Replies = append(l.Replies, message...)
+		_, _ = l.main.Write(message) // QEMU carries on, too
+	}
+}
+
+func (l *Loader) load() {
+	l.configuration()
+	for typ := l.in.u8(); typ != typeEOF; typ = l.in.u8() {
+		if typ == typeCommand {
+			l.command()
+		} else {
+			l.section(typ)
+		}
+	}
+	for _, c := range l.channels {
+		if l.Config.DeviceState {
+			l.await(c.arrived)
+		}
+	}
+	// The end mark commits, whatever becomes of the description.
+	_ = catch(func() {
+		l.in.u8()
+		l.in.blob()
+	})
+	if l.Started != nil {
+		l.Started()
+	}
+}
+
+func (l *Loader) configuration() {
+	l.in.expect(streamMagic + string(rune(typeConfig)))
+	l.in.blob()
+	for l.in.next(typeSubsection) {
+		l.in.u8()
+		switch name, _ := l.in.name(), l.in.u32(); name {
+		case "configuration/target-page-bits":
+			l.in.u32()
+		case "configuration/capabilities":
+			l.in.expect(string(buffer{}.u32(1).name("x-ignore-shared")))
+			l.ignoreShared = true
+		case "configuration/uuid":
+			l.in.bytes(16)
+		case "configuration/future":
+			l.in.blob()
+		default:
+			refuse("unknown subsection %q", name)
+		}
+	}
+}
+
+func (l *Loader) command() {
+	start := len(l.in.kept) - 1
+	switch number, data := l.in.u16(), l.in.bytes(l.in.u16()); number {
+	case commandOpenReturnPath:
+		if l.returnPath {
+			refuse("the return path is opened twice")
+		}
+		l.returnPath, l.in.kept = true, l.in.kept[:start]
+	case commandPing:
+		l.reply(replyPong, int(binary.BigEndian.Uint32(data)))
+	case commandAdvise:
+		for _, block := range l.Memory {
+			if len(data) > 0 {
+				clear(block)
+			}
+		}
+	case commandSwitchover, commandUnknown:
+	default:
+		refuse("unknown command %d", number)
+	}
+}
+
+func (l *Loader) section(typ int) {
+	if typ < typeStart || typ > typeFull {
+		refuse("unknown section type %#x", typ)
+	}
+	id := l.in.u32()
+	if typ == typeStart || typ == typeFull {
+		l.sections[id] = l.in.name()
+		l.in.bytes(4 + 4) // instance, version
+	}
+	if typ == typeFull && len(l.sections) > 1 {
+		l.endRAM()
+	}
+	switch l.sections[id] {
+	case "":
+		refuse("section %d has not started", id)
+	case "ram":
+		if l.ram(); typ == typeEnd {
+			l.endRAM()
+		}
+	case "dirty-bitmap":
+		l.bitmap()
+	case "globalstate":
+		l.in.bytes(4 + runStateSize)
+	default:
+		l.in.blob()
+	}
+	l.in.expect(string(buffer{typeFooter}.u32(id)))
+}
+
+func (l *Loader) endRAM() {
+	if l.RAMEnded != nil {
+		l.ramEnded.Do(l.RAMEnded)
+	}
+}
+
+func (l *Loader) bitmap() {
+	for flags := l.in.u8(); flags != bitmapEOS; flags = l.in.u8() {
+		if flags&bitmapStart != 0 {
+			l.in.name()
+			l.in.name()
+			l.in.bytes(4 + 1)
+		}
+		if flags&bitmapBits != 0 {
+			if l.in.bytes(8 + 4); flags&bitmapZeroes == 0 {
+				l.in.bytes(l.in.u64())
+			}
+		}
+	}
+}
