@@ -69,7 +69,7 @@ func Serve(ctx context.Context, listener net.Listener, log *slog.Logger, take fu
 			continue
 		}
 		pending.Go(func() {
-			if !offer(ctx, Channel{Conn: conn, PID: proc.Peer(conn)}, take) {
+			if !offer(ctx, conn, take) {
 				_ = conn.Close()
 			}
 			<-slots
@@ -77,11 +77,18 @@ func Serve(ctx context.Context, listener net.Listener, log *slog.Logger, take fu
 	}
 }
 
-func offer(ctx context.Context, c Channel, take func(Channel) bool) bool {
+func offer(ctx context.Context, conn net.Conn, take func(Channel) bool) bool {
+	c, peer := Channel{Conn: conn}, sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
+	_, local := conn.(*net.UnixConn)
 	for began := time.Now(); ctx.Err() == nil && time.Since(began) < maxSilence; {
 		_ = c.Conn.SetDeadline(time.Now().Add(silenceInterval))
 		err := c.identify()
 		_ = c.Conn.SetDeadline(time.Time{})
+		// Finding a TCP peer means searching /proc. Multifd channels cannot wait for
+		// that, since they are counted as soon as the main channel has spoken.
+		if c.PID == 0 && (local || c.Kind != stream.ChannelMultifd) {
+			c.PID = peer()
+		}
 		if c.Silent = errors.Is(err, os.ErrDeadlineExceeded); !c.Silent {
 			return len(c.Head) > 0 && take(c) // one that closes without a byte was a port check
 		}

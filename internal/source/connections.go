@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/intake"
@@ -22,7 +23,7 @@ const mainTimeout = prologueTimeout
 func (m *Migration) Take(in intake.Channel) bool {
 	m.state.Lock()
 	defer m.state.Unlock()
-	if m.closed || m.pid != 0 && in.PID != 0 && in.PID != m.pid || m.main != nil && m.main.HungUp() {
+	if m.closed || m.pid != 0 && in.PID != 0 && in.PID != m.pid || m.isLaterAttempt(in) {
 		return false
 	}
 	c := &channel{Channel: in, migration: m, idle: make(chan struct{}, 1)}
@@ -31,7 +32,7 @@ func (m *Migration) Take(in intake.Channel) bool {
 		m.main = c
 	case !m.expects(in):
 		return false
-	case m.placing != nil:
+	case m.placing != nil || m.counted && in.Kind == stream.ChannelMultifd:
 		// Its pages would miss the sync points that have passed.
 		m.fail(errors.New("a multifd channel connected late; give both QEMUs the same multifd-channels"))
 		return false
@@ -46,6 +47,18 @@ func (m *Migration) Take(in intake.Channel) bool {
 	}
 	m.state.Broadcast()
 	return true
+}
+
+// isLaterAttempt says whether QEMU made a connection after it had left this
+// migration. A short stream may be complete and closed before its multifd channels
+// are accepted, and to decline one of those would lose its pages. QEMU closes them
+// before the main one, which only a unix socket shows at once.
+func (m *Migration) isLaterAttempt(in intake.Channel) bool {
+	if m.main == nil || !m.main.HungUp() {
+		return false
+	}
+	_, local := in.Conn.(*net.UnixConn)
+	return in.Kind != stream.ChannelMultifd || local && !in.HungUp()
 }
 
 // expects says whether a connection can be one beside the main channel.

@@ -33,8 +33,8 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 		packet, err := parser.Next(c.ring.unread())
 		switch {
 		case errors.Is(err, stream.ErrShort):
-			if err = c.fill(ctx, true); errors.Is(err, io.EOF) && c.strips == nil && len(c.ring.unread()) == 0 {
-				return c.end(ctx)
+			if err = c.fill(ctx, true); errors.Is(err, io.EOF) && len(c.ring.unread()) == 0 {
+				return c.endAfterSeal(ctx)
 			}
 		case err != nil:
 			return c.giveUpParsing(ctx, err)

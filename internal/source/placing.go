@@ -112,10 +112,27 @@ func (c *channel) sync(ctx context.Context) error {
 		epoch := p.epoch
 		if p.arrived++; p.arrived == len(p.channels) {
 			p.arrived, p.epoch = 0, epoch+1
-			p.barrier.Broadcast()
 		}
+		p.barrier.Broadcast()
 		return p.barrier.Await(ctx, func() bool { return p.epoch > epoch || p.ended })
 	})
+}
+
+// endAfterSeal ends a multifd channel that QEMU has closed. Without a return path,
+// QEMU may do so long before the main channel has been read to its end.
+func (c *channel) endAfterSeal(ctx context.Context) error {
+	p := c.migration.placing
+	if err := c.idling(ctx, func() error {
+		p.barrier.Lock()
+		defer p.barrier.Unlock()
+		if err := p.barrier.Await(ctx, func() bool { return p.ended || p.arrived > 0 }); err != nil || p.ended {
+			return err
+		}
+		return errCut // the others have a sync point that this one lacks
+	}); err != nil {
+		return err
+	}
+	return c.end(ctx)
 }
 
 // seal ends direct placement: every channel stands still until the peer has placed

@@ -48,6 +48,7 @@ func (m *Migration) prepareFromStream(ctx context.Context, pro *prologue) (rdmap
 				return request, err
 			}
 		}
+		m.state.Update(func() { m.counted, count = true, len(m.others) })
 		if request.Capabilities["multifd"] = count > 0; count > 0 {
 			request.Parameters["multifd-channels"] = count
 		}

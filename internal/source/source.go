@@ -56,6 +56,7 @@ type Migration struct {
 	main    *channel
 	others  []*channel
 	placing *placing
+	counted bool // the destination QEMU is set up for just these channels
 	agreed  bool // placing is final
 	drained bool // the main channel has ended
 	closed  bool
