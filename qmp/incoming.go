@@ -13,27 +13,35 @@ type Incoming struct{ monitor *Monitor }
 
 // Incoming checks that QEMU was started with -incoming defer, and still waits.
 func (m *Monitor) Incoming(ctx context.Context) (*Incoming, error) {
-	state, err := m.runState(ctx)
-	if err != nil {
+	if err := m.checkDeferred(ctx); err != nil {
 		return nil, err
-	}
-	if state != "inmigrate" {
-		return nil, fmt.Errorf("the destination QEMU is not waiting for a migration: its state is %s; start it with -incoming defer", state)
-	}
-	info, err := m.migration(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if len(info.Addresses) > 0 || !info.idle() {
-		return nil, errors.New("the destination QEMU listens for a migration already; start it with -incoming defer, or use --to")
 	}
 	return &Incoming{m}, nil
+}
+
+func (m *Monitor) checkDeferred(ctx context.Context) error {
+	state, err := m.runState(ctx)
+	if err != nil {
+		return err
+	}
+	if state != "inmigrate" {
+		return fmt.Errorf("the destination QEMU is not waiting for a migration: its state is %s; start it with -incoming defer", state)
+	}
+	info, err := m.migration(ctx)
+	if err == nil && (len(info.Addresses) > 0 || !info.idle()) {
+		return errors.New("the destination QEMU listens for a migration already; start it with -incoming defer, or use --to")
+	}
+	return err
 }
 
 // Listen gives QEMU the source's settings, and has it listen on a URI. QEMU will
 // not run the guest before Resume.
 func (in *Incoming) Listen(ctx context.Context, source Settings, uri string) error {
 	m := in.monitor
+	// A guest may have come by another way since Incoming, and must not be stopped.
+	if err := m.checkDeferred(ctx); err != nil {
+		return err
+	}
 	own, err := m.settings(ctx)
 	if err != nil {
 		return err

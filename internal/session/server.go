@@ -18,8 +18,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// MaxHandshakes bounds the connections that have not yet said who they are.
-const MaxHandshakes = 512
+// MaxChecks bounds the sessions without a guest, which no other limit counts.
+const MaxChecks = 16
 
 // Handler is the destination's side of one session.
 type Handler interface {
@@ -53,7 +53,7 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	defer conns.Wait()
 	handshakes, endHandshakes := context.WithCancel(ctx)
 	defer endHandshakes()
-	slots := make(chan struct{}, MaxHandshakes)
+	var waiting pending
 	for {
 		socket, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -63,16 +63,10 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 			_ = notify.Sleep(ctx, 100*time.Millisecond) // descriptors may come free
 			continue
 		}
-		select {
-		case slots <- struct{}{}:
-		default:
-			srv.Log.Warn("refused a connection: too many handshakes are pending", "from", socket.RemoteAddr(), "limit", MaxHandshakes)
-			_ = socket.Close()
-			continue
-		}
+		handshake, done := waiting.add(handshakes)
 		conns.Go(func() {
-			handler, err := srv.handshake(handshakes, socket)
-			<-slots
+			handler, err := srv.handshake(handshake, socket)
+			done()
 			if err != nil {
 				srv.Log.Warn("handshake failed", "from", socket.RemoteAddr(), "cause", err)
 				_ = socket.Close()
@@ -85,7 +79,7 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 
 // handshake returns a handler if the connection has opened a new session.
 func (srv *Server) handshake(ctx context.Context, socket net.Conn) (Handler, error) {
-	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, handshakeTimeout, fmt.Errorf("no greeting within %v", handshakeTimeout))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
 	defer stop()
@@ -93,7 +87,7 @@ func (srv *Server) handshake(ctx context.Context, socket net.Conn) (Handler, err
 	config := srv.Config()
 	stream, hello, err := readHello(socket, config.TLS)
 	if ctx.Err() != nil {
-		return nil, fmt.Errorf("no greeting within %v", handshakeTimeout)
+		return nil, context.Cause(ctx)
 	} else if err != nil {
 		return nil, err
 	}
@@ -168,13 +162,21 @@ func (r *replay) Read(p []byte) (int, error) {
 }
 
 func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
-	if secure, ok := stream.(*tls.Conn); ok && config.Authorize != nil {
-		if err := config.Authorize(secure.ConnectionState().PeerCertificates[0]); err != nil {
-			return nil, err
+	who := []any{"from", stream.RemoteAddr()} // unlike the hello's host, not the peer's own claim
+	if secure, ok := stream.(*tls.Conn); ok {
+		certificate := secure.ConnectionState().PeerCertificates[0]
+		if config.Authorize != nil {
+			if err := config.Authorize(certificate); err != nil {
+				return nil, err
+			}
 		}
+		who = append(who, "certificate", certificate.Subject.String())
 	}
 	s := newDestination(config, hello, srv.Log)
 	w, err := s.negotiate(stream.LocalAddr())
+	if err == nil {
+		err = srv.remember(s)
+	}
 	if err == nil {
 		s.handler, err = srv.Admit(ctx, s)
 	}
@@ -182,24 +184,41 @@ func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hel
 		s.Close()
 		return nil, err
 	}
-	srv.mu.Lock()
-	if srv.sessions == nil {
-		srv.sessions = map[[rdmaproto.SessionSize]byte]*Destination{}
+	if !hello.Check {
+		s.Log.Info("session opened", who...)
 	}
-	srv.sessions[s.id] = s
-	srv.mu.Unlock()
-	s.forget = func() {
-		srv.mu.Lock()
-		defer srv.mu.Unlock()
-		delete(srv.sessions, s.id)
-	}
-
 	s.handler.Describe(&w)
 	if err := welcome(w); err != nil {
 		s.fail(fmt.Errorf("welcome the peer: %w", err))
 	}
 	s.start(tcp.New(stream, nil, &s.Counters))
 	return s.handler, nil
+}
+
+// remember lets lanes find a session until it is closed. None can join before the
+// welcome has given out the secret.
+func (srv *Server) remember(s *Destination) error {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	checks := 0
+	for _, other := range srv.sessions {
+		if other.Hello.Check {
+			checks++
+		}
+	}
+	if s.Hello.Check && checks >= MaxChecks {
+		return fmt.Errorf("it takes only %d checks of the link at once; try again", MaxChecks)
+	}
+	if srv.sessions == nil {
+		srv.sessions = map[[rdmaproto.SessionSize]byte]*Destination{}
+	}
+	srv.sessions[s.id] = s
+	s.forget = func() {
+		srv.mu.Lock()
+		defer srv.mu.Unlock()
+		delete(srv.sessions, s.id)
+	}
+	return nil
 }
 
 func (srv *Server) join(stream net.Conn, greeting []byte, welcome func(rdmaproto.Welcome) error) error {
