@@ -38,7 +38,7 @@ test: lab
 	@$(MAKE) --no-print-directory run-tests TIMEOUT=20m
 
 test-long: lab
-	@scripts/install-deps package
+	@scripts/install-deps long
 	@tests/lab/prepare siw >/dev/null
 	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory run-tests TIMEOUT=3h
 
