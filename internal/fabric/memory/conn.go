@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
@@ -25,6 +26,7 @@ type conn struct {
 	domain   *fabric.SoftDomain
 	counters *fabric.Counters
 	peer     *conn
+	delay    func() time.Duration
 
 	ctx      context.Context
 	stop     context.CancelCauseFunc
@@ -32,8 +34,9 @@ type conn struct {
 	inbox    chan []byte
 	progress atomic.Uint64
 	silent   atomic.Bool
-	wire     sync.WaitGroup
-	landing  sync.Mutex // held while one of the peer's writes lands here
+	late     atomic.Int64   // nanoseconds more for the post that is on its way
+	wire     sync.WaitGroup // the peer's transmit, which may outlive the peer
+	dma      sync.Mutex     // held while memory is read or written at this end
 }
 
 type post struct {
@@ -42,7 +45,7 @@ type post struct {
 }
 
 func newConn(network *Network, device int, domain *fabric.SoftDomain, counters *fabric.Counters) *conn {
-	c := &conn{network: network, device: device, domain: domain, counters: counters,
+	c := &conn{network: network, device: device, domain: domain, counters: counters, delay: network.Delay,
 		outbox: make(chan post, depth), inbox: make(chan []byte, depth)}
 	c.ctx, c.stop = context.WithCancelCause(context.Background())
 	return c
@@ -50,8 +53,8 @@ func newConn(network *Network, device int, domain *fabric.SoftDomain, counters *
 
 func join(a, b *conn) {
 	a.peer, b.peer = b, a
-	a.wire.Go(a.transmit)
-	b.wire.Go(b.transmit)
+	a.wire.Go(b.transmit)
+	b.wire.Go(a.transmit)
 }
 
 func (c *conn) cut(silent bool) {
@@ -86,51 +89,75 @@ func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
 	return context.Cause(c.ctx)
 }
 
+// transmit ends with either end of the connection.
 func (c *conn) transmit() {
-	for c.ctx.Err() == nil {
+	for c.ctx.Err() == nil && c.peer.ctx.Err() == nil {
 		select {
 		case p := <-c.outbox:
 			c.carry(p)
 		case <-c.ctx.Done():
+		case <-c.peer.ctx.Done():
 		}
 	}
 }
 
+// carry reads a post's data halfway through its delay, and lands it at the end.
 func (c *conn) carry(p post) {
-	if c.network.Delay != nil && notify.Sleep(c.ctx, c.network.Delay()) != nil {
+	var delay time.Duration
+	if c.delay != nil {
+		delay = c.delay()
+	}
+	pause(c.peer.ctx, delay/2)
+	data, ok := c.gather(p.writes)
+	if !ok {
 		return
 	}
-	size := len(p.message)
-	for _, w := range p.writes {
-		if c.silent.Load() {
+	pause(c.peer.ctx, delay/2)
+	pause(c.peer.ctx, time.Duration(c.late.Load()))
+	for i, w := range p.writes {
+		if err := c.peer.land(w, data[i]); err != nil {
+			c.fail(err)
 			return
 		}
-		data := bytes.Join(w.Data, nil)
-		if c.network.Tamper != nil {
-			c.network.Tamper(data)
-		}
-		if err := c.peer.land(w, data); err != nil {
-			c.stop(err)
-			c.peer.stop(err)
-			return
-		}
-		size += len(data)
 	}
-	if c.silent.Load() {
-		return
-	}
-	c.counters.Sent.Add(uint64(size))
+	c.counters.Sent.Add(uint64(len(p.message) + fabric.Size(data)))
 	c.peer.counters.Received.Add(uint64(len(p.message))) // a NIC does not tell of writes
 	select {
 	case c.peer.inbox <- p.message:
 		c.peer.progress.Add(1)
-	case <-c.ctx.Done():
+	case <-c.peer.ctx.Done():
 	}
 }
 
+func pause(ctx context.Context, d time.Duration) {
+	if d > 0 {
+		_ = notify.Sleep(ctx, d) // a broken connection shows in the next step
+	}
+}
+
+func (c *conn) fail(cause error) {
+	if c.peer.stop(cause); !c.silent.Load() {
+		c.stop(cause)
+	}
+}
+
+func (c *conn) gather(writes []fabric.Write) (data [][]byte, ok bool) {
+	c.dma.Lock()
+	defer c.dma.Unlock()
+	if c.ctx.Err() != nil || c.silent.Load() {
+		return nil, false
+	}
+	for i, w := range writes {
+		if data = append(data, bytes.Join(w.Data, nil)); c.network.Tamper != nil {
+			c.network.Tamper(data[i])
+		}
+	}
+	return data, true
+}
+
 func (c *conn) land(w fabric.Write, data []byte) error {
-	c.landing.Lock()
-	defer c.landing.Unlock()
+	c.dma.Lock()
+	defer c.dma.Unlock()
 	if c.ctx.Err() != nil {
 		return errCut
 	}
@@ -150,9 +177,9 @@ func (c *conn) Receive() ([]byte, error) {
 }
 
 func (c *conn) Abort() {
-	c.landing.Lock()
+	c.dma.Lock()
 	c.stop(fabric.ErrAborted)
-	c.landing.Unlock()
+	c.dma.Unlock()
 	if !c.silent.Load() {
 		c.peer.stop(errCut)
 	}

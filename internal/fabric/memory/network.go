@@ -22,6 +22,8 @@ type Network struct {
 	Limits *fabric.Limits
 	// Delay gives the time that the next post spends on the wire.
 	Delay func() time.Duration
+	// Delays, if set, gives each direction of each connection a Delay of its own.
+	Delays func(greeting []byte, dialler bool) func() time.Duration
 	// Tamper may change a write's data on the wire.
 	Tamper func(data []byte)
 	// Refuse may fail a registration.
@@ -32,30 +34,61 @@ type Network struct {
 	made      int
 	conns     []*conn
 	down      map[int]bool
+	removed   []int
 }
 
 // Cut breaks the connections for which pick is true. A silent cut loses their
 // traffic from now on, and tells neither end.
 func (n *Network) Cut(silent bool, pick func(device int) bool) {
-	n.mu.Lock()
-	conns := slices.Clone(n.conns)
-	n.mu.Unlock()
-	for _, c := range conns {
+	for _, c := range n.accepted() {
 		if pick(c.device) {
 			c.cut(silent)
 		}
 	}
 }
 
-// Remove takes a device away for good.
-func (n *Network) Remove(device int) {
+// Strand breaks connections at the dialling end only. The other end is not told,
+// and a post that was on its way there takes late longer, and then still lands.
+func (n *Network) Strand(late time.Duration, pick func(device int) bool) {
+	for _, c := range n.accepted() {
+		if pick(c.device) {
+			c.peer.late.Store(int64(late))
+			c.cut(true)
+			c.peer.stop(errCut)
+		}
+	}
+}
+
+// accepted returns the accepting ends that are not broken.
+func (n *Network) accepted() []*conn {
 	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.conns = slices.DeleteFunc(n.conns, func(c *conn) bool { return c.ctx.Err() != nil })
+	return slices.Clone(n.conns)
+}
+
+// SetDown says whether a device refuses new connections.
+func (n *Network) SetDown(device int, down bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if n.down == nil {
 		n.down = map[int]bool{}
 	}
-	n.down[device] = true
+	n.down[device] = down
+}
+
+// Remove takes a device away for good.
+func (n *Network) Remove(device int) {
+	n.mu.Lock()
+	n.removed = append(n.removed, device)
 	n.mu.Unlock()
 	n.Cut(false, func(d int) bool { return d == device })
+}
+
+func (n *Network) isRemoved(device int) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Contains(n.removed, device)
 }
 
 // Listen implements fabric.Provider.
@@ -69,7 +102,7 @@ func (n *Network) Listen(_ netip.Addr, counters *fabric.Counters) (fabric.Listen
 	for device := range max(n.Devices, 1) {
 		n.made++
 		l.addrs = append(l.addrs, fmt.Sprintf("memory%d:%d", device, n.made))
-		l.domains = append(l.domains, &domain{network: n})
+		l.domains = append(l.domains, &domain{network: n, device: device})
 		n.listeners[l.addrs[device]] = l
 	}
 	return l, nil
@@ -87,6 +120,7 @@ func (n *Network) Links(addrs []string, counters *fabric.Counters) ([]fabric.Lin
 type domain struct {
 	fabric.SoftDomain
 	network *Network
+	device  int
 }
 
 func (d *domain) Limits() fabric.Limits {
@@ -97,6 +131,9 @@ func (d *domain) Limits() fabric.Limits {
 }
 
 func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, error) {
+	if d.network.isRemoved(d.device) {
+		return nil, fabric.ErrGone
+	}
 	if d.network.Refuse != nil {
 		if err := d.network.Refuse(len(mem), access); err != nil {
 			return nil, err
@@ -108,10 +145,7 @@ func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, erro
 // Revoke breaks the connections too, as it does on real verbs.
 func (d *domain) Revoke() {
 	d.SoftDomain.Revoke()
-	d.network.mu.Lock()
-	conns := slices.Clone(d.network.conns)
-	d.network.mu.Unlock()
-	for _, c := range conns {
+	for _, c := range d.network.accepted() {
 		if c.domain == &d.SoftDomain {
 			c.cut(false)
 		}
@@ -154,7 +188,7 @@ func (k *link) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, 
 	l, down := k.network.listeners[k.addr], k.network.down[k.device]
 	k.network.mu.Unlock()
 	errUnreachable := errors.New(k.addr + " is unreachable")
-	if l == nil || down {
+	if l == nil || down || k.network.isRemoved(k.device) {
 		return nil, nil, errUnreachable
 	}
 	r := &request{link: k, listener: l, greeting: greeting, done: make(chan struct{})}
@@ -192,10 +226,16 @@ func (r *request) Accept(answer []byte) (fabric.Conn, error) {
 	network, device := r.link.network, r.link.device
 	dialled := newConn(network, device, new(fabric.SoftDomain), r.link.counters)
 	accepted := newConn(network, device, &r.listener.domains[device].SoftDomain, r.listener.counters)
+	if network.Delays != nil {
+		dialled.delay, accepted.delay = network.Delays(r.greeting, true), network.Delays(r.greeting, false)
+	}
 	join(dialled, accepted)
 	network.mu.Lock()
 	network.conns = append(network.conns, accepted)
 	network.mu.Unlock()
+	if network.isRemoved(device) { // since Dial looked
+		accepted.cut(false)
+	}
 	r.dialled, r.answer = dialled, answer
 	close(r.done)
 	return accepted, nil
