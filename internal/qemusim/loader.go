@@ -21,6 +21,8 @@ type Loader struct {
 	Config Config
 	// Memory is each block.
 	Memory [][]byte
+	// Loaded, if set, is called after each page record of the main channel.
+	Loaded func()
 	// RAMEnded, if set, is called where devices begin to load and to use the memory.
 	RAMEnded func()
 	// Started, if set, is called where the guest would start.

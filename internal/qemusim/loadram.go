@@ -23,7 +23,9 @@ func (l *Loader) ram() {
 			return
 		default:
 			l.record(flags, word-flags)
-			l.in.kept = l.in.kept[:start]
+			if l.in.kept = l.in.kept[:start]; l.Loaded != nil {
+				l.Loaded()
+			}
 		}
 	}
 }
