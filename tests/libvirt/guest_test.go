@@ -1,0 +1,315 @@
+package libvirt_test
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/digitalocean/go-libvirt"
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// Each guest checks its hot pages itself. Behind them lie noise of its own and
+// then zeros, which the test checks.
+const (
+	ramSize   = 32 * MiB
+	hotSize   = 4 * MiB
+	noiseAt   = testguest.Base + hotSize
+	noiseSize = 16 * MiB
+)
+
+// emulator adds lab.OddSize to the RAM, which libvirt rounds to whole mebibytes.
+var emulator = fmt.Sprintf(`#!/bin/bash
+for argument; do
+	[[ ${previous:-} != -m ]] || argument=%[2]dB
+	arguments+=("${argument/'"size":%[1]d'/'"size":%[2]d'}") previous=$argument
+done
+exec qemu-system-x86_64 "${arguments[@]}"
+`, ramSize, ramSize+lab.OddSize)
+
+// libvirt probes each new emulator, which is slow, so all tests use one.
+const emulatorPath = "/var/lib/libvirt/qemu-odd-size"
+
+var installEmulator sync.Once
+
+// The ways to back a guest's memory.
+const (
+	memfd   = "<source type='memfd'/><access mode='shared'/>"
+	file    = "<source type='file'/><access mode='shared'/>"
+	private = "<access mode='private'/>"
+)
+
+// asRoot lets QEMU use userfaultfd, for postcopy, whatever the machine allows.
+const asRoot = "<seclabel type='static' model='dac' relabel='yes'><label>+0:+0</label></seclabel>"
+
+// spec is what sets a domain apart, as pieces of its XML.
+type spec struct{ backing, devices, more string }
+
+// guest is a domain, and the host that it is on.
+type guest struct {
+	on    *host
+	name  string
+	uuid  libvirt.UUID
+	still []byte // its RAM from noiseAt
+}
+
+var guestCount int
+
+func (h *host) boot(s spec) *guest {
+	t := h.t
+	t.Helper()
+	installEmulator.Do(func() {
+		for _, h := range []*host{h, h.peer} {
+			lab.Check(t, os.WriteFile(h.path(emulatorPath), []byte(emulator), 0o755))
+		}
+	})
+	guestCount++
+	g := &guest{on: h, name: fmt.Sprint("vm", guestCount)}
+	bios := filepath.Join(h.dir, g.name+".bios")
+	lab.Check(t, os.WriteFile(bios, testguest.Load{Hot: hotSize, Rate: 64 * MiB}.Image(), 0o644))
+	t.Cleanup(g.destroy)
+	domain, err := h.libvirt.DomainCreateXML(fmt.Sprintf(`<domain type='qemu'>
+  <name>%s</name><memory unit='B'>%d</memory><memoryBacking>%s</memoryBacking>
+  <os><type arch='x86_64' machine='pc'>hvm</type><loader type='rom'>%s</loader></os>
+  <features><tcg><tb-cache unit='MiB'>16</tb-cache></tcg></features>
+  <devices>
+    <emulator>%s</emulator><controller type='usb' model='none'/><memballoon model='none'/>
+    <serial type='file'><source path='%s'/></serial>%s
+  </devices>%s
+</domain>`, g.name, ramSize, cmp.Or(s.backing, memfd), bios, emulatorPath, g.serial(), s.devices, s.more), 0)
+	lab.Check(t, err)
+	g.uuid = domain.UUID
+
+	g.still = make([]byte, ramSize-noiseAt)
+	rand.Read(g.still[:noiseSize])
+	memory, at := g.memory(h)
+	defer memory.Close()
+	_, err = memory.WriteAt(g.still[:noiseSize], at+noiseAt)
+	lab.Check(t, err)
+	lab.AwaitGuest(t, h.path(g.serial()))
+	return g
+}
+
+func (g *guest) serial() string         { return "/dev/shm/" + g.name + ".serial" }
+func (g *guest) domain() libvirt.Domain { return libvirt.Domain{Name: g.name, UUID: g.uuid} }
+
+func (g *guest) log(h *host) string {
+	text, _ := os.ReadFile(h.path("/var/log/libvirt/qemu/" + g.name + ".log"))
+	return string(text)
+}
+
+var commandLine = regexp.MustCompile(`(?m)^.*( \\|timestamp=on)\n`)
+
+func (g *guest) destroy() {
+	for _, h := range []*host{g.on, g.on.peer} {
+		if h.t.Failed() {
+			h.t.Logf("%s on %s:\n%s", g.name, h.name, commandLine.ReplaceAllString(g.log(h), ""))
+		}
+		_ = h.libvirt.DomainDestroy(g.domain()) // it is on one host at most
+		_ = h.libvirt.DomainUndefine(g.domain())
+	}
+}
+
+// process returns the folder in /proc of the guest's QEMU on a host.
+func (g *guest) process(h *host) string {
+	h.t.Helper()
+	pid, err := os.ReadFile(h.path("/run/libvirt/qemu/" + g.name + ".pid"))
+	lab.Check(h.t, err)
+	return h.path("/proc/" + strings.TrimSpace(string(pid)))
+}
+
+// kill ends the guest's QEMU on a host, behind libvirt's back.
+func (g *guest) kill(h *host) {
+	h.t.Helper()
+	process, err := os.Open(g.process(h))
+	lab.Check(h.t, err)
+	defer process.Close()
+	lab.Check(h.t, unix.PidfdSendSignal(int(process.Fd()), unix.SIGKILL, nil, 0))
+}
+
+// mapping returns where the guest's QEMU on a host has its RAM.
+func (g *guest) mapping(h *host) (start, end int64) {
+	h.t.Helper()
+	mappings, err := os.ReadFile(g.process(h) + "/maps")
+	lab.Check(h.t, err)
+	for line := range strings.Lines(string(mappings)) {
+		if _, _ = fmt.Sscanf(line, "%x-%x", &start, &end); end-start == ramSize+lab.OddSize {
+			return start, end
+		}
+	}
+	h.t.Fatalf("QEMU has no mapping of the RAM's size:\n%s", mappings)
+	return 0, 0
+}
+
+// memory opens QEMU's own view of the RAM, which begins at the offset returned.
+func (g *guest) memory(h *host) (*os.File, int64) {
+	h.t.Helper()
+	start, _ := g.mapping(h)
+	memory, err := os.OpenFile(g.process(h)+"/mem", os.O_RDWR, 0)
+	lab.Check(h.t, err)
+	return memory, start
+}
+
+// backingFile returns a path to the guest's shared memory on a host.
+func (g *guest) backingFile(h *host) string {
+	h.t.Helper()
+	start, end := g.mapping(h)
+	return fmt.Sprintf("%s/map_files/%x-%x", g.process(h), start, end)
+}
+
+// holds checks the RAM from an address on.
+func (g *guest) holds(address int64, want []byte) {
+	t := g.on.t
+	t.Helper()
+	memory, at := g.memory(g.on)
+	defer memory.Close()
+	got := make([]byte, MiB)
+	for piece := range slices.Chunk(want, MiB) {
+		_, err := memory.ReadAt(got[:len(piece)], at+address)
+		if lab.Check(t, err); !bytes.Equal(got[:len(piece)], piece) {
+			t.Fatalf("%s on %s has other RAM in the mebibyte at %#x", g.name, g.on.name, address)
+		}
+		address += MiB
+	}
+}
+
+// state returns the domain's state on a host, where one that is absent is shut off.
+func (g *guest) state(h *host) (state libvirt.DomainState, reason int32) {
+	h.t.Helper()
+	number, reason, err := h.libvirt.DomainGetState(g.domain(), 0)
+	if libvirt.IsNotFound(err) {
+		return libvirt.DomainShutoff, 0
+	}
+	lab.Check(h.t, err)
+	return libvirt.DomainState(number), reason
+}
+
+func (g *guest) is(h *host, want libvirt.DomainState) bool {
+	h.t.Helper()
+	state, _ := g.state(h)
+	return state == want
+}
+
+// runsOn checks that the guest runs intact and untainted on a host, and only there.
+func (g *guest) runsOn(h *host) {
+	t := h.t
+	t.Helper()
+	g.on = h
+	lab.Eventually(t, g.name+" to run on "+h.name+" alone", func() bool { return g.is(h, libvirt.DomainRunning) && g.is(h.peer, libvirt.DomainShutoff) })
+	lab.AwaitGuest(t, h.path(g.serial()))
+	g.holds(noiseAt, g.still)
+	if logs := g.log(h) + g.log(h.peer); strings.Contains(logs, "tainted") || !strings.Contains(logs, "starting up") {
+		t.Fatalf("%s is tainted, or has no log", g.name)
+	}
+}
+
+// startMigration starts virsh migrate to the other host.
+func (g *guest) startMigration(options ...string) *lab.Process {
+	h := g.on
+	h.t.Helper()
+	return h.start(append([]string{"virsh", "migrate", "--live", g.name, h.peer.libvirtURI(),
+		"--migrateuri", "unix:///run/qrdma/" + h.peer.name + "/sock"}, options...)...)
+}
+
+// startSlowly starts a migration that stays in its first pass until hurry.
+func (g *guest) startSlowly(options ...string) *lab.Process {
+	g.on.t.Helper()
+	earlier := g.on.latest(g).ID
+	virsh := g.startMigration(append(options, "--bandwidth", "1")...)
+	g.awaitPages(virsh, earlier)
+	return virsh
+}
+
+// awaitPages waits for a migration other than an earlier one to be under way.
+func (g *guest) awaitPages(client *lab.Process, earlier string) {
+	t := g.on.t
+	t.Helper()
+	lab.Eventually(t, "pages of "+g.name+" to move", func() bool {
+		if client.Exited() {
+			t.Fatal("the migration has ended early")
+		}
+		r := g.on.peer.latest(g)
+		return r.ID != earlier && r.BytesDirect+r.BytesRelayed > 64<<10
+	})
+}
+
+// limit sets the migration's bandwidth, in MiB/s.
+func (g *guest) limit(bandwidth uint64) {
+	g.on.t.Helper()
+	lab.Check(g.on.t, g.on.libvirt.DomainMigrateSetMaxSpeed(g.domain(), bandwidth, 0))
+}
+
+// allowDowntime sets how long the guest may stop, in milliseconds.
+func (g *guest) allowDowntime(ms uint64) {
+	g.on.t.Helper()
+	lab.Check(g.on.t, g.on.libvirt.DomainMigrateSetMaxDowntime(g.domain(), ms, 0))
+}
+
+// hurry lets a migration converge, however loaded the machine is.
+func (g *guest) hurry() {
+	g.on.t.Helper()
+	g.allowDowntime(60_000)
+	g.limit(10_000)
+}
+
+// migrate moves the guest to the other host, and returns the source's report.
+func (g *guest) migrate(options ...string) report.Report {
+	g.on.t.Helper()
+	g.hurry()
+	return g.arrives(g.startMigration(options...))
+}
+
+// arrives checks that the command that migrates the guest succeeds.
+func (g *guest) arrives(client *lab.Process) report.Report {
+	g.on.t.Helper()
+	client.Expect(0)
+	return g.arrived()
+}
+
+// arrived checks that the guest has moved, and that both daemons say so.
+func (g *guest) arrived() report.Report {
+	from, t := g.on, g.on.t
+	t.Helper()
+	g.runsOn(from.peer)
+	sent, received := from.ended(g), from.peer.ended(g)
+	if sent.Status != report.Completed || received.Status != report.Completed || sent.ID != received.ID || !slices.Equal(sent.Blocks, received.Blocks) ||
+		sent.Role != report.Source || received.Role != report.Destination || sent.Peer != from.peer.name || received.Peer != from.name {
+		t.Fatalf("the daemons do not agree on success:\n%+v\n%+v", sent, received)
+	}
+	return sent
+}
+
+// stays checks that a migration fails, and returns the source's report.
+func (g *guest) stays(client *lab.Process) report.Report {
+	t := g.on.t
+	t.Helper()
+	client.Expect(1)
+	g.runsOn(g.on)
+	r := g.on.ended(g)
+	if r.Status != report.Failed || r.OutcomeUnknown {
+		t.Fatalf("the daemon does not report a plain failure: %+v", r)
+	}
+	return r
+}
+
+// placedDirectly checks that the guest's pages went past the destination QEMU.
+func (g *guest) placedDirectly(r report.Report) {
+	t := g.on.t
+	t.Helper()
+	lab.Placed(t, r, "pc.ram", rdmaproto.Staged, "")
+	if lab.MostlyDirect(t, r); r.BytesDirect < noiseSize {
+		t.Errorf("only %d bytes were placed directly", r.BytesDirect)
+	}
+}

@@ -1,0 +1,184 @@
+// Package libvirt_test runs virsh between two hosts, each with a real libvirtd and
+// a daemon. The tests share the hosts, so they run one at a time.
+package libvirt_test
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/digitalocean/go-libvirt"
+	"github.com/digitalocean/go-libvirt/socket/dialers"
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+const MiB = lab.MiB
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// lifeline keeps the hosts up until this process ends.
+var lifeline *os.File
+
+// hostsUp returns the pid of each host's init.
+var hostsUp = sync.OnceValues(func() (inits [2]int, err error) {
+	dir, err := os.MkdirTemp("", "qrdma-hosts-")
+	if err != nil {
+		return inits, err
+	}
+	hold := exec.Command(lab.Script("two-hosts"), "hold")
+	hold.Env, hold.Stderr = append(os.Environ(), "TWO_HOSTS_DIR="+dir), os.Stderr
+	hold.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // it cleans up after a Ctrl-C too
+	if hold.Stdin, lifeline, err = os.Pipe(); err != nil {
+		return inits, err
+	}
+	output, err := hold.StdoutPipe()
+	if err = errors.Join(err, hold.Start()); err != nil {
+		return inits, err
+	}
+	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
+		return inits, fmt.Errorf("two-hosts: %w", hold.Wait())
+	}
+	for i, name := range []string{"hosta", "hostb"} {
+		text, _ := os.ReadFile(filepath.Join(dir, name, "pid"))
+		if _, err := fmt.Sscan(string(text), &inits[i]); err != nil {
+			return inits, err
+		}
+	}
+	return inits, nil
+})
+
+// host is one of the two, as one test uses it.
+type host struct {
+	t       *testing.T
+	name    string
+	init    int
+	peer    *host
+	libvirt *libvirt.Libvirt
+	// dir is for the test's files. Both hosts see it, and it has their certificates.
+	dir    string
+	daemon *lab.Process
+}
+
+// idleHosts returns the hosts with certificates, and without daemons.
+func idleHosts(t *testing.T) (a, b *host) {
+	t.Helper()
+	lab.NeedRoot(t)
+	for _, program := range []string{"libvirtd", "virsh", "qemu-system-x86_64", "ip"} {
+		lab.NeedProgram(t, program)
+	}
+	inits, err := hostsUp()
+	lab.Check(t, err)
+	dir := lab.TempDir(t, "")
+	a, b = &host{t: t, name: "hosta", init: inits[0], dir: dir}, &host{t: t, name: "hostb", init: inits[1], dir: dir}
+	a.peer, b.peer = b, a
+	lab.Run(t, lab.Binary, "certs", "--out", dir+"/pki", a.name, b.name)
+	for _, h := range []*host{a, b} {
+		conn, err := net.Dial("unix", h.path("/run/libvirt/libvirt-sock"))
+		lab.Check(t, err)
+		h.libvirt = libvirt.NewWithDialer(dialers.NewAlreadyConnected(conn))
+		lab.Check(t, h.libvirt.ConnectToURI(libvirt.QEMUSystem))
+		t.Cleanup(func() {
+			_ = h.libvirt.Disconnect()
+			_ = os.RemoveAll(h.path("/run/qrdma"))
+		})
+		h.configure()
+	}
+	return a, b
+}
+
+// hosts returns the hosts with their daemons running.
+func hosts(t *testing.T, settings ...string) (a, b *host) {
+	t.Helper()
+	a, b = idleHosts(t)
+	a.serve(settings...)
+	b.serve(settings...)
+	return a, b
+}
+
+// path leads from outside to one of the host's files.
+func (h *host) path(inside string) string { return fmt.Sprintf("/proc/%d/root%s", h.init, inside) }
+
+// enter runs do on a thread whose sockets and children are the host's.
+func (h *host) enter(do func()) error {
+	result := make(chan error, 1)
+	go func() {
+		defer close(result)
+		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+		process, err := unix.PidfdOpen(h.init, 0)
+		if err == nil {
+			defer unix.Close(process)
+			err = errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(process, unix.CLONE_NEWNET|unix.CLONE_NEWNS|unix.CLONE_NEWPID|unix.CLONE_NEWUTS))
+		}
+		if err == nil {
+			do()
+		}
+		result <- err
+	}()
+	return <-result
+}
+
+// The main thread cannot end, and /proc/self is its view, so enter must never get it.
+func init() { runtime.LockOSThread() }
+
+// start starts a command on the host.
+func (h *host) start(command ...string) (p *lab.Process) {
+	h.t.Helper()
+	cmd := exec.Command(command[0], command[1:]...)
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "QRDMA_CONFIG="+h.configFile())
+	lab.Check(h.t, h.enter(func() { p = lab.StartCmd(h.t, cmd) }))
+	if p == nil {
+		h.t.FailNow()
+	}
+	return p
+}
+
+// run runs a command that must succeed, and returns its output.
+func (h *host) run(command ...string) string {
+	h.t.Helper()
+	p := h.start(command...)
+	p.Expect(0)
+	return p.Output()
+}
+
+// listen listens on a free port of the host's loopback.
+func (h *host) listen() (listener net.Listener) {
+	h.t.Helper()
+	var err error
+	entered := h.enter(func() { listener, err = net.Listen("tcp", "127.0.0.1:0") })
+	lab.Check(h.t, errors.Join(entered, err))
+	return listener
+}
+
+// dial connects from the host to a numeric address.
+func (h *host) dial(address string) (conn net.Conn, err error) {
+	entered := h.enter(func() { conn, err = net.Dial("tcp", address) })
+	return conn, errors.Join(entered, err)
+}
+
+// address is where the host's daemon takes peers.
+func (h *host) address() string {
+	return map[string]string{"hosta": "192.0.2.1", "hostb": "192.0.2.2"}[h.name] + ":49300"
+}
+
+func (h *host) libvirtURI() string { return "qemu+tcp://" + h.name + "/system" }
+
+// wire starts both daemons without certificates, with a link from h to its peer
+// that fails on cue.
+func (h *host) wire(settings ...string) *lab.Wire {
+	h.t.Helper()
+	w := lab.Splice(h.t, h.listen(), func() (net.Conn, error) { return h.dial(h.peer.address()) })
+	settings = append(settings, "tls-dir:", "insecure: true")
+	h.peer.serve(settings...)
+	h.serve(append(settings, fmt.Sprintf("peers: [{name: %s, address: %q, libvirt-uri: %q}]", h.peer.name, w.Address, h.peer.libvirtURI()))...)
+	return w
+}

@@ -1,0 +1,184 @@
+package libvirt_test
+
+import (
+	"bytes"
+	"crypto/rand"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/digitalocean/go-libvirt"
+
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+func TestVirshPlacesPagesDirectlyThereAndBack(t *testing.T) {
+	a, _ := hosts(t)
+	g := a.boot(spec{})
+	for _, way := range []string{"", "--p2p", "--parallel", "--p2p --parallel --parallel-connections 4", "--auto-converge"} {
+		t.Log("virsh migrate", way)
+		r := g.migrate(strings.Fields(way)...)
+		if g.placedDirectly(r); !r.Encrypted {
+			t.Errorf("the link is not encrypted: %+v", r)
+		}
+	}
+}
+
+func TestEveryByteOfRAMArrives(t *testing.T) {
+	a, b := hosts(t)
+	g := a.boot(spec{backing: file})
+	left, err := os.Open(g.backingFile(a)) // this outlives the source QEMU
+	lab.Check(t, err)
+	defer left.Close()
+	g.hurry()
+	virsh := g.startMigration("--parallel", "--suspend")
+	virsh.Expect(0)
+	want, err := io.ReadAll(left)
+	if lab.Check(t, err); len(want) < ramSize {
+		t.Fatalf("the source has left only %d bytes", len(want))
+	}
+	g.on = b
+	g.holds(0, want)
+	b.run("virsh", "resume", g.name)
+	g.on = a
+	g.placedDirectly(g.arrives(virsh))
+}
+
+// relayed checks that the report and both logs say why the guest was relayed.
+func (g *guest) relayed(r report.Report, reason string) {
+	t := g.on.t
+	t.Helper()
+	if lab.Placed(t, r, "pc.ram", rdmaproto.Relay, reason); r.BytesDirect != 0 || r.BytesRelayed < noiseSize {
+		t.Errorf("the guest was not relayed: %+v", r)
+	}
+	g.logsSay(r, reason)
+}
+
+func (g *guest) logsSay(r report.Report, text string) {
+	g.on.t.Helper()
+	for _, h := range []*host{g.on, g.on.peer} {
+		var lines string
+		for line := range strings.Lines(h.daemon.Log()) {
+			if strings.Contains(line, "migration="+r.ID) {
+				lines += line
+			}
+		}
+		lab.Contains(h.t, lines, text)
+	}
+}
+
+func TestPrivateMemoryIsRelayed(t *testing.T) {
+	a, _ := hosts(t)
+	g := a.boot(spec{backing: private})
+	g.relayed(g.migrate("--parallel"), "not shared")
+}
+
+func TestQEMUsOwnTLSIsRelayed(t *testing.T) {
+	a, b := hosts(t)
+	for _, h := range []*host{a, b} { // QEMU takes the same certificates as the daemon
+		files, _ := filepath.Glob(h.tlsDir() + "/*.pem")
+		h.run(append([]string{"install", "-m", "644", "-t", "/etc/libvirt/pki"}, files...)...)
+	}
+	g := a.boot(spec{})
+	for _, more := range [][]string{nil, {"--parallel"}} {
+		r := g.migrate(append(more, "--tls", "--tls-destination", g.on.peer.name)...)
+		if g.logsSay(r, "QEMU's own TLS"); r.BytesDirect != 0 || r.BytesRelayed < noiseSize {
+			t.Errorf("the guest was not relayed: %+v", r)
+		}
+	}
+}
+
+func TestDisksAreCopiedBesideTheRAM(t *testing.T) {
+	const disk = "/var/lib/libvirt/disk.img"
+	a, b := hosts(t)
+	content := make([]byte, 4*MiB)
+	rand.Read(content)
+	lab.Check(t, os.WriteFile(a.path(disk), content, 0o644))
+	lab.Check(t, os.WriteFile(b.path(disk), make([]byte, len(content)), 0o644))
+	g := a.boot(spec{devices: "<disk type='file'><driver type='raw'/><source file='" + disk + "'/><target dev='vda' bus='virtio'/></disk>"})
+	g.placedDirectly(g.migrate("--copy-storage-all", "--disks-uri", "tcp://hostb"))
+	if copied, _ := os.ReadFile(b.path(disk)); !bytes.Equal(copied, content) {
+		t.Error("the disks differ")
+	}
+}
+
+func TestASecondTrySucceedsAfterAnAbort(t *testing.T) {
+	a, _ := hosts(t, "max-migrations: 1")
+	g := a.boot(spec{})
+	for _, way := range [][]string{nil, {"--parallel"}} {
+		virsh := g.startSlowly(way...)
+		g.on.run("virsh", "domjobabort", g.name)
+		lab.Contains(t, g.stays(virsh).Error, "cancelled")
+		if r := g.on.peer.ended(g); r.Status != report.Failed || r.OutcomeUnknown {
+			t.Errorf("the destination's report: %+v", r)
+		}
+		g.placedDirectly(g.migrate(way...))
+	}
+}
+
+// startPostcopy returns when the guest runs on the other host, which gets the rest
+// of its pages slowly.
+func (g *guest) startPostcopy() *lab.Process {
+	h := g.on
+	h.t.Helper()
+	virsh := g.startSlowly("--postcopy", "--postcopy-bandwidth", "1")
+	h.run("virsh", "migrate-postcopy", g.name)
+	lab.Eventually(h.t, "postcopy", func() bool { return g.is(h.peer, libvirt.DomainRunning) })
+	// Without KVM, a guest that lacks a page can block QEMU's monitor, and so a recovery.
+	lab.AwaitGuest(h.t, h.peer.path(g.serial()))
+	return virsh
+}
+
+func (g *guest) hurryPostcopy() {
+	g.on.t.Helper()
+	g.on.run("virsh", "migrate-setspeed", g.name, "10000", "--postcopy")
+}
+
+func TestPostcopyIsRelayed(t *testing.T) {
+	a, _ := hosts(t)
+	g := a.boot(spec{more: asRoot})
+	virsh := g.startPostcopy()
+	g.hurryPostcopy()
+	r := g.arrives(virsh)
+	if g.logsSay(r, "postcopy"); r.BytesDirect != 0 || r.BytesRelayed < noiseSize {
+		t.Errorf("the guest was not relayed: %+v", r)
+	}
+}
+
+func TestPostcopyResumesAfterACut(t *testing.T) {
+	for _, cut := range []struct {
+		name string
+		do   func(*guest, *lab.Wire)
+	}{
+		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }},
+		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }},
+		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }},
+	} {
+		t.Run(cut.name, func(t *testing.T) {
+			a, b := idleHosts(t)
+			wire := a.wire("resume-timeout: 0")
+			g := a.boot(spec{more: asRoot})
+			virsh := g.startPostcopy()
+			cut.do(g, wire)
+			virsh.Expect(1)
+			if r := a.ended(g); !r.OutcomeUnknown || !strings.Contains(r.Error, "--postcopy-resume") {
+				t.Errorf("the report does not say what to do: %+v", r)
+			}
+			lab.Eventually(t, "both QEMUs to notice", func() bool {
+				_, reason := g.state(b)
+				return libvirt.DomainRunningReason(reason) == libvirt.DomainRunningPostcopyFailed && strings.Contains(g.log(a), "Migration paused")
+			})
+			virsh = g.startMigration("--postcopy", "--postcopy-resume", "--postcopy-bandwidth", "10000")
+			// libvirt 9.0 takes a recovery that has yet to reach the destination for one
+			// that has failed. It sees the migration through all the same.
+			if virsh.Wait() != 0 {
+				lab.Contains(t, virsh.Log(), "failed in post-copy phase")
+			}
+			g.arrived()
+		})
+	}
+}
