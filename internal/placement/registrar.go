@@ -188,7 +188,7 @@ func (r *Registrar) grant(chunk rdmaproto.Chunk) (rdmaproto.Grant, error) {
 		return rdmaproto.Grant{}, err
 	}
 	if now == rdmaproto.Pinned {
-		keys, err := r.pin(chunk, b.memory[offset:end])
+		keys, err := r.pin(chunk, b.memory[offset:end], b.facts.resident)
 		if err == nil {
 			return rdmaproto.Grant{Placement: now, Keys: keys}, nil
 		}
@@ -213,10 +213,14 @@ func (r *Registrar) grant(chunk rdmaproto.Chunk) (rdmaproto.Grant, error) {
 }
 
 // pin returns no keys and no error where there is no room just now.
-func (r *Registrar) pin(chunk rdmaproto.Chunk, memory []byte) ([]rdmaproto.Key, error) {
+func (r *Registrar) pin(chunk rdmaproto.Chunk, memory []byte, resident bool) ([]rdmaproto.Key, error) {
 	cost := uint64(len(memory) * (len(r.domains()) - 1))
 	if !r.budget.take(cost, r.limit) {
 		return nil, nil
+	}
+	if resident {
+		// Pinning would take a fault for each page. Reading maps them many at a time.
+		_ = unix.Madvise(memory, unix.MADV_POPULATE_READ)
 	}
 	held, err := r.register(memory, fabric.Pinned)
 	r.mu.Lock()

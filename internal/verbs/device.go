@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"errors"
+	"net/netip"
 	"syscall"
 	"unsafe"
 )
@@ -35,6 +36,17 @@ func (d Device) Query() (Attributes, error) {
 		RegionSize: uint64(a.max_region_size), Regions: int(a.max_regions), Requests: int(a.max_requests),
 		Segments: int(a.max_segments), Completions: int(a.max_completions), OnDemand: a.on_demand != 0,
 	}, nil
+}
+
+// Addresses returns the device's GIDs, which on RoCE are IP addresses. Finding
+// them in sysfs would take a read for each of a table's thousand or so entries.
+func (d Device) Addresses() (addrs []netip.Addr) {
+	const most = 4096
+	table := make([]C.struct_ibv_gid_entry, most)
+	for _, entry := range table[:max(0, C.shim_gids(d.context, &table[0], most))] {
+		addrs = append(addrs, netip.AddrFrom16(entry.gid).Unmap())
+	}
+	return addrs
 }
 
 // EachDevice calls visit for each device. It also makes librdmacm close the

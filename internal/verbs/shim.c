@@ -21,6 +21,11 @@ int shim_query(struct ibv_context *device, struct shim_device *out)
 	return err;
 }
 
+int shim_gids(struct ibv_context *device, struct ibv_gid_entry *out, int max)
+{
+	return ibv_query_gid_table(device, out, max, 0);
+}
+
 struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
 {
 	return ibv_reg_mr(pd, (void *)addr, length, access);

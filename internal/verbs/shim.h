@@ -19,6 +19,7 @@ struct shim_device {
 };
 
 int shim_query(struct ibv_context *device, struct shim_device *out);
+int shim_gids(struct ibv_context *device, struct ibv_gid_entry *out, int max);
 struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
 int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length);
 int shim_post(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_sge *list,

@@ -24,11 +24,11 @@ type link struct {
 
 // Links implements fabric.Provider. It pairs local and remote addresses in order.
 func (p *Provider) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
-	if err := p.Usable(); err != nil {
+	devices := Devices()
+	if _, err := p.choose(devices, netip.Addr{}); err != nil {
 		return nil, err
 	}
 	var links []fabric.Link
-	devices := Devices()
 	for i := range max(len(addrs), len(p.Addresses), len(p.Devices)) {
 		peer, err := netip.ParseAddrPort(addrs[i%len(addrs)])
 		if err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"net/netip"
 	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -42,6 +43,12 @@ func Limits(name string) (limits fabric.Limits, err error) {
 		}
 	})
 	return limits, err
+}
+
+func gidsByDevice() map[string][]netip.Addr {
+	gids := map[string][]netip.Addr{}
+	verbs.EachDevice(func(d verbs.Device) { gids[d.Name()] = d.Addresses() })
+	return gids
 }
 
 func limitsOf(device verbs.Device) (fabric.Limits, error) {

@@ -41,7 +41,7 @@ type port struct {
 
 // Listen implements fabric.Provider.
 func (p *Provider) Listen(local netip.Addr, counters *fabric.Counters) (fabric.Listener, error) {
-	addrs, err := p.choose(local.Unmap())
+	addrs, err := p.choose(Devices(), local.Unmap())
 	if err != nil {
 		return nil, err
 	}

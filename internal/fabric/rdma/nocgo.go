@@ -24,3 +24,5 @@ func (p *Provider) Links([]string, *fabric.Counters) ([]fabric.Link, error) { re
 
 // Limits returns what the named device can do.
 func Limits(string) (fabric.Limits, error) { return fabric.Limits{}, errNotBuilt }
+
+func gidsByDevice() map[string][]netip.Addr { return nil }

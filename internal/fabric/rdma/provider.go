@@ -36,14 +36,21 @@ type Device struct {
 // Devices lists this host's RDMA devices.
 func Devices() []Device {
 	entries, _ := os.ReadDir(sysfs)
+	if len(entries) == 0 {
+		return nil
+	}
+	own, gids := hostAddresses(), gidsByDevice()
 	var devices []Device
 	for _, entry := range entries {
 		d := Device{Name: entry.Name()}
 		d.Active = slices.ContainsFunc(readAll(d.Name, "ports/*/state"), func(state string) bool {
 			return strings.HasSuffix(state, " ACTIVE")
 		})
-		for _, name := range interfacesOf(d.Name) {
-			d.Addresses = append(d.Addresses, addressesOf(name)...)
+		interfaces := interfacesOf(d.Name)
+		for _, a := range own {
+			if slices.Contains(gids[d.Name], a.Addr) || slices.Contains(interfaces, a.link) {
+				d.Addresses = append(d.Addresses, a.Addr)
+			}
 		}
 		devices = append(devices, d)
 	}
@@ -60,27 +67,30 @@ func readAll(device, pattern string) (values []string) {
 	return values
 }
 
-// interfacesOf finds a device's network interfaces: those of its RoCE addresses,
-// the parent of a software device, and those on the same card.
+// interfacesOf finds the network interfaces of a device whose GIDs are not IP
+// addresses: the parent of a software device, and those on the same card.
 func interfacesOf(device string) []string {
-	names := append(readAll(device, "ports/*/gid_attrs/ndevs/*"), readAll(device, "parent")...)
+	names := readAll(device, "parent")
 	siblings, _ := os.ReadDir(filepath.Join(sysfs, device, "device/net"))
 	for _, sibling := range siblings {
 		names = append(names, sibling.Name())
 	}
-	slices.Sort(names)
-	return slices.Compact(names)
+	return names
 }
 
-func addressesOf(name string) (found []netip.Addr) {
-	link, err := net.InterfaceByName(name)
-	if err != nil {
-		return nil
-	}
-	addrs, _ := link.Addrs()
-	for _, addr := range addrs {
-		if prefix, err := netip.ParsePrefix(addr.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {
-			found = append(found, prefix.Addr())
+type hostAddress struct {
+	netip.Addr
+	link string
+}
+
+func hostAddresses() (found []hostAddress) {
+	links, _ := net.Interfaces()
+	for _, link := range links {
+		addrs, _ := link.Addrs()
+		for _, addr := range addrs {
+			if prefix, err := netip.ParsePrefix(addr.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {
+				found = append(found, hostAddress{prefix.Addr(), link.Name})
+			}
 		}
 	}
 	return found
@@ -88,7 +98,7 @@ func addressesOf(name string) (found []netip.Addr) {
 
 // Usable says why this host cannot use RDMA as configured, or returns nil.
 func (p *Provider) Usable() error {
-	_, err := p.choose(netip.Addr{})
+	_, err := p.choose(Devices(), netip.Addr{})
 	return err
 }
 
@@ -121,11 +131,10 @@ func closest(addrs []netip.Addr, near netip.Addr) netip.Addr {
 
 // choose returns the local addresses to use: the configured ones, or near if a
 // device has it, or one of the first active device.
-func (p *Provider) choose(near netip.Addr) ([]netip.Addr, error) {
+func (p *Provider) choose(devices []Device, near netip.Addr) ([]netip.Addr, error) {
 	if errNotBuilt != nil {
 		return nil, errNotBuilt
 	}
-	devices := Devices()
 	if len(devices) == 0 {
 		return nil, errors.New("no RDMA device")
 	}
