@@ -1,0 +1,250 @@
+package fabrictest
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+)
+
+const page = 4096
+
+// TestConns checks a fabric's connections and domains.
+func TestConns(t *testing.T, open Open) {
+	for _, c := range []struct {
+		name string
+		test func(*testing.T, Pair)
+	}{
+		{"messages of every size cross in order, both ways at once", messagesCross},
+		{"the accepting end may be the first to post", farPostsFirst},
+		{"a message that is too large is refused", largeMessage},
+		{"a write is gathered from more pieces than a request holds", gather},
+		{"a post takes the most writes", mostWrites},
+		{"a write takes the most bytes", largestWrite},
+		{"writes to the same place land in order", overwrite},
+		{"on-demand memory takes writes", onDemand},
+		{"a write beyond its region breaks the connection", beyondRegion},
+		{"a write with a closed key breaks the connection", closedKey},
+		{"no write lands once Revoke has returned", revoke},
+		{"no write lands once Abort has returned", func(t *testing.T, p Pair) { fence(t, p, p.Far.Abort) }},
+		{"Abort unblocks both calls, and the peer notices", abort},
+	} {
+		t.Run(c.name, func(t *testing.T) { c.test(t, open(t)()) })
+	}
+	t.Run("one registration serves all of a domain's connections", func(t *testing.T) { shared(t, open(t)) })
+	t.Run("a key is of no use in another domain", func(t *testing.T) {
+		ours, theirs := open(t)(), open(t)()
+		mem, region := theirs.Register(t, page, fabric.Pinned)
+		refused(t, ours, mem, At(region, 0, ours.Expose(t, page)))
+	})
+}
+
+func expect(conn fabric.Conn, want []byte) error {
+	got, err := conn.Receive()
+	if err == nil && !bytes.Equal(got, want) {
+		err = fmt.Errorf("received %d bytes %.16x, and not %d bytes %.16x", len(got), got, len(want), want)
+	}
+	return err
+}
+
+func same(t *testing.T, got, want []byte) {
+	t.Helper()
+	if !bytes.Equal(got, want) {
+		t.Fatal("the memory is not what was written")
+	}
+}
+
+// messagesCross sends many times what any receive queue holds, so credits must flow.
+func messagesCross(t *testing.T, p Pair) {
+	const count = 200
+	message := func(into []byte, n int, from fabric.Conn) []byte {
+		size := n
+		if n%50 == 1 {
+			size = from.MaxMessage()
+		}
+		for into = into[:0]; len(into) < size; {
+			into = binary.BigEndian.AppendUint64(into, uint64(n<<32+len(into)))
+		}
+		return into[:size]
+	}
+	var results []<-chan error
+	for from, to := range map[fabric.Conn]fabric.Conn{p.Near: p.Far, p.Far: p.Near} {
+		if from.MaxMessage() < fabric.MinMessage {
+			t.Fatalf("messages may have only %d bytes", from.MaxMessage())
+		}
+		results = append(results, start(func() (err error) {
+			var m []byte // reused, since Post must copy it
+			for n := 0; n < count && err == nil; n++ {
+				m = message(m, n, from)
+				err = from.Post(nil, [][]byte{m[:len(m)/2], m[len(m)/2:]})
+			}
+			return err
+		}), start(func() (err error) {
+			for n := 0; n < count && err == nil; n++ {
+				err = expect(to, message(nil, n, from))
+			}
+			return err
+		}))
+	}
+	for _, result := range results {
+		check(t, await(t, result))
+	}
+	if p.Near.Progress() == 0 || p.Far.Progress() == 0 {
+		t.Error("Progress has not grown")
+	}
+}
+
+func farPostsFirst(t *testing.T, p Pair) { Pair{Near: p.Far, Far: p.Near}.Deliver(t) }
+
+func largeMessage(t *testing.T, p Pair) {
+	if p.Near.Post(nil, [][]byte{make([]byte, p.Near.MaxMessage()), {0}}) == nil {
+		t.Fatal("it was taken")
+	}
+	p.Deliver(t)
+}
+
+func gather(t *testing.T, p Pair) {
+	const count, gap = 100, 8
+	data := p.Expose(t, count*(page+gap))
+	mem, region := p.Register(t, (count+2)*page, fabric.Pinned)
+	var pieces [][]byte
+	for i := range count {
+		pieces = append(pieces, data[i*(page+gap)+gap:][:page])
+	}
+	p.Deliver(t, At(region, page, pieces...))
+	same(t, mem[page:][:count*page], bytes.Join(pieces, nil))
+	Untouched(t, mem[:page])
+	Untouched(t, mem[(count+1)*page:])
+}
+
+func mostWrites(t *testing.T, p Pair) {
+	const size = 16
+	data := p.Expose(t, fabric.MaxWrites*size)
+	mem, region := p.Register(t, len(data), fabric.Pinned)
+	var writes []fabric.Write
+	for at := len(data) - size; at >= 0; at -= size {
+		writes = append(writes, At(region, at, data[at:][:size]))
+	}
+	p.Deliver(t, writes...)
+	same(t, mem, data)
+}
+
+func largestWrite(t *testing.T, p Pair) {
+	data := p.Expose(t, fabric.MaxWrite)
+	mem, region := p.Register(t, len(data), fabric.Pinned)
+	p.Deliver(t, At(region, 0, data))
+	same(t, mem, data)
+}
+
+func overwrite(t *testing.T, p Pair) {
+	data := p.Expose(t, 3*page)
+	mem, region := p.Register(t, page, fabric.Pinned)
+	p.Deliver(t, At(region, 0, data[:page]))
+	p.Deliver(t, At(region, 0, data[page:2*page]), At(region, 0, data[2*page:]))
+	same(t, mem, data[2*page:])
+}
+
+func onDemand(t *testing.T, p Pair) {
+	data := p.Expose(t, 16*page)
+	if !p.Domain.Limits().OnDemand {
+		if _, err := p.Domain.Register(Memory(t, page), fabric.OnDemand); err == nil {
+			t.Fatal("the device has on-demand paging, and its limits do not say so")
+		}
+		return
+	}
+	mem, region := p.Register(t, len(data), fabric.OnDemand)
+	region.Prefetch(0, len(mem)/2)
+	p.Deliver(t, At(region, 0, data))
+	same(t, mem, data)
+}
+
+// refused checks that a write leaves mem alone, and that its message never comes.
+func refused(t *testing.T, p Pair, mem []byte, w fabric.Write) {
+	t.Helper()
+	_ = p.Near.Post([]fabric.Write{w}, nil) // the error may show only later
+	if await(t, start(func() error { return expect(p.Far, nil) })) == nil {
+		t.Fatal("the message behind the write has arrived")
+	}
+	Untouched(t, mem)
+}
+
+func beyondRegion(t *testing.T, p Pair) {
+	mem := Memory(t, 2*page)
+	region, err := p.Domain.Register(mem[:page], fabric.Pinned)
+	check(t, err)
+	refused(t, p, mem[page:], At(region, 1, p.Expose(t, page)))
+	check(t, region.Close())
+}
+
+func closedKey(t *testing.T, p Pair) {
+	mem, region := p.Register(t, page, fabric.Pinned)
+	stale := At(region, 0, p.Expose(t, page))
+	check(t, region.Close())
+	refused(t, p, mem, stale)
+}
+
+func revoke(t *testing.T, p Pair) {
+	fence(t, p, p.Domain.Revoke)
+	if _, err := p.Domain.Register(Memory(t, page), fabric.Pinned); !errors.Is(err, fabric.ErrGone) {
+		t.Fatalf("registering after Revoke gives %v", err)
+	}
+}
+
+// fence calls shut in the middle of a flood of writes.
+func fence(t *testing.T, p Pair, shut func()) {
+	data := p.Expose(t, 16*page)
+	mem, region := p.Register(t, len(data), fabric.Pinned)
+	flood := start(func() (err error) {
+		for err == nil {
+			err = p.Near.Post([]fabric.Write{At(region, 0, data)}, nil)
+		}
+		return err
+	})
+	check(t, await(t, start(func() error { return expect(p.Far, nil) })))
+	drained := start(func() (err error) {
+		for err == nil {
+			_, err = p.Far.Receive()
+		}
+		return err
+	})
+	shut()
+	clear(mem)
+	_ = await(t, drained)
+	p.Far.Abort()
+	_ = await(t, flood)
+	Untouched(t, mem)
+}
+
+func abort(t *testing.T, p Pair) {
+	p.Deliver(t)
+	receiving := start(func() error { return expect(p.Near, nil) })
+	begun := make(chan error, 1)
+	posting := start(func() error { // nobody receives, so this blocks before long
+		message := [][]byte{make([]byte, fabric.MinMessage)}
+		err := p.Near.Post(nil, message)
+		for begun <- err; err == nil; {
+			err = p.Near.Post(nil, message)
+		}
+		return err
+	})
+	check(t, await(t, begun))
+	p.Near.Abort()
+	if await(t, receiving) == nil {
+		t.Error("Receive has made up a message")
+	}
+	_, _ = await(t, posting), Failure(t, p.Far)
+	p.Near.Abort()
+}
+
+func shared(t *testing.T, connect func() Pair) {
+	first, second := connect(), connect()
+	mem, region := first.Register(t, 2*page, fabric.Pinned)
+	one, other := first.Expose(t, page), second.Expose(t, 2*page)[page:]
+	first.Deliver(t, At(region, 0, one))
+	first.Far.Abort()
+	second.Deliver(t, At(region, page, other))
+	same(t, mem, bytes.Join([][]byte{one, other}, nil))
+}
