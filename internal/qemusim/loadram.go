@@ -115,7 +115,10 @@ func (l *Loader) syncChannels() {
 
 func (l *Loader) await(event chan struct{}) {
 	select {
-	case <-event:
+	case _, open := <-event:
+		if !open {
+			refuse("a multifd channel has ended early")
+		}
 	case <-l.ended:
 		refuse("the migration has ended")
 	}
@@ -140,6 +143,7 @@ type channel struct {
 
 // load returns at the end of the channel. The main channel finds out if that is early.
 func (c *channel) load() {
+	defer close(c.arrived)
 	for c.in.next(packetMagic[0]) || c.in.Buffered() > 0 {
 		c.in.kept = c.in.kept[:0]
 		c.in.expect(packetMagic)
