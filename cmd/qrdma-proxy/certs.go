@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -11,6 +10,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 )
+
+const maxDays = 100 * 365
 
 func newCerts() *cobra.Command {
 	cmd := &cobra.Command{
@@ -22,16 +23,16 @@ Name each host in every way that its peers dial it. Run it again to add hosts.`,
 		Args:    cobra.MinimumNArgs(1),
 	}
 	out := cmd.Flags().String("out", "pki", "the `DIR` for the CA and the hosts' folders")
-	days := cmd.Flags().Uint16("days", 5*365, "make the hosts' certificates valid for `N` days")
+	days := cmd.Flags().Int("days", 5*365, "make the hosts' certificates valid for `N` days")
 	renew := cmd.Flags().Bool("renew", false, "replace the certificates of a host that has some")
 	cmd.RunE = func(_ *cobra.Command, hosts []string) error {
-		if *days == 0 {
-			return errors.New("--days must be at least 1")
+		if *days < 1 || *days > maxDays {
+			return fmt.Errorf("--days: %d is not a number from 1 to %d", *days, maxDays)
 		}
 		if err := certs.CheckNames(strings.Split(strings.Join(hosts, ","), ",")); err != nil {
 			return err
 		}
-		if err := issue(*out, hosts, time.Now().AddDate(0, 0, int(*days)), *renew); err != nil {
+		if err := issue(*out, hosts, time.Now().AddDate(0, 0, *days), *renew); err != nil {
 			return failure{err}
 		}
 		return nil

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -89,13 +90,26 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 	for _, name := range names {
 		switch k := keyNamed(name); k.shape {
 		case toggle:
-			flags.Bool(name, false, k.usage)
+			flags.VarPF(new(toggleFlag), name, "", k.usage).NoOptDefVal = "true"
 		case list:
 			flags.StringSlice(name, nil, k.usage)
 		default:
 			flags.String(name, k.fallback, k.usage)
 		}
 	}
+}
+
+// toggleFlag takes the same words as the file does, as in --verify=no.
+type toggleFlag bool
+
+func (f *toggleFlag) Type() string     { return "bool" }
+func (f *toggleFlag) IsBoolFlag() bool { return true }
+func (f *toggleFlag) String() string   { return strconv.FormatBool(bool(*f)) }
+
+func (f *toggleFlag) Set(text string) error {
+	on, err := parseBool(text)
+	*f = toggleFlag(on)
+	return err
 }
 
 func envName(key string) string { return "QRDMA_" + strings.ToUpper(strings.ReplaceAll(key, "-", "_")) }

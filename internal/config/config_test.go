@@ -119,7 +119,7 @@ func TestWhatIsMissingOrEmptyHasTheDefaultOfVersion1(t *testing.T) {
 
 func TestAFlagBeatsAVariableWhichBeatsTheFile(t *testing.T) {
 	const (
-		flags = "--max-migrations 1 --device a --device b --verify=false --peers x=h:1"
+		flags = "--max-migrations 1 --device a --device b --verify=no --peers x=h:1"
 		env   = "QRDMA_MAX_MIGRATIONS=2 QRDMA_DEVICE=c,d QRDMA_VERIFY=yes QRDMA_PEERS=y=h:2,z"
 		file  = "max-migrations: 3\ndevice: [e]\nverify: off\npeers: [{name: w}]"
 	)
