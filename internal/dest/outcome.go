@@ -35,6 +35,8 @@ func (m *Migration) conclude(cause error) error {
 	switch {
 	case s.postcopy:
 		return &report.Unknown{Cause: cause, Advice: advicePostcopy}
+	case !theirs && (s.mayPostcopy || s.mute): // the source's notice of postcopy may not have come
+		return &report.Unknown{Cause: cause, Advice: "if either QEMU's migration is postcopy-paused, " + advicePostcopy + ". Otherwise, " + adviceUnknown}
 	case !theirs:
 		return &report.Unknown{Cause: cause, Advice: adviceUnknown}
 	case s.committed && !errors.As(cause, new(loadFailed)):

@@ -20,6 +20,8 @@ import (
 // Link is what a check has found out about the way to a peer.
 type Link struct {
 	session.Status
+	// Host is what the peer calls itself.
+	Host string
 	// Block is how the peer has placed a block of shared memory.
 	Block rdmaproto.Block
 	// MaxPinned is what the peer would pin for one migration.
@@ -49,7 +51,7 @@ func Check(ctx context.Context, config session.Config, peer string, d time.Durat
 		s.Abort(rdmaproto.Failure{Cause: err.Error()})
 		return link, err
 	}
-	link.Status = s.Status()
+	link.Status, link.Host = s.Status(), session.Printable(s.Welcome.Host)
 	s.ExpectEnd()
 	return link, s.Notify(ctx, rdmaproto.Done{})
 }
