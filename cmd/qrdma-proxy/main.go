@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,7 +42,7 @@ func main() {
 	case errors.As(err, new(*report.Unknown)):
 		os.Exit(exitUnknown)
 	case !errors.As(err, new(failure)):
-		fmt.Fprintf(screen, "See `%s --help`.\n", cmd.CommandPath())
+		fmt.Fprintf(screen, "Usage: %s\nSee `%s --help`.\n", usageLine(cmd), cmd.CommandPath())
 	case !errors.As(err, new(config.Error)):
 		os.Exit(exitFailed)
 	}
@@ -66,7 +67,19 @@ usage or config; 3 the outcome is unknown, and the message says what to check.`,
 	}
 	root.SetFlagErrorFunc(suggestFlag)
 	root.AddCommand(newSend(), newReceive(), newServe(), newMigrate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan())
+	// Left alone, cobra answers an unknown shell with its help and exit code 0.
+	root.InitDefaultCompletionCmd()
+	completion, _, _ := root.Find([]string{"completion"})
+	completion.Use = "completion bash|zsh|fish|powershell"
+	completion.RunE = func(*cobra.Command, []string) error { return errors.New("name a shell") }
 	return root
+}
+
+func usageLine(cmd *cobra.Command) string {
+	if !cmd.HasParent() {
+		return cmd.Name() + " COMMAND [flags]"
+	}
+	return cmd.UseLine()
 }
 
 func suggestFlag(cmd *cobra.Command, err error) error {
@@ -76,7 +89,8 @@ func suggestFlag(cmd *cobra.Command, err error) error {
 	}
 	var names []string
 	cmd.Flags().VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
-	return fmt.Errorf("%w; did you mean --%s?", err, config.Nearest(unknown.GetSpecifiedName(), names))
+	typed := cmp.Or(unknown.GetSpecifiedShortnames(), unknown.GetSpecifiedName()) // QEMU's users write -qmp
+	return fmt.Errorf("%w; did you mean --%s?", err, config.Nearest(typed, names))
 }
 
 // invocation is what a command runs with.
