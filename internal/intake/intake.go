@@ -133,7 +133,7 @@ func (c *Channel) read(p []byte) (int, error) {
 }
 
 // HungUp says whether QEMU has closed the connection, even with bytes unread.
-func (c Channel) HungUp() (closed bool) {
+func (c *Channel) HungUp() (closed bool) {
 	if socket, ok := c.Conn.(syscall.Conn); ok {
 		raw, err := socket.SyscallConn()
 		return err != nil || raw.Control(func(fd uintptr) {
