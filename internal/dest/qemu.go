@@ -20,6 +20,8 @@ const (
 	causeTimeout = 3 * time.Second
 	// exitTime is how long a QEMU that has failed may take to exit.
 	exitTime = 500 * time.Millisecond
+	// completionTimeout is how long the source may take to complete after the destination.
+	completionTimeout = 10 * time.Second
 )
 
 // loadFailed means that QEMU has given up, and so has not run the guest.
@@ -148,14 +150,31 @@ func (m *Migration) watchMain(ctx context.Context, conn net.Conn, mute bool) err
 	case m.Target.Confirm != nil:
 		err = m.Target.Confirm(ctx)
 	default:
-		if err = notify.Sleep(ctx, exitTime); err == nil && m.qemu() != 0 && !m.qemu().Alive() {
-			err = errors.New("it has exited")
-		}
+		return m.presumeLoaded(ctx)
 	}
 	if err != nil {
 		return m.loadFailure(err)
 	}
 	return m.noteLoaded(true)
+}
+
+// presumeLoaded judges a QEMU that has closed its main channel where nothing else
+// tells of it. If it has loaded the guest, it lives on and the source completes.
+func (m *Migration) presumeLoaded(ctx context.Context) error {
+	if err := notify.Sleep(ctx, exitTime); err != nil {
+		return err
+	} else if m.qemu() != 0 && !m.qemu().Alive() {
+		return m.loadFailure(errors.New("it has exited"))
+	}
+	err := m.noteLoaded(true)
+	for waited := time.Duration(0); err == nil && !m.now().finished; err = notify.Sleep(ctx, exitTime) {
+		if m.session.Broken() {
+			waited = 0
+		} else if waited += exitTime; waited > completionTimeout {
+			return errors.New("the destination QEMU has closed the migration, and the source QEMU has not completed; the destination's log says why")
+		}
+	}
+	return err
 }
 
 func (m *Migration) qemu() proc.PID {

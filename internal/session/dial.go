@@ -14,6 +14,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -26,10 +27,10 @@ type Source struct {
 
 	config  Config
 	address string
-	// links is empty unless RDMA is in use. firstBulk is the connection that showed
-	// it to work, until the main channel takes it.
+	// links is empty unless RDMA is in use. firstBulk is the main channel's bulk lane,
+	// whose connection showed it to work.
 	links     []fabric.Link
-	firstBulk *dialled
+	firstBulk *lane.Lane
 }
 
 // Dial starts a session with the proxy at address. Of hello, the caller sets what
@@ -78,17 +79,20 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 // tryRDMA settles the transport before either QEMU is touched.
 func (s *Source) tryRDMA(ctx context.Context) error {
 	err := errors.New("at the destination: " + Printable(s.Welcome.NoRDMA))
+	first := &dialled{id: bulkLane(0)}
 	if len(s.Welcome.RDMA) > 0 {
 		if s.links, err = s.config.RDMA.Links(s.Welcome.RDMA, &s.Counters); err == nil {
-			s.firstBulk = &dialled{id: bulkLane(0)}
-			err = s.dialRDMA(ctx, s.firstBulk)
+			err = s.dialRDMA(ctx, first)
 		}
 	}
 	if err == nil {
 		s.setTransport(RDMA, "")
+		// It runs from now on: the peer expects heartbeats, however long QEMU takes to begin.
+		s.firstBulk = lane.New(lane.Discard)
+		s.run(first, s.firstBulk)
 		return nil
 	}
-	s.links, s.firstBulk = nil, nil
+	s.links = nil
 	if !s.mayFallBack() {
 		err = fmt.Errorf("cannot use RDMA: %w; --transport auto would use TCP", err)
 		s.Abort(rdmaproto.Failure{Cause: err.Error(), SourceKeepsGuest: true})
@@ -163,9 +167,4 @@ func explainHandshake(ctx context.Context, err error) error {
 }
 
 // Close ends the session.
-func (s *Source) Close() {
-	s.hangUp()
-	if s.firstBulk != nil {
-		s.firstBulk.conn.Close()
-	}
-}
+func (s *Source) Close() { s.hangUp() }

@@ -48,18 +48,19 @@ func (s *Source) Connect(ctx context.Context, channel int, sink lane.Sink) (Lane
 	rest := lane.New(sink)
 	d := &dialled{id: tcpLane(channel)}
 	if err := s.redial(ctx, d, true); err != nil {
-		return Lanes{}, err
+		return Lanes{}, s.explain(d.id, err)
 	}
 	s.run(d, rest)
 	if len(s.links) == 0 {
 		return Lanes{rest, rest}, nil
 	}
 	if channel == 0 {
-		d, s.firstBulk = s.firstBulk, nil
-	} else if d = (&dialled{id: bulkLane(channel)}); s.needless(d.id) {
+		return Lanes{s.firstBulk, rest}, nil
+	}
+	if d = (&dialled{id: bulkLane(channel)}); s.needless(d.id) {
 		return Lanes{rest, rest}, nil
 	} else if err := s.redial(ctx, d, true); err != nil {
-		return Lanes{}, err
+		return Lanes{}, s.explain(d.id, err)
 	}
 	bulk := lane.New(sink)
 	s.run(d, bulk)

@@ -213,12 +213,12 @@ type connector func(ctx context.Context, fruitless bool) (fabric.Conn, int, erro
 func (s *Session) keep(id int, l *lane.Lane, conn fabric.Conn, domain int, next connector) {
 	var since time.Time
 	for {
-		began, acked := time.Now(), l.Acked()
+		began, acked, hadWork := time.Now(), l.Acked(), !l.Idle()
 		err := l.Run(s.life, conn, domain)
 		if errors.Is(err, lane.ErrBroken) && !s.needless(id) {
 			// Connections that break without carrying anything must not earn more
 			// time, or a fault that each of them meets would go on for ever.
-			fruitless := !since.IsZero() && l.Acked() == acked && time.Since(began) < handshakeTimeout && !l.Idle()
+			fruitless := !since.IsZero() && hadWork && l.Acked() == acked && time.Since(began) < handshakeTimeout
 			if !fruitless {
 				since = time.Now()
 			}
@@ -227,13 +227,26 @@ func (s *Session) keep(id int, l *lane.Lane, conn fabric.Conn, domain int, next 
 			}
 		}
 		if !errors.Is(err, lane.ErrBroken) && s.life.Err() == nil || !s.needless(id) {
-			s.fail(err)
+			s.fail(s.explain(id, err))
 		}
 		if id == controlLane {
 			s.state.Update(func() { s.deaf = true })
 		}
 		return
 	}
+}
+
+// explain prefers the peer's own account. A peer that fails drops its other lanes,
+// or refuses them, sooner than its notice arrives on the control lane.
+func (s *Session) explain(id int, err error) error {
+	dropped := errors.As(err, new(*fabric.Rejected)) || errors.Is(err, lane.ErrBroken) && s.resumeTimeout == 0
+	if id != controlLane && dropped {
+		if _, heard := s.PeerVerdict(farewellTimeout); heard {
+			<-s.ctx.Done()
+			return context.Cause(s.ctx)
+		}
+	}
+	return err
 }
 
 // needless says whether a lane may end without being missed.

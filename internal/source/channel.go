@@ -155,7 +155,7 @@ func (c *channel) relayRest(ctx context.Context, watcher io.Writer) error {
 			c.relay(data)
 			c.ring.consume(len(data))
 		}
-		if err := c.fill(ctx, true); errors.Is(err, io.EOF) {
+		if err := c.fill(ctx, true); isEnd(err) {
 			return c.end(ctx)
 		} else if err != nil {
 			return err

@@ -33,7 +33,7 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 		packet, err := parser.Next(c.ring.unread())
 		switch {
 		case errors.Is(err, stream.ErrShort):
-			if err = c.fill(ctx, true); errors.Is(err, io.EOF) && len(c.ring.unread()) == 0 {
+			if err = c.fill(ctx, true); isEnd(err) && len(c.ring.unread()) == 0 {
 				return c.endAfterSeal(ctx)
 			}
 		case err != nil:
@@ -64,7 +64,7 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 	case err != nil:
 		return err
 	case packet.Sync:
-		return c.sync(ctx)
+		return c.sync(ctx, false)
 	}
 	return c.step(ctx)
 }

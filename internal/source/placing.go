@@ -28,6 +28,7 @@ type placing struct {
 	barrier notify.Cond // guards the fields below
 	arrived int
 	epoch   int
+	last    bool // the main channel is at the end of the RAM section
 	ended   bool
 }
 
@@ -98,7 +99,9 @@ func whyRelay(facts stream.Facts, settings rdmaproto.Prepare) string {
 
 // sync is a multifd sync point. A page's next version may come on any channel, so
 // none goes on before the peer has applied all that came up to here on each.
-func (c *channel) sync(ctx context.Context) error {
+// At the last one the others stay until the seal: the destination QEMU does not read
+// them before it has the end of the RAM section, so their lanes could not be drained.
+func (c *channel) sync(ctx context.Context, last bool) error {
 	p := c.migration.placing
 	if c.strips == nil || len(p.channels) == 1 {
 		return nil
@@ -110,11 +113,12 @@ func (c *channel) sync(ctx context.Context) error {
 		p.barrier.Lock()
 		defer p.barrier.Unlock()
 		epoch := p.epoch
-		if p.arrived++; p.arrived == len(p.channels) {
+		p.arrived, p.last = p.arrived+1, p.last || last
+		if p.arrived == len(p.channels) && !p.last {
 			p.arrived, p.epoch = 0, epoch+1
 		}
 		p.barrier.Broadcast()
-		return p.barrier.Await(ctx, func() bool { return p.epoch > epoch || p.ended })
+		return p.barrier.Await(ctx, func() bool { return p.epoch > epoch || p.ended || last && p.arrived == len(p.channels) })
 	})
 }
 

@@ -92,9 +92,14 @@ func (p *prologue) read(c *channel) error {
 
 var errCut = errors.New("the source QEMU's stream ended early: its migration was cancelled or has failed, or QEMU has exited")
 
+// isEnd says whether QEMU has closed a channel.
+func isEnd(err error) bool {
+	return err == io.EOF //nolint:errorlint // a wrapped one is the link's, not QEMU's
+}
+
 // explainCut names the end of input where the stream is not complete.
 func explainCut(err error) error {
-	if err == io.EOF { //nolint:errorlint // a wrapped one is the link's, not QEMU's
+	if isEnd(err) {
 		return errCut
 	}
 	return err

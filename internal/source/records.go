@@ -22,7 +22,7 @@ func (c *channel) pumpRecords(ctx context.Context, parser *stream.Parser) error 
 		default:
 			m.progress.noteFacts(parser.Facts())
 			if c.keep(encoder, r); r.Sync {
-				err = c.sync(ctx)
+				err = c.sync(ctx, false)
 			}
 		}
 		if err != nil {
@@ -60,7 +60,7 @@ func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stre
 // until every page is placed.
 func (c *channel) carryLast(ctx context.Context, encoder *stream.Encoder, r stream.Record, opaque string) error {
 	if r.Sync {
-		if err := c.sync(ctx); err != nil {
+		if err := c.sync(ctx, true); err != nil {
 			return err
 		}
 	}
