@@ -14,8 +14,6 @@ const (
 
 	adviceUnknown = "ask both QEMUs for their status. If this one runs the guest, quit the source; " +
 		"if not, quit this one and then cont the source"
-	advicePostcopy = "postcopy has begun, so each host has part of the guest. Do not quit or resume either QEMU: " +
-		"recover with virsh migrate --postcopy-resume, or with migrate-recover and migrate resume=true"
 )
 
 // conclude decides whose the guest is after a failure. From here on, the proxy
@@ -34,9 +32,9 @@ func (m *Migration) conclude(cause error) error {
 	}
 	switch {
 	case s.postcopy:
-		return &report.Unknown{Cause: cause, Advice: advicePostcopy}
+		return &report.Unknown{Cause: cause, Advice: report.AdvicePostcopy}
 	case !theirs && (s.mayPostcopy || s.mute): // the source's notice of postcopy may not have come
-		return &report.Unknown{Cause: cause, Advice: "if either QEMU's migration is postcopy-paused, " + advicePostcopy + ". Otherwise, " + adviceUnknown}
+		return &report.Unknown{Cause: cause, Advice: report.UnlessPostcopy(adviceUnknown)}
 	case !theirs:
 		return &report.Unknown{Cause: cause, Advice: adviceUnknown}
 	case s.committed && !errors.As(cause, new(loadFailed)):

@@ -22,6 +22,8 @@ const (
 	exitTime = 500 * time.Millisecond
 	// completionTimeout is how long the source may take to complete after the destination.
 	completionTimeout = 10 * time.Second
+	// maxHandshake is more than QEMU's TLS handshake takes, and less than any guest.
+	maxHandshake = 16 << 10
 )
 
 // loadFailed means that QEMU has given up, and so has not run the guest.
@@ -165,6 +167,8 @@ func (m *Migration) presumeLoaded(ctx context.Context) error {
 		return err
 	} else if m.qemu() != 0 && !m.qemu().Alive() {
 		return m.loadFailure(errors.New("it has exited"))
+	} else if m.Tracker.Relayed.Load() < maxHandshake {
+		return m.loadFailure(errors.New("it has closed the migration after the TLS handshake at the latest"))
 	}
 	err := m.noteLoaded(true)
 	for waited := time.Duration(0); err == nil && !m.now().finished; err = notify.Sleep(ctx, exitTime) {

@@ -82,15 +82,6 @@ type Block struct {
 	Reason    string              `json:"reason"`
 }
 
-// Unknown is a failure after which the guest may be on either host.
-type Unknown struct {
-	Cause  error
-	Advice string
-}
-
-func (u *Unknown) Error() string { return u.Cause.Error() + ". The outcome is unknown: " + u.Advice }
-func (u *Unknown) Unwrap() error { return u.Cause }
-
 // Tracker collects a report while the migration runs. Any goroutine may use it.
 type Tracker struct {
 	Direct, Zero, Relayed atomic.Uint64

@@ -22,8 +22,6 @@ const (
 		"run the guest there and quit the source; if not, quit the destination and then cont the source"
 	adviceUnwatched = "ask both QEMUs for their status at once. If the destination has loaded the guest, " +
 		"run it there and quit the source; if not, quit the destination and then cont the source"
-	advicePostcopy = "postcopy has begun, so each host has part of the guest. Do not quit or resume either QEMU: " +
-		"recover with virsh migrate --postcopy-resume, or with migrate-recover and migrate resume=true"
 )
 
 // completedAnyway says whether the guest has moved although the last exchange
@@ -55,7 +53,9 @@ func (m *Migration) conclude(cause error) error {
 	}
 	switch {
 	case s.postcopy() || errors.Is(undone, qmp.ErrPostcopy):
-		return &report.Unknown{Cause: cause, Advice: advicePostcopy}
+		return &report.Unknown{Cause: cause, Advice: report.AdvicePostcopy}
+	case !ours && (m.Driver == nil || undone != nil) && (s.mute || s.mayPostcopy):
+		return &report.Unknown{Cause: cause, Advice: report.UnlessPostcopy(adviceUnwatched)}
 	case !ours && (m.Driver == nil || undone != nil):
 		return &report.Unknown{Cause: cause, Advice: adviceUnwatched}
 	case !ours:
