@@ -27,8 +27,9 @@ import (
 const (
 	// maxRequests bounds the control messages that wait or are being handled.
 	maxRequests = 64
-	// doneTimeout bounds the wait for the source's last word.
-	doneTimeout = 5 * time.Second
+	// doneTimeout bounds the wait for the source's last word. It lets the source find a
+	// silent link and reconnect, since without the reply to finish it must exit with 3.
+	doneTimeout = 10 * time.Second
 )
 
 // Target is the destination QEMU.
@@ -274,6 +275,9 @@ func (m *Migration) finish(ctx context.Context, request rdmaproto.Finish) (any, 
 	if err := m.state.Wait(ctx, func() bool { return m.loaded }); err != nil {
 		return nil, err
 	}
+	if err := m.checkHeldGuest(); err != nil {
+		return nil, err
+	}
 	if err := m.release(ctx); err != nil {
 		return nil, err
 	}
@@ -283,6 +287,18 @@ func (m *Migration) finish(ctx context.Context, request rdmaproto.Finish) (any, 
 		return errDone
 	})
 	return nil, nil
+}
+
+// checkHeldGuest looks at a loaded guest once more, while the source can still take
+// it back.
+func (m *Migration) checkHeldGuest() error {
+	if m.Target.Incoming == nil || m.now().postcopy {
+		return nil
+	}
+	if pid := m.Target.PID; pid != 0 && !pid.Alive() {
+		return m.loadFailure(errors.New("it has exited"))
+	}
+	return m.memory.settle()
 }
 
 // release runs the guest, once, if that is the proxy's to do.

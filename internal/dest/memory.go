@@ -198,6 +198,13 @@ func (mem *memory) seal(relay string) (*rdmaproto.Sealed, error) {
 	})
 }
 
+// settle fails if a backing file no longer holds its block.
+func (mem *memory) settle() error {
+	mem.access.RLock()
+	defer mem.access.RUnlock()
+	return mem.eachMapped(func(b *block) error { return b.mapped.Settle() })
+}
+
 // close must come after the session's, when nothing can write any more.
 func (mem *memory) close() {
 	mem.end()

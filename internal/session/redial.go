@@ -102,6 +102,9 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 			return fmt.Errorf("connect to the peer proxy: %w", err)
 		}
 		if ended := notify.Sleep(ctx, backoff); ended != nil {
+			if errors.Is(err, ended) || errors.Is(err, context.DeadlineExceeded) {
+				return ended
+			}
 			return fmt.Errorf("%w (last try: %v)", ended, err) //nolint:errorlint // only the cause is to be matched
 		}
 		if errors.Is(err, context.DeadlineExceeded) {

@@ -31,6 +31,8 @@ const (
 	handshakeTimeout = 8 * time.Second
 	// switchoverTimeout replaces the resume timeout while the guest is stopped.
 	switchoverTimeout = 3 * time.Second
+	// noticeTime is how much later than another lane one may notice an outage.
+	noticeTime = 5 * time.Second
 	// farewellTimeout bounds the wait for the peer to take the last message.
 	farewellTimeout = 2 * time.Second
 )
@@ -110,7 +112,10 @@ type Session struct {
 	closing     bool
 	deaf        bool // the control lane has ended
 	broken      int  // lanes that wait for a connection
-	reconnects  int
+	outage      bool
+	outageBegan time.Time
+	outages     int
+	reconnects  int // the outages that a lane has come back from
 	peerFailure *rdmaproto.Failure
 }
 
@@ -222,7 +227,7 @@ func (s *Session) keep(id int, l *lane.Lane, conn fabric.Conn, domain int, next 
 			if !fruitless {
 				since = time.Now()
 			}
-			if conn, domain, err = s.resume(id, since, err, fruitless, next); err == nil {
+			if conn, domain, err = s.resume(id, began, since, err, fruitless, next); err == nil {
 				continue
 			}
 		}
@@ -256,12 +261,15 @@ func (s *Session) needless(id int) bool {
 	return s.closing || isBulk(id) && s.bulkRetired
 }
 
-func (s *Session) resume(id int, since time.Time, cause error, fruitless bool, next connector) (fabric.Conn, int, error) {
+func (s *Session) resume(id int, connected, since time.Time, cause error, fruitless bool, next connector) (fabric.Conn, int, error) {
 	if s.resumeTimeout == 0 {
 		return nil, 0, fmt.Errorf("lost the peer proxy: %w", cause)
 	}
 	s.state.Update(func() {
-		if s.broken++; s.broken == 1 && s.ctx.Err() == nil {
+		// One outage counts once, even if some lanes are back before the last notices it.
+		s.broken++
+		if !s.outage && (connected.After(s.outageBegan) || time.Since(s.outageBegan) > noticeTime) && s.ctx.Err() == nil {
+			s.outage, s.outageBegan, s.outages = true, time.Now(), s.outages+1
 			s.Log.Warn("lost the peer proxy; waiting for the link to come back", "cause", cause, "timeout", s.resumeTimeout)
 		}
 	})
@@ -270,8 +278,13 @@ func (s *Session) resume(id int, since time.Time, cause error, fruitless bool, n
 	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, cause)) })
 	conn, domain, err := next(ctx, fruitless)
 	s.state.Update(func() {
-		if s.broken--; s.broken == 0 && err == nil {
-			s.reconnects++
+		if err == nil {
+			s.reconnects = s.outages
+		}
+		if s.broken--; s.broken > 0 || !s.outage {
+			return
+		}
+		if s.outage = false; err == nil {
 			s.Log.Info("the link is back")
 		}
 	})
