@@ -6,8 +6,8 @@ import (
 	"fmt"
 )
 
-// MaxControl bounds a control message, in bytes.
-const MaxControl = 1 << 20
+// maxControl bounds a control message, in bytes.
+const maxControl = 1 << 20
 
 // Message is the body of a request or a notice.
 type Message interface {
@@ -31,7 +31,7 @@ func (e Envelope) Append(b []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(body) > MaxControl {
+	if len(body) > maxControl {
 		return nil, errControlSize(uint64(len(body)))
 	}
 	return append(binary.BigEndian.AppendUint32(b, uint32(len(body))), body...), nil
@@ -44,7 +44,7 @@ func CutEnvelope(b []byte) (e Envelope, size int, err error) {
 		return e, 0, nil
 	}
 	length := binary.BigEndian.Uint32(b)
-	if length > MaxControl {
+	if length > maxControl {
 		return e, 0, errControlSize(uint64(length))
 	}
 	if size = 4 + int(length); len(b) < size {
@@ -57,5 +57,5 @@ func CutEnvelope(b []byte) (e Envelope, size int, err error) {
 }
 
 func errControlSize(n uint64) error {
-	return fmt.Errorf("a control message of %d bytes exceeds the limit of %d", n, MaxControl)
+	return fmt.Errorf("a control message of %d bytes exceeds the limit of %d", n, maxControl)
 }

@@ -147,6 +147,8 @@ func ReadGreeting[T Hello | Welcome](r io.Reader) (T, error) {
 	body, err := io.ReadAll(io.LimitReader(r, length))
 	if err != nil {
 		return greeting, err
+	} else if int64(len(body)) < length {
+		return greeting, io.ErrUnexpectedEOF
 	}
 	if err := json.Unmarshal(body, &greeting); err != nil {
 		return greeting, fmt.Errorf("malformed greeting: %w", err)

@@ -15,6 +15,9 @@ const (
 	tokenSize = 16
 )
 
+// joinVersion is that of the layout, and does not follow the session's version.
+const joinVersion = 1
+
 // Join asks for a connection to become a lane of a session. Encoded, it fits
 // rdma_cm's private data.
 type Join struct {
@@ -39,7 +42,7 @@ type joinLayout struct {
 // Sign encodes j with the token that secret gives it.
 func (j Join) Sign(secret []byte) []byte {
 	b, _ := binary.Append(nil, binary.BigEndian, joinLayout{
-		Magic: [4]byte([]byte(Magic)), Version: maxVersion, Lane: j.Lane, Attempt: j.Attempt, Session: j.Session,
+		Magic: [4]byte([]byte(Magic)), Version: joinVersion, Lane: j.Lane, Attempt: j.Attempt, Session: j.Session,
 	})
 	signed := len(b) - tokenSize
 	mac := hmac.New(sha256.New, secret)
@@ -60,8 +63,8 @@ func ParseJoin(b []byte) (Join, error) {
 	if _, err := binary.Decode(b, binary.BigEndian, &l); err != nil || string(l.Magic[:]) != Magic {
 		return Join{}, ErrNotProxy
 	}
-	if l.Version < minVersion || l.Version > maxVersion {
-		return Join{}, fmt.Errorf("protocol version %d is not supported", l.Version)
+	if l.Version != joinVersion {
+		return Join{}, fmt.Errorf("a join of version %d is not supported", l.Version)
 	}
 	return Join{l.Lane, l.Attempt, l.Session, l.Token}, nil
 }

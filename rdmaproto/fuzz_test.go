@@ -1,0 +1,93 @@
+package rdmaproto_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"reflect"
+	"slices"
+	"testing"
+
+	"github.com/qrdma/qrdma-proxy/internal/allocs"
+	"github.com/qrdma/qrdma-proxy/internal/guestmem"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// FuzzFrame also applies the frame to a block, with the checks that the destination makes.
+func FuzzFrame(f *testing.F) {
+	f.Add(goldenFrame)
+	f.Add((&rdmaproto.Frame{Ack: 1}).AppendHeader(nil))
+	f.Add((&rdmaproto.Frame{Ops: []rdmaproto.Op{{Kind: rdmaproto.OpZero, Length: 2048, Offset: 1<<64 - 1024}}}).AppendHeader(nil))
+	f.Add(append((&rdmaproto.Frame{Ops: []rdmaproto.Op{{Kind: rdmaproto.OpStaged, Length: 1024, Offset: 3072}}}).AppendHeader(nil), make([]byte, 1024)...))
+	f.Add(unhex("0000ffff 00000000 0000000000000000 0000000000000000"))
+
+	f.Fuzz(func(t *testing.T, message []byte) {
+		var frame, again rdmaproto.Frame
+		var err error
+		allocs.Bound(t, len(message), func() {
+			frame = rdmaproto.Frame{}
+			err = frame.Decode(message)
+		})
+		if err != nil {
+			return
+		}
+		if err := again.Decode(append(frame.AppendHeader(nil), frame.Payload...)); err != nil || !reflect.DeepEqual(again, frame) {
+			t.Fatalf("%+v comes back as %+v, %v", frame, again, err)
+		}
+
+		const pageSize, size = 1024, 4096
+		margin := bytes.Repeat([]byte{0xa5}, pageSize)
+		memory := slices.Concat(margin, make([]byte, size), margin)
+		block, payload := guestmem.New(memory[pageSize:][:size], pageSize, nil), frame.Payload
+		for _, op := range frame.Ops {
+			data := payload[:op.PayloadSize()]
+			payload = payload[len(data):]
+			pages, err := block.Range(op.Offset, uint64(op.Length))
+			switch {
+			case op.Kind == rdmaproto.OpDelta:
+				_ = block.Patch(op.Offset, data)
+			case err != nil:
+			case op.Kind == rdmaproto.OpZero:
+				block.Zero(op.Offset, uint64(op.Length))
+			default:
+				copy(pages, data)
+				block.Written(op.Offset, uint64(op.Length))
+			}
+		}
+		if len(payload) > 0 || !bytes.HasPrefix(memory, margin) || !bytes.HasSuffix(memory, margin) {
+			t.Fatalf("%+v leaves payload over, or writes outside the block", frame.Ops)
+		}
+	})
+}
+
+// FuzzMessages gives its input to each decoder that is not the frame's.
+func FuzzMessages(f *testing.F) {
+	for _, m := range goldenMessages {
+		f.Add(prefixed(`{"type":"x","id":1,"body":` + m.json + `}`))
+	}
+	f.Add(greeting(goldenHello))
+	f.Add(greeting(goldenWelcome))
+	f.Add(goldenJoin)
+	f.Add([]byte("QRDM\x00\x04\x00\x00{"))
+	f.Add([]byte("\x00\x10\x00\x00{"))
+
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var e rdmaproto.Envelope
+		var size int
+		allocs.Bound(t, len(data), func() {
+			if hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data)); err == nil {
+				_, _, _ = rdmaproto.NewOffer().Agree(hello.Offer)
+			}
+			_, _ = rdmaproto.ReadGreeting[rdmaproto.Welcome](bytes.NewReader(data))
+			e, size, _ = rdmaproto.CutEnvelope(data)
+		})
+		if size < 0 || size > len(data) {
+			t.Fatalf("an envelope takes %d of %d bytes", size, len(data))
+		}
+		for _, m := range goldenMessages {
+			allocs.Bound(t, len(data), func() { _ = json.Unmarshal(e.Body, reflect.New(reflect.TypeOf(m.value)).Interface()) })
+		}
+		if join, err := rdmaproto.ParseJoin(data); err == nil && join.SignedBy(secret) != bytes.HasPrefix(data, join.Sign(secret)) {
+			t.Fatalf("%x is judged wrongly", data)
+		}
+	})
+}
