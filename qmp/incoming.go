@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 )
 
 // Incoming is a migration to the monitor's QEMU.
@@ -98,4 +99,11 @@ func (in *Incoming) BlockSizes(ctx context.Context) (map[string]uint64, error) {
 		sizes[b.ID] = b.Size
 	}
 	return sizes, err
+}
+
+// Machine returns the machine type, such as "pc-q35-10.0".
+func (in *Incoming) Machine(ctx context.Context) (string, error) {
+	var class string
+	err := in.monitor.Execute(ctx, "qom-get", map[string]string{"path": "/machine", "property": "type"}, &class)
+	return strings.TrimSuffix(class, "-machine"), err
 }

@@ -25,7 +25,7 @@ var (
 	// ErrClosed means that QEMU has closed the monitor, as it does when it exits.
 	ErrClosed = errors.New("QEMU has exited or closed its monitor")
 
-	errBusy = fmt.Errorf("QEMU did not answer within %v", commandTimeout)
+	errBusy = errors.New("QEMU did not answer")
 )
 
 // Monitor is a connection to a QMP socket. Any goroutine may use it.
@@ -34,6 +34,8 @@ type Monitor struct {
 	turn    chan struct{} // holds a token while a command is out
 	changed chan struct{} // holds a token after an event
 	closed  chan struct{}
+
+	patience time.Duration // with each command
 
 	mu        sync.Mutex // guards stoppedAt
 	stoppedAt time.Time  // zero if the guest has not been stopped since it last resumed
@@ -56,7 +58,7 @@ func Dial(ctx context.Context, path string) (*Monitor, error) {
 		_ = socket.Disconnect()
 		return nil, fmt.Errorf("connect to QMP at %s: %w", path, err)
 	}
-	m := &Monitor{socket: socket, turn: make(chan struct{}, 1), changed: make(chan struct{}, 1), closed: make(chan struct{})}
+	m := &Monitor{socket: socket, turn: make(chan struct{}, 1), changed: make(chan struct{}, 1), closed: make(chan struct{}), patience: commandTimeout}
 	events, _ := socket.Events(ctx) // it cannot fail, and ignores ctx
 	go m.drain(events)
 	return m, nil
@@ -91,7 +93,7 @@ func (m *Monitor) Close() {
 // nil. If ctx ends first, or QEMU takes too long, the command may still run, and
 // the monitor stays usable.
 func (m *Monitor) Execute(ctx context.Context, command string, arguments, result any) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, commandTimeout, errBusy)
+	ctx, cancel := context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("%w within %v", errBusy, m.patience))
 	defer cancel()
 	err := m.execute(ctx, command, arguments, result)
 	// go-qemu reads on into the buffer that holds a reply, so an event can
@@ -113,6 +115,10 @@ func (m *Monitor) execute(ctx context.Context, command string, arguments, result
 	select {
 	case m.turn <- struct{}{}:
 	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if ctx.Err() != nil { // select picks either if both are ready
+		<-m.turn
 		return context.Cause(ctx)
 	}
 	var reply []byte

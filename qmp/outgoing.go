@@ -11,8 +11,9 @@ import (
 
 const defaultBandwidth = 128 << 20
 
-// What rules out multifd, in some release of QEMU.
-var notWithMultifd = []string{"xbzrle", "compress", "block", "postcopy-ram", "x-colo", "background-snapshot"}
+// What rules out multifd, in some release of QEMU. With dirty-bitmaps, 7.2 and 10.0
+// accept it, and then fail once postcopy has begun.
+var notWithMultifd = []string{"xbzrle", "compress", "block", "postcopy-ram", "dirty-bitmaps", "x-colo"}
 
 // Wishes are what to add to the source's settings.
 type Wishes struct {
@@ -63,15 +64,20 @@ func (m *Monitor) Outgoing(ctx context.Context) (*Outgoing, error) {
 		return nil, fmt.Errorf("the source QEMU has no guest to send: its state is %s", state)
 	}
 	o.noteState(state)
-	o.current, err = m.settings(ctx)
-	return o, err
+	if o.current, err = m.settings(ctx); err != nil {
+		return nil, err
+	}
+	if o.current.Capabilities["background-snapshot"] {
+		return nil, errors.New("the source QEMU has the capability background-snapshot on, which would leave the guest running on both hosts; turn it off")
+	}
+	return o, nil
 }
 
 // Configure applies the wishes, and returns what the destination must match.
 func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 	has, is := o.current.Capabilities, o.current.Parameters
 	changes := Settings{map[string]bool{"events": true}, map[string]any{}}
-	if w.ReturnPath && !has["background-snapshot"] {
+	if w.ReturnPath {
 		changes.Capabilities["return-path"] = true
 	}
 	channels := w.Channels
@@ -82,6 +88,15 @@ func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 		changes.Capabilities["multifd"] = false
 	} else if channels > 1 && (has["multifd"] || !slices.ContainsFunc(notWithMultifd, func(c string) bool { return has[c] })) {
 		changes.Capabilities["multifd"], changes.Parameters["multifd-channels"] = true, channels
+	}
+	// A zero page in a multifd packet does not clear what the destination held
+	// before. The proxy mends that only in blocks that it places, so it must not
+	// bring it upon a user who has not chosen multifd.
+	if changes.Capabilities["multifd"] && !has["multifd"] && is["zero-page-detection"] == "multifd" {
+		changes.Parameters["zero-page-detection"] = "legacy"
+	}
+	if has["zero-copy-send"] { // only TCP sockets have it
+		changes.Capabilities["zero-copy-send"] = false
 	}
 	if is["max-bandwidth"] == float64(defaultBandwidth) {
 		changes.Parameters["max-bandwidth"] = 0

@@ -19,7 +19,9 @@ var (
 		"multifd", "xbzrle", "compress", "block", "zero-blocks", "postcopy-ram", "postcopy-preempt", "return-path",
 		"switchover-ack", "dirty-bitmaps", "x-ignore-shared", "validate-uuid", "x-colo",
 	}
-	sharedParameters = []string{"multifd-channels", "multifd-compression"}
+	// The destination keeps multifd for its own next migration, so it gets the
+	// zero-page-detection that goes with it.
+	sharedParameters = []string{"multifd-channels", "multifd-compression", "zero-page-detection"}
 )
 
 type capability struct {

@@ -68,6 +68,7 @@ type Migration struct {
 	inbox   chan session.Incoming
 	group   *errgroup.Group
 	memory  memory
+	begun   sync.Once // with the main channel's first bytes
 
 	// fault ends the migration from outside its goroutines.
 	fault context.Context
@@ -80,8 +81,9 @@ type Migration struct {
 
 	state notify.Cond // guards the fields below
 	standing
-	conns    []net.Conn
-	sizeHint string
+	conns   []net.Conn
+	machine string // QEMU's machine type, if QMP has told it
+	hint    string // why QEMU may fail to load the guest
 }
 
 // standing is how far the migration has come.

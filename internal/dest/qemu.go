@@ -32,8 +32,8 @@ type loadFailed struct{ error }
 func (m *Migration) loadFailure(cause error) error {
 	m.state.Lock()
 	defer m.state.Unlock()
-	if m.sizeHint != "" {
-		return loadFailed{fmt.Errorf("the destination QEMU: %w: %s", cause, m.sizeHint)}
+	if m.hint != "" {
+		return loadFailed{fmt.Errorf("the destination QEMU: %w: %s", cause, m.hint)}
 	}
 	return loadFailed{fmt.Errorf("the destination QEMU: %w; its log says more", cause)}
 }
@@ -66,8 +66,7 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, erro
 			m.pid = pid
 		}
 	}
-	_, _, err = m.mappings()
-	return nil, err
+	return nil, m.refuseSourceFiles()
 }
 
 // dial waits out a full accept queue, which a unix socket reports as an error.
@@ -255,6 +254,9 @@ func (s *sink) Write(p []byte) (int, error) {
 }
 
 func (s *sink) Bytes(p []byte) error {
+	if s.channel == 0 {
+		s.migration.begun.Do(func() { s.migration.checkMachine(p) })
+	}
 	s.migration.Tracker.Relayed.Add(uint64(len(p)))
 	if _, err := s.Write(p); err != nil {
 		s.migration.fail(err) // and not the lane, which has the failure to carry

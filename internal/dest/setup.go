@@ -26,9 +26,11 @@ func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare) (any
 	}
 	m.source = &request
 	m.log.Info("migration started", "peer", m.session.Hello.Host, "transport", m.session.Status().Transport)
-	if _, _, err := m.mappings(); err != nil || m.Target.Incoming == nil {
+	if err := m.refuseSourceFiles(); err != nil || m.Target.Incoming == nil {
 		return nil, err
 	}
+	machine, _ := m.Target.Incoming.Machine(ctx) // only for a hint
+	m.state.Update(func() { m.machine = machine })
 	if err := m.Target.Incoming.Listen(ctx, qmp.Settings{Capabilities: request.Capabilities, Parameters: request.Parameters}, m.Target.URI); err != nil {
 		return nil, fmt.Errorf("prepare the destination QEMU: %w", err)
 	}
@@ -36,26 +38,32 @@ func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare) (any
 	return nil, nil
 }
 
-// mappings returns QEMU's mappings that may be probed, and why others may not. It
-// fails if one of them is the source guest's own memory.
-func (m *Migration) mappings() (usable []ramblocks.Mapping, excluded map[ramblocks.Mapping]string, err error) {
-	all, _ := ramblocks.SharedMappings(int(m.pid))
-	excluded = map[ramblocks.Mapping]string{}
-	sameHost := m.source.BootID == "" || m.source.BootID == proc.BootID()
-	for _, mapping := range all {
-		shared := sameHost && slices.ContainsFunc(m.source.Files, func(f rdmaproto.FileRange) bool {
-			return mapping.Overlaps(ramblocks.Mapping{Device: f.Device, Inode: f.Inode, Offset: f.Offset, Size: f.Size})
-		})
-		switch {
-		case shared && !m.source.Capabilities["x-ignore-shared"]:
-			return nil, nil, fmt.Errorf("both QEMUs keep guest memory in the same file, %s; give the destination its own mem-path", mapping.Path)
-		case shared || sameHost && !m.source.FilesKnown && !mapping.Anonymous():
-			excluded[mapping] = "the source QEMU might be using the same file"
-		default:
-			usable = append(usable, mapping)
-		}
+// refuseSourceFiles fails if QEMU has the source guest's own memory mapped.
+func (m *Migration) refuseSourceFiles() error {
+	mappings, _ := ramblocks.SharedMappings(int(m.pid))
+	if i := slices.IndexFunc(mappings, m.isSources); i >= 0 && !m.source.Capabilities["x-ignore-shared"] {
+		return fmt.Errorf("both QEMUs keep guest memory in the same file, %s; give the destination its own mem-path", mappings[i].Path)
 	}
-	return usable, excluded, nil
+	return nil
+}
+
+// exclude keeps the probe from what may be the source guest's memory. No other
+// process can have opened a file that has no name.
+func (m *Migration) exclude(mapping ramblocks.Mapping) (reason string) {
+	if m.isSources(mapping) || m.onSourceHost() && !m.source.FilesKnown && !strings.HasSuffix(mapping.Path, " (deleted)") {
+		return "the source QEMU might be using the same file"
+	}
+	return ""
+}
+
+func (m *Migration) isSources(mapping ramblocks.Mapping) bool {
+	return m.onSourceHost() && slices.ContainsFunc(m.source.Files, func(f rdmaproto.FileRange) bool {
+		return mapping.Overlaps(ramblocks.Mapping{Device: f.Device, Inode: f.Inode, Offset: f.Offset, Size: f.Size})
+	})
+}
+
+func (m *Migration) onSourceHost() bool {
+	return m.source.BootID == "" || m.source.BootID == proc.BootID()
 }
 
 // agree passes the block list on to QEMU, and answers with the placements.
@@ -91,7 +99,7 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 		return probe, errOutOfTurn(request)
 	}
 	m.probed = true
-	probe = ramblocks.Request{PID: int(m.pid), QEMU: &sink{m, 0}, PageSize: request.PageSize}
+	probe = ramblocks.Request{PID: int(m.pid), QEMU: &sink{m, 0}, PageSize: request.PageSize, Exclude: m.exclude}
 	for _, b := range request.Blocks {
 		probe.Blocks = append(probe.Blocks, stream.Block{Name: b.Name, Size: b.Size})
 	}
@@ -101,8 +109,7 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 		slices.ContainsFunc(probe.Blocks, func(b stream.Block) bool { return len(b.Name) > maxName }) {
 		return probe, errors.New("the peer's block list is malformed")
 	}
-	probe.Mappings, probe.Excluded, err = m.mappings()
-	return probe, err
+	return probe, m.refuseSourceFiles()
 }
 
 func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Request) ([]ramblocks.Result, error) {
@@ -124,17 +131,36 @@ func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Requ
 // own log. Without QMP that is a guess, and is kept in case QEMU does fail.
 func (m *Migration) checkSizes(ctx context.Context, probe ramblocks.Request) error {
 	if m.Target.Incoming == nil {
-		hint := guessMismatch(probe.Blocks, ramblocks.LikelySizes(probe.PID))
-		m.state.Update(func() { m.sizeHint = hint })
+		sizes := proc.PID(probe.PID).LikelyBlockSizes()
+		shared, _ := ramblocks.SharedMappings(probe.PID)
+		for _, mapping := range shared {
+			sizes = append(sizes, mapping.Size)
+		}
+		m.state.Update(func() { m.hint = guessMismatch(probe.Blocks, sizes) })
 		return nil
 	}
 	sizes, err := m.Target.Incoming.BlockSizes(ctx)
+	if errors.Is(err, qmp.ErrClosed) { // it has refused the stream's header
+		return m.loadFailure(qmp.ErrClosed)
+	}
 	for _, b := range probe.Blocks {
 		if size, known := sizes[strings.TrimPrefix(b.Name, "/objects/")]; known && size != b.Size {
 			return errors.New(describeMismatch(b, "has", size))
 		}
 	}
 	return err
+}
+
+// checkMachine keeps a hint if the main channel, which begins with head, is of
+// another machine type. QEMU is about to exit then, and says why only in its log.
+func (m *Migration) checkMachine(head []byte) {
+	var parser stream.Parser
+	_, _ = parser.Next(head) // without a header, there is no machine type
+	m.state.Update(func() {
+		if source := parser.Facts().Machine; source != "" && m.machine != "" && source != m.machine {
+			m.hint = fmt.Sprintf("the machine type is %q at the source and %q at the destination; start the destination with the source's -machine", source, m.machine)
+		}
+	})
 }
 
 func describeMismatch(b stream.Block, has string, size uint64) string {

@@ -20,7 +20,7 @@ func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare) erro
 	request.BootID = proc.BootID()
 	if pid := m.qemu(); pid.IsQEMU() {
 		mappings, err := ramblocks.SharedMappings(int(pid))
-		request.FilesKnown = err == nil
+		request.FilesKnown = err == nil && !pid.RunsOnPrivateFile()
 		for _, f := range mappings {
 			request.Files = append(request.Files, rdmaproto.FileRange{Device: f.Device, Inode: f.Inode, Offset: f.Offset, Size: f.Size})
 		}

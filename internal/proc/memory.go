@@ -1,0 +1,44 @@
+package proc
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/prometheus/procfs"
+)
+
+func (p PID) mappings() []*procfs.ProcMap {
+	process, err := procfs.NewProc(int(p))
+	if err != nil {
+		return nil
+	}
+	all, _ := process.ProcMaps()
+	return all
+}
+
+// LikelyBlockSizes returns the sizes of the mappings that look like QEMU's private
+// RAM blocks. It is a guess, good only for explaining a failure.
+func (p PID) LikelyBlockSizes() (sizes []uint64) {
+	// QEMU aligns RAM for huge pages, and puts a guard page behind it.
+	const alignment, mallocArena = 2 << 20, 64 << 20
+	all := p.mappings()
+	for i := 1; i < len(all); i++ {
+		m, next := all[i-1], all[i]
+		guarded := !next.Perms.Read && next.StartAddr == m.EndAddr
+		if m.Perms.Write && m.Perms.Private && m.StartAddr%alignment == 0 && guarded && next.EndAddr-m.StartAddr != mallocArena {
+			sizes = append(sizes, uint64(m.EndAddr-m.StartAddr))
+		}
+	}
+	return sizes
+}
+
+// RunsOnPrivateFile says whether a named file that is no program is mapped private
+// and writable, as with share=off. Whatever is written to such a file shows in the
+// pages that the process has not written to itself.
+func (p PID) RunsOnPrivateFile() bool {
+	all := p.mappings()
+	return slices.ContainsFunc(all, func(m *procfs.ProcMap) bool {
+		return m.Perms.Write && m.Perms.Private && m.Inode != 0 && !strings.HasSuffix(m.Pathname, " (deleted)") &&
+			!slices.ContainsFunc(all, func(code *procfs.ProcMap) bool { return code.Perms.Execute && code.Inode == m.Inode })
+	})
+}
