@@ -304,7 +304,11 @@ func (m *Migration) checkHeldGuest() error {
 }
 
 // release runs the guest, once, if that is the proxy's to do.
+// Once begun it is not interrupted, since that would leave the guest on neither host.
 func (m *Migration) release(ctx context.Context) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
 	m.state.Lock()
 	wanted := m.Target.Incoming != nil && !m.paused && !m.released && !m.Target.PID.StartsPaused()
 	m.released = m.released || wanted
@@ -312,7 +316,7 @@ func (m *Migration) release(ctx context.Context) error {
 	if !wanted {
 		return nil
 	}
-	if err := m.Target.Incoming.Resume(ctx); err != nil {
+	if err := m.Target.Incoming.Resume(context.WithoutCancel(ctx)); err != nil {
 		return fmt.Errorf("run the guest at the destination: %w", err)
 	}
 	return nil
