@@ -68,8 +68,8 @@ func migrate(ctx context.Context, in invocation) error {
 	if err != nil && final.Error != "" && final.Error != err.Error() {
 		err = fmt.Errorf("%w; the daemon says: %s", err, final.Error)
 	}
-	if errors.Is(err, virt.ErrLost) {
-		err = &report.Unknown{Cause: err, Advice: "`virsh list` on both hosts shows where the domain is"}
+	if errors.Is(err, virt.ErrUnsettled) {
+		err = &report.Unknown{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain here only if the peer does not have it"}
 	}
 	final.SetResult(err) // libvirt has the last word
 	printReport(os.Stdout, final, in.JSON)

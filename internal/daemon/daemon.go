@@ -124,10 +124,12 @@ func (d *Daemon) Reload(c *config.Config) error {
 		err = d.openSockets(s)
 	}
 	if err != nil {
+		_ = d.openSockets(old) // it has worked before, and the first error is the one to tell
+		d.closeSockets(old.others())
 		return err
 	}
 	d.settings.Store(s)
-	d.closeSockets(s.Peers)
+	d.closeSockets(s.others())
 	d.log.Info("reloaded", "peers", len(d.sockets))
 	return nil
 }

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
-	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/virt"
@@ -16,7 +14,9 @@ import (
 // admit ties a session to the domain that it names. A peer chooses nothing else:
 // the domain must be waiting for a migration, on this host's own socket path.
 func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.Handler, error) {
-	if peer.Hello.Check {
+	if peer.Hello.Check && d.registry.isDraining() {
+		return nil, errDraining
+	} else if peer.Hello.Check {
 		return dest.NewCheck(peer, &d.budget), nil
 	}
 	s, uuid := d.settings.Load(), peer.Hello.GuestUUID
@@ -34,12 +34,12 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 	return dest.New(peer, dest.Options{
 		Target: dest.Target{
 			PID: domain.PID, Dial: listener.Dial, Postcopy: domain.Phase == virt.Postcopy,
-			Confirm: func(ctx context.Context) error { return s.awaitArrival(ctx, uuid) },
+			Confirm: func(ctx context.Context) error { return s.awaitArrival(ctx, domain) },
 		},
 		Budget: &d.budget, Tracker: m.tracker,
-		Ended: func(error) {
+		Ended: func(result error) {
 			listener.Close()
-			d.record(m)
+			d.record(m, d.lastWord(result, domain, s.awaitArrival))
 		},
 	}), nil
 }
@@ -64,19 +64,4 @@ func (s *settings) waitingDomain(ctx context.Context, uuid string) (virt.Domain,
 		return domain, nil, fmt.Errorf("domain %q on %s: %w", domain.Name, s.Name, err)
 	}
 	return domain, listener, nil
-}
-
-// awaitArrival returns when libvirt has either kept the domain or dropped it.
-func (s *settings) awaitArrival(ctx context.Context, uuid string) error {
-	for {
-		domain, err := s.libvirt.Domain(ctx, uuid)
-		if errors.Is(err, virt.ErrNoDomain) {
-			return errors.New("libvirt has ended it")
-		} else if err == nil && domain.Phase == virt.Settled {
-			return nil
-		}
-		if err := notify.Sleep(ctx, 20*time.Millisecond); err != nil {
-			return err
-		}
-	}
 }

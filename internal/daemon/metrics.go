@@ -7,8 +7,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-
-	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
 // The names and labels are a promise to users: add to them, and never change one.
@@ -33,9 +31,8 @@ func (d *Daemon) collect(out chan<- prometheus.Metric) {
 		var active uint64
 		for _, r := range current {
 			if r.Role == role {
-				if sum.add(r); r.Status == report.Running {
-					active++
-				}
+				sum.add(r)
+				active++
 			}
 		}
 		emit(activeMetric, prometheus.GaugeValue, active, role)

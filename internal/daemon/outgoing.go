@@ -42,7 +42,7 @@ func (d *Daemon) startOutgoing(ctx context.Context, name string, in intake.Chann
 		m.outgoing = source.New(source.Options{
 			Session: s.client(peer.Address), Peer: peer.Address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
 			Stopped: func(ctx context.Context) bool {
-				now, err := s.libvirt.Domain(ctx, in.PID.UUID())
+				now, err := s.libvirt.Domain(ctx, domain.UUID)
 				return err == nil && now.Phase == virt.Migrating
 			},
 		})
@@ -61,8 +61,7 @@ func (d *Daemon) startOutgoing(ctx context.Context, name string, in intake.Chann
 	}
 	d.workers.Go(func() {
 		defer m.abort(nil)
-		_ = m.outgoing.Run(ctx) // the report has the result
-		d.record(m)
+		d.record(m, d.lastWord(m.outgoing.Run(ctx), domain, s.awaitDeparture))
 	})
 	return true
 }
@@ -78,20 +77,4 @@ func (s *settings) domainOf(ctx context.Context, in intake.Channel) (virt.Domain
 		return virt.Domain{}, fmt.Errorf("process %d is not a domain of this host's libvirt; for other QEMUs, use qrdma-proxy send", in.PID)
 	}
 	return domain, err
-}
-
-func (d *Daemon) refuse(m *live, cause error) {
-	m.tracker.End(fmt.Errorf("refused: %w", cause))
-	d.record(m)
-}
-
-func (d *Daemon) record(m *live) {
-	r := d.registry.end(m)
-	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)
-	if r.Status != report.Completed {
-		log.Error("migration failed", "cause", r.Error)
-		return
-	}
-	log.Info("migration completed", "transport", r.Transport, "encrypted", r.Encrypted, "total_ms", r.TotalMS,
-		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "reconnects", r.Reconnects)
 }

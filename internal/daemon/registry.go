@@ -25,6 +25,9 @@ type live struct {
 	abort    context.CancelCauseFunc
 }
 
+// ended says that all that is left to do is to release what the migration holds.
+func (m *live) ended() bool { return m.tracker.Report().Status != report.Running }
+
 // totals add up the migrations of one role that have ended.
 type totals struct {
 	completed, failed, unknown uint64
@@ -54,17 +57,28 @@ type registry struct {
 	draining bool
 }
 
-// add admits a migration, or says why not.
+var errDraining = errors.New("the daemon is shutting down; try again when it is back")
+
+// add admits a migration, or says why not. Those that are on their way out do not
+// count, so a second try need not wait for the first to be cleared away.
 func (r *registry) add(m *live, limit int) error {
 	r.state.Lock()
 	defer r.state.Unlock()
-	switch {
-	case r.draining:
-		return errors.New("the daemon is shutting down; try again when it is back")
-	case m.outgoing == nil && slices.ContainsFunc(r.live, func(other *live) bool { return other.qemu == m.qemu }):
-		return errors.New("the domain is in another migration")
-	case len(r.live) >= limit:
-		return fmt.Errorf("the daemon carries %d migrations already; wait for one to end, or raise max-migrations", len(r.live))
+	if r.draining {
+		return errDraining
+	}
+	var others int
+	for _, other := range r.live {
+		switch {
+		case other.ended():
+		case other.qemu != m.qemu:
+			others++
+		case m.outgoing == nil:
+			return errors.New("the domain is in another migration")
+		}
+	}
+	if others >= limit {
+		return fmt.Errorf("the daemon is at its limit of %d migrations at once; wait for one to end, or raise max-migrations", limit)
 	}
 	r.live = append(r.live, m)
 	r.state.Broadcast()
@@ -72,8 +86,7 @@ func (r *registry) add(m *live, limit int) error {
 }
 
 // end records a migration that has ended, or that was refused.
-func (r *registry) end(m *live) report.Report {
-	final := m.tracker.Report()
+func (r *registry) end(m *live, final report.Report) {
 	r.state.Update(func() {
 		r.live = slices.DeleteFunc(r.live, func(other *live) bool { return other == m })
 		r.recent = append(slices.Delete(r.recent, 0, max(0, len(r.recent)+1-maxRecent)), final)
@@ -84,7 +97,6 @@ func (r *registry) end(m *live) report.Report {
 		sum.add(final)
 		r.ended[final.Role] = sum
 	})
-	return final
 }
 
 // outgoing returns the latest migration of a QEMU to a peer, or nil.
@@ -105,7 +117,9 @@ func (r *registry) reports() (current, recent []report.Report, ended map[string]
 	r.state.Lock()
 	defer r.state.Unlock()
 	for _, m := range r.live {
-		current = append(current, m.tracker.Report())
+		now := m.tracker.Report()
+		now.Status, now.Error, now.OutcomeUnknown = report.Running, "", false // end has the last word
+		current = append(current, now)
 	}
 	recent = slices.Clone(r.recent)
 	slices.Reverse(recent)

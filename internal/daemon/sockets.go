@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,7 +22,13 @@ func SocketPath(c *config.Config, host string) string {
 // peerSocket is the socket that leads to one peer.
 type peerSocket struct {
 	dir  *socketDir
+	file fs.FileInfo // nil if it could not be read
 	stop context.CancelFunc
+}
+
+func (p *peerSocket) isAt(path string) bool {
+	now, err := os.Lstat(path)
+	return err == nil && os.SameFile(now, p.file)
 }
 
 // ownNames returns the ways in which peers may spell this host.
@@ -35,6 +42,12 @@ func (s *settings) ownNames() []string {
 	return slices.Compact(names)
 }
 
+// others returns the peers that are not this host.
+func (s *settings) others() []config.Peer {
+	return slices.DeleteFunc(slices.Clone(s.Peers), s.IsSelf)
+}
+
+// openSockets also replaces a socket whose file has been removed or bound anew.
 func (d *Daemon) openSockets(s *settings) error {
 	for _, name := range s.ownNames() {
 		dir, err := d.dir.sub(name, s.owner)
@@ -43,11 +56,12 @@ func (d *Daemon) openSockets(s *settings) error {
 		}
 		dir.close()
 	}
-	for _, p := range s.Peers {
+	for _, p := range s.others() {
 		var err error
-		if open := d.sockets[p.Name]; open != nil {
+		if open := d.sockets[p.Name]; open != nil && open.isAt(SocketPath(s.Config, p.Name)) {
 			err = open.dir.give(socketName, s.owner, s.SocketMode)
-		} else if !s.IsSelf(p) {
+		} else {
+			d.closeSocket(p.Name)
 			err = d.openSocket(s, p.Name)
 		}
 		if err != nil {
@@ -68,7 +82,8 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 		return err
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	d.sockets[peer] = &peerSocket{dir, stop}
+	file, _ := os.Lstat(SocketPath(s.Config, peer))
+	d.sockets[peer] = &peerSocket{dir, file, stop}
 	d.workers.Go(func() {
 		intake.Serve(ctx, listener, d.log, func(in intake.Channel) bool { return d.take(ctx, peer, in) })
 	})
@@ -78,12 +93,18 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 // closeSockets closes those of all peers but the ones to keep. The migrations that
 // came through them go on.
 func (d *Daemon) closeSockets(keep []config.Peer) {
-	for name, socket := range d.sockets {
+	for name := range d.sockets {
 		if !slices.ContainsFunc(keep, func(p config.Peer) bool { return p.Name == name }) {
-			socket.stop()
-			socket.dir.remove(socketName)
-			socket.dir.close()
-			delete(d.sockets, name)
+			d.closeSocket(name)
 		}
+	}
+}
+
+func (d *Daemon) closeSocket(peer string) {
+	if socket := d.sockets[peer]; socket != nil {
+		socket.stop()
+		socket.dir.remove(socketName)
+		socket.dir.close()
+		delete(d.sockets, peer)
 	}
 }

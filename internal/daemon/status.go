@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
@@ -27,13 +28,22 @@ type Status struct {
 	Version     string `json:"version"`
 	Draining    bool   `json:"draining"`
 	PinnedBytes uint64 `json:"pinned_bytes"`
+	// LockedMemoryLimit is absent if the daemon has none.
+	LockedMemoryLimit *uint64 `json:"locked_memory_limit,omitempty"`
 	// Migrations has the live ones, and then the recent ones from the newest.
 	Migrations []report.Report `json:"migrations"`
 }
 
 func (d *Daemon) status() Status {
 	current, recent, _ := d.registry.reports()
-	return Status{d.settings.Load().Name, d.version, d.registry.isDraining(), d.budget.Used(), append(append([]report.Report{}, current...), recent...)}
+	status := Status{
+		Name: d.settings.Load().Name, Version: d.version, Draining: d.registry.isDraining(), PinnedBytes: d.budget.Used(),
+		Migrations: append(append([]report.Report{}, current...), recent...),
+	}
+	if limit := memlock.Limit(); limit != memlock.Unlimited {
+		status.LockedMemoryLimit = &limit
+	}
+	return status
 }
 
 func (d *Daemon) serveStatus(listener net.Listener) {

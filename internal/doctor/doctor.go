@@ -4,8 +4,10 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -13,6 +15,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
 	"github.com/qrdma/qrdma-proxy/internal/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/session"
@@ -55,7 +58,6 @@ func (f Findings) Failed() bool {
 // Host checks this host.
 func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.devices(c)
-	f.lockedMemory()
 	f.certificates(c)
 	f.libvirt(ctx, c)
 	f.daemon(ctx, c)
@@ -65,8 +67,11 @@ func Host(ctx context.Context, c *config.Config) (f Findings) {
 // Migration checks what the migration of one domain to a peer needs.
 func Migration(ctx context.Context, c *config.Config, domain string, peer config.Peer) (f Findings) {
 	memory, err := libvirtOf(c).Memory(ctx, domain)
-	if err != nil {
+	if errors.Is(err, virt.ErrNoDomain) {
 		f.add("domain "+domain, Fail, err, "`virsh list` shows the domains that can be migrated")
+		return f
+	} else if err != nil {
+		f.add("libvirt", Fail, err, libvirtRemedy)
 		return f
 	}
 	f.memory(memory)
@@ -107,13 +112,15 @@ func (f *Findings) devices(c *config.Config) {
 	}
 }
 
-func (f *Findings) lockedMemory() {
-	if limit := memlock.Limit(); limit != memlock.Unlimited {
-		f.add("locked memory", Warn, "this process may pin "+humanize.IBytes(limit)+", which slows RDMA down",
-			"run `ulimit -l unlimited` first; the packaged service has no limit")
-		return
+// lockedMemory judges the limit of whoever will pin.
+func (f *Findings) lockedMemory(c *config.Config, who string, limit uint64, remedy string) {
+	switch {
+	case c.Transport == session.TCP:
+	case limit == memlock.Unlimited:
+		f.ok("locked memory", "%s has no limit", who)
+	default:
+		f.add("locked memory", Warn, fmt.Sprintf("%s may pin only %s, which slows RDMA down", who, humanize.IBytes(limit)), remedy)
 	}
-	f.ok("locked memory", "no limit")
 }
 
 func (f *Findings) certificates(c *config.Config) {
@@ -138,6 +145,8 @@ func (f *Findings) certificates(c *config.Config) {
 	}
 }
 
+const libvirtRemedy = "start libvirtd or virtqemud, run this as root, or set libvirt-socket"
+
 func libvirtOf(c *config.Config) virt.Host {
 	return virt.Host{Socket: c.LibvirtSocket, RunDir: c.LibvirtRunDir}
 }
@@ -149,7 +158,7 @@ func (f *Findings) libvirt(ctx context.Context, c *config.Config) {
 		domains, err = libvirtOf(c).Memories(ctx)
 	}
 	if err != nil {
-		f.add("libvirt", Fail, err, "start libvirtd or virtqemud, run this as root, or set libvirt-socket; send and receive work without libvirt")
+		f.add("libvirt", Fail, err, libvirtRemedy+"; send and receive work without libvirt")
 		return
 	}
 	f.ok("libvirt", "version %s, QEMU runs as %s", version, virt.QEMUUser())
@@ -172,14 +181,22 @@ func (f *Findings) memory(m virt.Memory) {
 }
 
 func (f *Findings) daemon(ctx context.Context, c *config.Config) {
-	switch status, err := daemon.ReadStatus(ctx, c.SocketDir); {
+	status, err := daemon.ReadStatus(ctx, c.SocketDir)
+	switch {
 	case err != nil:
-		f.add("daemon", Fail, err, "`journalctl -u qrdma-proxy` says why it does not run")
+		f.add("daemon", Fail, err, "`journalctl -u qrdma-proxy` says why it does not run; send and receive work without it")
+		f.lockedMemory(c, "this process", memlock.Limit(), "run `ulimit -l unlimited` first; the packaged service has no limit")
+		return
 	case status.Draining:
 		f.add("daemon", Fail, "it is shutting down", "wait for it to come back")
 	default:
 		f.ok("daemon", "version %s, named %s", status.Version, status.Name)
 	}
+	limit := uint64(memlock.Unlimited)
+	if status.LockedMemoryLimit != nil {
+		limit = *status.LockedMemoryLimit
+	}
+	f.lockedMemory(c, "the daemon", limit, "set LimitMEMLOCK=infinity in its unit, and restart it")
 }
 
 // Peer checks the way to a peer, and measures it for about d.
@@ -190,7 +207,16 @@ func (f *Findings) Peer(ctx context.Context, c *config.Config, peer config.Peer,
 		link, err = source.Check(ctx, client(peer.Address), peer.Address, d)
 	}
 	if err != nil {
-		f.add(check, Fail, err, "run `qrdma-proxy doctor` there, and open its TCP port in the firewall")
+		remedy := "run `qrdma-proxy doctor` there"
+		if !errors.As(err, new(*fabric.Rejected)) {
+			remedy += ", and open its TCP port in the firewall"
+		}
+		f.add(check, Fail, err, remedy)
+		return link, false
+	}
+	if _, unlisted := c.PeerNamed(peer.Name); unlisted == nil && !strings.EqualFold(link.Host, peer.Name) {
+		f.add(check, Fail, fmt.Sprintf("it calls itself %q, so its QEMU cannot listen on %s", link.Host, daemon.SocketPath(c, peer.Name)),
+			"use one name for it: in peers here, and as name there")
 		return link, false
 	}
 	detail := fmt.Sprintf("%s, encrypted: %t, round trip %v", link.Transport, link.Encrypted, link.RoundTrip.Round(10*time.Microsecond))

@@ -10,8 +10,8 @@ import (
 	"github.com/digitalocean/go-libvirt"
 )
 
-// ErrLost means that the connection to libvirt broke before the job had ended.
-var ErrLost = errors.New("lost libvirt during the migration")
+// ErrUnsettled means that a migration has failed without giving the domain back.
+var ErrUnsettled = errors.New("libvirt does not show the domain back on this host")
 
 // Migration is a live, peer-to-peer migration.
 type Migration struct {
@@ -46,8 +46,8 @@ func (h Host) Migrate(ctx context.Context, m Migration) error {
 		result := make(chan error, 1)
 		go func() {
 			_, err := l.DomainMigratePerform3Params(domain, libvirt.OptString{m.Destination}, params, nil, flags)
-			if err != nil && !errors.As(err, new(libvirt.Error)) {
-				err = fmt.Errorf("%w: %w", ErrLost, err)
+			if err != nil && !isBack(l, domain) {
+				err = fmt.Errorf("%v; %w", err, ErrUnsettled) //nolint:errorlint // call must not take it for ErrNoDomain
 			}
 			result <- err
 		}()
@@ -65,4 +65,11 @@ func (h Host) Migrate(ctx context.Context, m Migration) error {
 			}
 		}
 	})
+}
+
+// isBack says whether a domain is active, and no longer held for a migration. It
+// stays held when libvirt cannot tell whether the destination runs it.
+func isBack(l *libvirt.Libvirt, domain libvirt.Domain) bool {
+	state, reason, err := l.DomainGetState(domain, 0)
+	return err == nil && libvirt.DomainState(state) != libvirt.DomainShutoff && phaseOf(state, reason) == Settled
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/digitalocean/go-libvirt"
 	"github.com/digitalocean/go-libvirt/socket/dialers"
 
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/proc"
 )
 
@@ -95,9 +96,10 @@ const (
 
 // Domain is an active domain.
 type Domain struct {
-	Name  string
-	PID   proc.PID
-	Phase Phase
+	Name, UUID string
+	PID        proc.PID
+	Phase      Phase
+	Running    bool
 }
 
 // Domain looks up an active domain by its UUID.
@@ -112,7 +114,8 @@ func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
 			return err
 		}
 		state, reason, err := l.DomainGetState(domain, 0)
-		if d.Name, d.Phase = domain.Name, phaseOf(state, reason); err == nil && state == int32(libvirt.DomainShutoff) {
+		d = Domain{Name: domain.Name, UUID: uuid, Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning)}
+		if err == nil && state == int32(libvirt.DomainShutoff) {
 			return ErrNoDomain
 		}
 		return err
@@ -125,6 +128,21 @@ func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
 		return d, fmt.Errorf("the process of domain %q cannot be found through %s; the daemon needs the host's pid namespace, and libvirt-run-dir must be libvirt's", d.Name, h.RunDir)
 	}
 	return d, nil
+}
+
+// AwaitSettled returns a domain once libvirt no longer holds it for a migration, or
+// [ErrNoDomain] once its process has gone. It outlasts a restart of libvirt.
+func (h Host) AwaitSettled(ctx context.Context, d Domain) (Domain, error) {
+	const interval = 50 * time.Millisecond
+	for notify.Sleep(ctx, interval) == nil {
+		switch now, err := h.Domain(ctx, d.UUID); {
+		case errors.Is(err, ErrNoDomain) || err == nil && now.PID != d.PID:
+			return d, ErrNoDomain
+		case err == nil && now.Phase == Settled:
+			return now, nil
+		}
+	}
+	return d, context.Cause(ctx)
 }
 
 func phaseOf(state, reason int32) Phase {

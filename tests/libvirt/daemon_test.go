@@ -131,11 +131,12 @@ func (h *host) holdings() (held holdings) {
 	lab.Check(h.t, err)
 	// The runtime keeps what it maps for its heap and threads. The daemon's own
 	// mappings are shared, as guest memory is, or left out of dumps, as rings are.
+	// So is the state of the runtime's getrandom, which alone is droppable.
 	var size int
 	for line := range strings.Lines(string(mappings)) {
 		if fields := strings.Fields(line); fields[0] == "Size:" {
 			size, _ = strconv.Atoi(fields[1])
-		} else if fields[0] == "VmFlags:" && (slices.Contains(fields, "sh") || slices.Contains(fields, "dd")) {
+		} else if fields[0] == "VmFlags:" && (slices.Contains(fields, "sh") || slices.Contains(fields, "dd") && !slices.Contains(fields, "dp")) {
 			held.Mappings, held.MappedKiB = held.Mappings+1, held.MappedKiB+size
 		}
 	}

@@ -102,7 +102,7 @@ func (h *host) boot(s spec) *guest {
 	return g
 }
 
-func (g *guest) serial() string         { return "/dev/shm/" + g.name + ".serial" }
+func (g *guest) serial() string         { return "/var/log/libvirt/" + g.name + ".serial" }
 func (g *guest) domain() libvirt.Domain { return libvirt.Domain{Name: g.name, UUID: g.uuid} }
 
 func (g *guest) log(h *host) string {
@@ -226,7 +226,7 @@ func (g *guest) startMigration(options ...string) *lab.Process {
 // startSlowly starts a migration that stays in its first pass until hurry.
 func (g *guest) startSlowly(options ...string) *lab.Process {
 	g.on.t.Helper()
-	earlier := g.on.latest(g).ID
+	earlier := g.on.peer.latest(g).ID
 	virsh := g.startMigration(append(options, "--bandwidth", "1")...)
 	g.awaitPages(virsh, earlier)
 	return virsh

@@ -6,11 +6,13 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
+	"log"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -24,7 +26,13 @@ import (
 
 const MiB = lab.MiB
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) {
+	if !slices.Contains(os.Args, "-uuid") {
+		lab.Main(m)
+	} else if err := poseAsQEMU(); err != nil {
+		log.Fatal(err)
+	}
+}
 
 // lifeline keeps the hosts up until this process ends.
 var lifeline *os.File

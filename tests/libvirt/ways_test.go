@@ -48,6 +48,18 @@ func TestEveryByteOfRAMArrives(t *testing.T) {
 	g.placedDirectly(g.arrives(virsh))
 }
 
+func TestAPausedGuestArrivesPaused(t *testing.T) {
+	a, b := hosts(t)
+	g := a.boot(spec{})
+	a.run("virsh", "suspend", g.name)
+	g.startMigration().Expect(0)
+	if b.ended(g); !g.is(b, libvirt.DomainPaused) {
+		t.Fatal("the guest is not paused")
+	}
+	b.run("virsh", "resume", g.name)
+	g.placedDirectly(g.arrived())
+}
+
 // relayed checks that the report and both logs say why the guest was relayed.
 func (g *guest) relayed(r report.Report, reason string) {
 	t := g.on.t

@@ -1,0 +1,231 @@
+package libvirt_test
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/digitalocean/go-libvirt"
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// scene is a migration from a to b that a fault strikes.
+type scene struct {
+	t     *testing.T
+	a, b  *host
+	guest *guest
+	wire  *lab.Wire
+	virsh *lab.Process
+}
+
+type fault struct {
+	name   string
+	strike func(scene)
+	// repair, if set, undoes the fault once it has had its effect.
+	repair func(scene)
+	// harmless means that the migration must complete.
+	harmless bool
+	// late means that the fault takes a moment to reach QEMU, which a migration
+	// that is about to end may outrun.
+	late bool
+	// storage means that the fault hits the destination's backing file.
+	storage bool
+}
+
+func restart(h func(scene) *host) func(scene) {
+	return func(s scene) {
+		s.virsh.Wait()
+		h(s).restart()
+	}
+}
+
+// thaw waits for the other daemon to give up.
+func thaw(h func(scene) *host) func(scene) {
+	return func(s scene) {
+		h(s).peer.ended(s.guest)
+		h(s).daemon.Signal(syscall.SIGCONT)
+	}
+}
+
+func source(s scene) *host      { return s.a }
+func destination(s scene) *host { return s.b }
+
+const filler = "/dev/shm/filler"
+
+var faults = []fault{
+	{name: "the source daemon is killed", strike: func(s scene) { s.a.daemon.Kill() }, repair: restart(source)},
+	{name: "the destination daemon is killed", strike: func(s scene) { s.b.daemon.Kill() }, repair: restart(destination)},
+	{name: "the destination QEMU is killed", strike: func(s scene) { s.guest.kill(s.b) }},
+	{name: "the source daemon freezes", strike: func(s scene) { s.a.daemon.Signal(syscall.SIGSTOP) }, repair: thaw(source)},
+	{name: "the destination daemon freezes", strike: func(s scene) { s.b.daemon.Signal(syscall.SIGSTOP) }, repair: thaw(destination)},
+	{name: "the link is reset", strike: func(s scene) { s.wire.Reset() }, harmless: true},
+	{name: "the link stays down", strike: func(s scene) { s.wire.SetDown(true) }, repair: func(s scene) {
+		s.a.ended(s.guest)
+		s.wire.SetDown(false)
+	}},
+	{name: "the link goes silent", strike: func(s scene) { s.wire.SetSilent(true) }, repair: func(s scene) {
+		s.a.ended(s.guest)
+		s.wire.SetSilent(false)
+	}},
+	{name: "the job is aborted", strike: func(s scene) { s.a.start("virsh", "domjobabort", s.guest.name) }, late: true},
+	{name: "virsh gets Ctrl-C", strike: func(s scene) { s.virsh.Signal(syscall.SIGINT) }, late: true},
+	{name: "the file system fills up", storage: true, strike: func(s scene) { s.b.fill() }, repair: func(s scene) {
+		s.virsh.Wait()
+		lab.Check(s.t, os.Remove(s.b.path(filler)))
+	}},
+	{name: "the backing file shrinks", storage: true, strike: func(s scene) {
+		lab.Check(s.t, os.Truncate(s.guest.backingFile(s.b), noiseAt+noiseSize/2))
+	}},
+}
+
+// fill leaves no room in the file system of the host's backing files.
+func (h *host) fill() {
+	h.t.Helper()
+	h.t.Cleanup(func() {
+		_ = os.Remove(h.path(filler))
+		h.run("mount", "-o", "remount,size=50%", "/dev/shm")
+	})
+	h.run("mount", "-o", "remount,size=48M", "/dev/shm")
+	f, err := os.Create(h.path(filler))
+	lab.Check(h.t, err)
+	defer f.Close()
+	for zeros := make([]byte, MiB); err == nil; {
+		_, err = f.Write(zeros)
+	}
+	if !errors.Is(err, unix.ENOSPC) {
+		h.t.Fatal(err)
+	}
+}
+
+// quickCells are those that CI has time for.
+var quickCells = []string{
+	"the source daemon is killed/the first pass",
+	"the destination daemon is killed/switchover",
+	"the destination QEMU is killed/the final acknowledgement",
+	"the link is reset/a later pass",
+	"the link stays down/the final acknowledgement",
+	"the file system fills up/the first pass",
+	"the backing file shrinks/the first pass",
+}
+
+func TestNoFaultLosesTheGuest(t *testing.T) {
+	for i, f := range faults {
+		for phase, p := range lab.Phases {
+			cell := f.name + "/" + p.Name
+			if cell == "the backing file shrinks/the final acknowledgement" {
+				continue // the daemons are done with the file, so this is the loss of a running guest's
+			}
+			t.Run(cell, func(t *testing.T) {
+				if !slices.Contains(quickCells, cell) {
+					lab.Long(t)
+				}
+				f.test(t, phase, ways(i+phase))
+			})
+		}
+	}
+}
+
+func (f fault) test(t *testing.T, phase int, options []string) {
+	const laterPass, switchover, last = 2, 3, 4
+	a, b := idleHosts(t)
+	patience := "resume-timeout: 500ms"
+	if f.harmless {
+		patience = "resume-timeout:"
+	}
+	s := scene{t: t, a: a, b: b, wire: a.wire(patience)}
+	idle := a.holdings()
+	var bystander *guest
+	var bystanderVirsh *lab.Process
+	if !f.storage {
+		s.guest = a.boot(spec{})
+	} else {
+		s.guest, bystander = a.boot(spec{backing: file}), b.boot(spec{})
+		bystanderVirsh = bystander.startSlowly()
+		options = append(options, "--suspend") // no guest runs on a full file system
+	}
+	g := s.guest
+	resumes := map[*host]*atomic.Int32{a: g.countResumes(a), b: g.countResumes(b)}
+
+	var hold lab.Hold
+	if phase == last {
+		hold = s.wire.HoldLoaded()
+	} else {
+		hold = s.wire.HoldAt(lab.Phases[phase].Cue)
+	}
+	if g.hurry(); phase == laterPass {
+		g.allowDowntime(1)
+		g.limit(12)
+	} else if f.late && phase < laterPass {
+		g.limit(2)
+	}
+	s.virsh = g.startMigration(options...)
+	hold.Do(t, func() { f.strike(s) })
+	if phase == laterPass && (f.harmless || f.storage) {
+		g.hurry()
+	}
+	if f.repair != nil {
+		f.repair(s)
+	}
+
+	moved := s.virsh.Wait() == 0
+	switch {
+	case moved && !f.harmless && !f.storage && phase < switchover:
+		t.Fatal("the fault has had no effect")
+	case !moved && f.harmless:
+		t.Fatal("the migration has not survived")
+	case moved && f.storage:
+		b.run("virsh", "resume", g.name)
+	}
+	keeper := map[bool]*host{false: a, true: b}[moved]
+	g.runsOn(keeper)
+	if n := resumes[keeper.peer].Load(); n != 0 {
+		t.Errorf("the guest has also been run on %s", keeper.peer.name)
+	}
+	if bystander != nil {
+		bystander.hurry()
+		bystander.arrives(bystanderVirsh)
+	}
+	for _, h := range []*host{a, b} {
+		h.awaitNoMoreThan(idle)
+		r := h.latest(g)
+		t.Logf("moved: %t; %s: %s %s", moved, h.name, r.Status, r.Error)
+		switch {
+		case f.harmless && (r.Status != report.Completed || h == a && r.Reconnects == 0):
+			t.Errorf("%s does not report a migration that has resumed: %+v", h.name, r)
+		case moved && r.Status == report.Failed && !r.OutcomeUnknown:
+			t.Errorf("%s says that the guest is still the source's", h.name)
+		case !moved && r.Status == report.Completed:
+			t.Errorf("%s says that the guest has moved", h.name)
+		case r.OutcomeUnknown && !strings.Contains(r.Error, "virsh domstate"):
+			t.Errorf("%s does not say what to do", h.name)
+		case f.storage && !moved && h == b && !strings.Contains(r.Error, "backing file"):
+			t.Errorf("%s does not name the cause", h.name)
+		}
+	}
+	if !moved {
+		g.placedDirectly(g.migrate(ways(phase)...))
+	}
+}
+
+// countResumes counts how often libvirt lets the guest run on a host from now on.
+func (g *guest) countResumes(h *host) *atomic.Int32 {
+	h.t.Helper()
+	events, err := h.libvirt.LifecycleEvents(h.t.Context())
+	lab.Check(h.t, err)
+	count := new(atomic.Int32)
+	go func() {
+		for e := range events {
+			if e.Dom.UUID == g.uuid && libvirt.DomainEventType(e.Event) == libvirt.DomainEventResumed {
+				count.Add(1)
+			}
+		}
+	}()
+	return count
+}
