@@ -115,6 +115,9 @@ func (d *Daemon) serve(listener net.Listener, serve func(net.Listener)) {
 // ones still hold.
 func (d *Daemon) Reload(c *config.Config) error {
 	old := d.settings.Load()
+	if c.File == "" && old.File != "" { // the defaults would drop allowed-peers and require-encryption
+		return config.Errorf("%s is gone", old.File)
+	}
 	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen {
 		d.log.Warn("listen, socket-dir and metrics-listen change only at a restart")
 		c.Listen, c.SocketDir, c.MetricsListen = old.Listen, old.SocketDir, old.MetricsListen

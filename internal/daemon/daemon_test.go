@@ -118,6 +118,17 @@ func TestAReloadThatFailsChangesNothing(t *testing.T) {
 	}
 }
 
+func TestAReloadWithoutTheConfigFileIsRefused(t *testing.T) {
+	f := newFolder(t)
+	d, err := f.start()
+	check(t, err)
+	fromFile := f.settings("b")
+	fromFile.File = "qrdma.yaml"
+	check(t, d.Reload(fromFile))
+	fails(t, d.Reload(f.settings()), "qrdma.yaml is gone")
+	f.serves("b")
+}
+
 func TestAReloadReplacesASocketThatWasRemoved(t *testing.T) {
 	f := newFolder(t)
 	d, err := f.start("b")

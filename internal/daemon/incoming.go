@@ -21,7 +21,7 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 	}
 	s, uuid := d.settings.Load(), peer.Hello.GuestUUID
 	domain, listener, err := s.waitingDomain(ctx, uuid)
-	m := &live{qemu: domain.PID, tracker: report.NewTracker(peer.Hello.ID, report.Destination, peer.Hello.Host, domain.Name)}
+	m := newLive(peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
 	if err == nil {
 		if err = d.registry.add(m, s.MaxMigrations); err != nil {
 			listener.Close()
@@ -33,7 +33,7 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 	}
 	return dest.New(peer, dest.Options{
 		Target: dest.Target{
-			PID: domain.PID, Dial: listener.Dial, Postcopy: domain.Phase == virt.Postcopy,
+			PID: domain.PID, Dial: listener.Dial, Postcopy: m.recovers,
 			Confirm: func(ctx context.Context) error { return s.awaitArrival(ctx, domain) },
 		},
 		Budget: &d.budget, Tracker: m.tracker,

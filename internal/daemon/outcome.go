@@ -57,6 +57,8 @@ func (d *Daemon) record(m *live, result error) {
 	r := m.tracker.Report()
 	if unknown, is := errors.AsType[*report.Unknown](result); is {
 		result = &report.Unknown{Cause: unknown.Cause, Advice: advice}
+	} else if result != nil && m.recovers {
+		result = &report.Unknown{Cause: result, Advice: advice}
 	}
 	r.SetResult(result)
 	defer d.registry.end(m, r)

@@ -36,7 +36,7 @@ func (d *Daemon) take(ctx context.Context, peer string, in intake.Channel) bool 
 func (d *Daemon) startOutgoing(ctx context.Context, name string, in intake.Channel) bool {
 	s := d.settings.Load()
 	domain, err := s.domainOf(ctx, in)
-	m := &live{qemu: in.PID, peer: name, tracker: report.NewTracker(report.NewID(), report.Source, name, domain.Name)}
+	m := newLive(report.NewID(), report.Source, name, domain)
 	peer, missing := s.PeerNamed(name)
 	if err = errors.Join(err, missing); err == nil {
 		m.outgoing = source.New(source.Options{

@@ -10,6 +10,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/proc"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/internal/virt"
 )
 
 // maxRecent is how many ended migrations the status shows.
@@ -18,11 +19,17 @@ const maxRecent = 64
 // live is a migration under way.
 type live struct {
 	qemu    proc.PID
+	peer    string
 	tracker *report.Tracker
+	// recovers means that it resumes a broken postcopy, so a guest is waiting for it.
+	recovers bool
 	// Set for an outgoing one.
-	peer     string
 	outgoing *source.Migration
 	abort    context.CancelCauseFunc
+}
+
+func newLive(id, role, peer string, domain virt.Domain) *live {
+	return &live{qemu: domain.PID, tracker: report.NewTracker(id, role, peer, domain.Name), recovers: domain.Phase == virt.Postcopy, peer: peer}
 }
 
 // ended says that all that is left to do is to release what the migration holds.
@@ -64,7 +71,7 @@ var errDraining = errors.New("the daemon is shutting down; try again when it is 
 func (r *registry) add(m *live, limit int) error {
 	r.state.Lock()
 	defer r.state.Unlock()
-	if r.draining {
+	if r.draining && !m.recovers {
 		return errDraining
 	}
 	var others int
@@ -77,7 +84,7 @@ func (r *registry) add(m *live, limit int) error {
 			return errors.New("the domain is in another migration")
 		}
 	}
-	if others >= limit {
+	if others >= limit && !m.recovers {
 		return fmt.Errorf("the daemon is at its limit of %d migrations at once; wait for one to end, or raise max-migrations", limit)
 	}
 	r.live = append(r.live, m)

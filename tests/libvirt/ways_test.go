@@ -165,14 +165,16 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 	for _, cut := range []struct {
 		name string
 		do   func(*guest, *lab.Wire)
+		// crowded means that the daemons are at their limit, which must not hold up a recovery.
+		crowded bool
 	}{
-		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }},
-		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }},
-		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }},
+		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }, true},
+		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }, false},
+		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }, false},
 	} {
 		t.Run(cut.name, func(t *testing.T) {
 			a, b := idleHosts(t)
-			wire := a.wire("resume-timeout: 0")
+			wire := a.wire("resume-timeout: 0", "max-migrations: 1")
 			g := a.boot(spec{more: asRoot})
 			virsh := g.startPostcopy()
 			cut.do(g, wire)
@@ -184,13 +186,22 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 				_, reason := g.state(b)
 				return libvirt.DomainRunningReason(reason) == libvirt.DomainRunningPostcopyFailed && strings.Contains(g.log(a), "Migration paused")
 			})
+			var other *guest
+			var otherVirsh *lab.Process
+			if cut.crowded {
+				other = a.boot(spec{})
+				otherVirsh = other.startSlowly()
+			}
 			virsh = g.startMigration("--postcopy", "--postcopy-resume", "--postcopy-bandwidth", "10000")
 			// libvirt 9.0 takes a recovery that has yet to reach the destination for one
 			// that has failed. It sees the migration through all the same.
 			if virsh.Wait() != 0 {
 				lab.Contains(t, virsh.Log(), "failed in post-copy phase")
 			}
-			g.arrived()
+			if g.arrived(); cut.crowded {
+				other.hurry()
+				other.arrives(otherVirsh)
+			}
 		})
 	}
 }
