@@ -174,9 +174,7 @@ func TestDoctor(t *testing.T) {
 
 	t.Log("the hosts have no RDMA device, and the limit that counts is the daemon's")
 	b.serve("transport: auto")
-	a.daemon.Kill()
-	a.daemon = a.start("prlimit", "--memlock=1048576", "setpriv", "--bounding-set=-ipc_lock", lab.Binary, "serve")
-	a.daemon.AwaitLog("listening")
+	a.restart("prlimit", "--memlock=1048576")
 	f = a.examine(0, "--transport", "auto", "--peer", b.name)
 	finds(t, f, "rdma", doctor.Warn, "migrations use TCP")
 	finds(t, f, "peer hostb", doctor.Warn, "RDMA is not used")

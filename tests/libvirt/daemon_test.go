@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -50,13 +51,26 @@ func (h *host) serve(settings ...string) {
 	h.restart()
 }
 
-// restart starts the daemon anew, on the config file as it is.
-func (h *host) restart() {
+// confined returns a command that runs another with the capabilities and the umask
+// of the packaged unit.
+func (h *host) confined() []string {
+	h.t.Helper()
+	unit, err := os.ReadFile(filepath.Join(lab.Root(), "configs/qrdma-proxy.service"))
+	lab.Check(h.t, err)
+	setting := func(key string) string {
+		return string(regexp.MustCompile(`(?m)^` + key + `=(.*)`).FindSubmatch(unit)[1])
+	}
+	capabilities := strings.NewReplacer("CAP_", ",+", " ", "").Replace(setting("CapabilityBoundingSet"))
+	return []string{"setpriv", "--no-new-privs", "--bounding-set=-all" + strings.ToLower(capabilities), "sh", "-c", "umask " + setting("UMask") + `; exec "$@"`, "sh"}
+}
+
+// restart starts the daemon anew, on the config file as it is, through a command if one is given.
+func (h *host) restart(prefix ...string) {
 	h.t.Helper()
 	if h.daemon != nil {
 		h.daemon.Kill()
 	}
-	h.daemon = h.start(lab.Binary, "serve")
+	h.daemon = h.start(slices.Concat(prefix, h.confined(), []string{lab.Binary, "serve"})...)
 	h.daemon.AwaitLog("listening")
 }
 
