@@ -3,21 +3,22 @@ package ramblocks
 import (
 	"fmt"
 	"os"
-	"slices"
 	"strings"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
 // Mapping is a range of a file that a process maps shared and writable.
 type Mapping struct {
+	// Device and Inode tell the file from any other on this host.
 	Device, Inode uint64
-	Offset, Size  uint64
+	// Offset and Size are the range, in bytes.
+	Offset, Size uint64
 	// Path is as the kernel shows it, and may not lead to the file.
 	Path string
 
 	start, firstEnd uint64 // addresses of its first part
-	perms           string
 }
 
 // Overlaps says whether two mappings on one host have bytes in common.
@@ -26,65 +27,38 @@ func (m Mapping) Overlaps(other Mapping) bool {
 		m.Offset < other.Offset+other.Size && other.Offset < m.Offset+m.Size
 }
 
-// Anonymous says whether the file has no name by which another process could
-// open it, as with a memfd.
-func (m Mapping) Anonymous() bool { return strings.HasSuffix(m.Path, " (deleted)") }
-
-func (m Mapping) shared() bool { return m.perms == "rw-s" && m.Inode != 0 }
-
 // SharedMappings returns the mappings of a process that may be shared guest RAM.
 // Kernel objects that merely look like files are left out.
-func SharedMappings(pid int) ([]Mapping, error) {
-	all, err := readMappings(pid)
-	return slices.DeleteFunc(all, func(m Mapping) bool {
-		return !m.shared() || !strings.HasPrefix(m.Path, "/") || strings.HasPrefix(m.Path, "/dev/vfio/")
-	}), err
-}
-
-// LikelySizes returns the sizes of the mappings that look like RAM blocks, shared
-// or not. It is a guess, good only for explaining a failure.
-func LikelySizes(pid int) (sizes []uint64) {
-	const alignment = 2 << 20 // QEMU aligns RAM for huge pages, and puts a guard page behind it
-	all, _ := readMappings(pid)
-	for i, m := range all {
-		guarded := i+1 < len(all) && all[i+1].perms == "---p" && all[i+1].start == m.start+m.Size
-		const mallocArena = 64 << 20
-		arena := guarded && m.Size+all[i+1].Size == mallocArena
-		if m.shared() || m.perms == "rw-p" && m.start%alignment == 0 && guarded && !arena {
-			sizes = append(sizes, m.Size)
-		}
+func SharedMappings(pid int) (mappings []Mapping, err error) {
+	var areas []*procfs.ProcMap
+	process, err := procfs.NewProc(pid)
+	if err == nil {
+		areas, err = process.ProcMaps()
 	}
-	return sizes
-}
-
-func readMappings(pid int) ([]Mapping, error) {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("read the mappings of process %d: %w", pid, err)
 	}
-	var all []Mapping
-	for line := range strings.Lines(string(text)) {
-		var m Mapping
-		var major, minor uint32
-		if _, err := fmt.Sscanf(line, "%x-%x %s %x %x:%x %d", &m.start, &m.firstEnd, &m.perms, &m.Offset, &major, &minor, &m.Inode); err != nil {
-			return nil, fmt.Errorf("read the mappings of process %d: %w", pid, err)
+	for _, a := range areas {
+		if *a.Perms != (procfs.ProcMapPermissions{Read: true, Write: true, Shared: true}) || a.Inode == 0 ||
+			!strings.HasPrefix(a.Pathname, "/") || strings.HasPrefix(a.Pathname, "/dev/vfio/") {
+			continue
 		}
-		m.Device, m.Size = unix.Mkdev(major, minor), m.firstEnd-m.start
-		if fields := strings.SplitN(line, " ", 6); len(fields) == 6 {
-			m.Path = strings.TrimSpace(fields[5])
+		m := Mapping{
+			Device: a.Dev, Inode: a.Inode, Offset: uint64(a.Offset), Size: uint64(a.EndAddr - a.StartAddr), Path: a.Pathname,
+			start: uint64(a.StartAddr), firstEnd: uint64(a.EndAddr),
 		}
 		// The kernel splits a mapping wherever its policy or advice differs.
-		if last := len(all) - 1; last >= 0 && m.continues(all[last]) {
-			all[last].Size += m.Size
+		if last := len(mappings) - 1; last >= 0 && m.continues(mappings[last]) {
+			mappings[last].Size += m.Size
 		} else {
-			all = append(all, m)
+			mappings = append(mappings, m)
 		}
 	}
-	return all, nil
+	return mappings, nil
 }
 
 func (m Mapping) continues(before Mapping) bool {
-	return m.shared() && before.shared() && m.Device == before.Device && m.Inode == before.Inode &&
+	return m.Device == before.Device && m.Inode == before.Inode &&
 		m.start == before.start+before.Size && m.Offset == before.Offset+before.Size
 }
 

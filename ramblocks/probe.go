@@ -30,9 +30,6 @@ type Request struct {
 	// Exclude returns why a mapping must not be written to, or "". It has to rule
 	// out each one that the source guest might be running on. Nil excludes none.
 	Exclude func(Mapping) (reason string)
-
-	Mappings []Mapping          // unused
-	Excluded map[Mapping]string // to be replaced by Exclude
 }
 
 // Result is the outcome for one block: a Block, or the Reason why there is none.
@@ -58,7 +55,7 @@ type probe struct {
 // touched.
 func Probe(ctx context.Context, request Request) ([]Result, error) {
 	if request.Exclude == nil {
-		request.Exclude = func(m Mapping) string { return request.Excluded[m] }
+		request.Exclude = func(Mapping) string { return "" }
 	}
 	mappings, err := SharedMappings(request.PID)
 	if err != nil {
