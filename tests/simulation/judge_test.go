@@ -1,0 +1,81 @@
+package simulation
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+)
+
+// judge holds a migration to the rules: it is safe, and it completes if it can.
+func judge(w *world) {
+	w.checkSafe()
+	switch {
+	case w.suffered(fatal...):
+		if len(w.struck) == 1 {
+			w.checkCauseCrossed()
+		}
+	case (w.suffered(blackHole) || w.suffered(silence) && len(w.struck) > 1) && strings.Contains(fmt.Sprint(w.source.err, w.dest.err), "of switchover"):
+		// A stopped guest is not made to wait for so long.
+	default:
+		w.checkCompleted()
+	}
+}
+
+// checkCauseCrossed wants the side that is not at fault to name the other's cause.
+func (w *world) checkCauseCrossed() {
+	var told error
+	switch w.struck[0] {
+	case stopSource, cancelMigration:
+		told = w.dest.err
+	case stopDestination, killDestination:
+		told = w.source.err
+	}
+	if told != nil && !errors.As(told, new(*session.PeerFailed)) && !w.started {
+		w.t.Error("the cause of the failure has not reached the other proxy")
+	}
+}
+
+func (w *world) checkSafe() {
+	t := w.t
+	if w.memoryAtRAMEnd != nil {
+		t.Errorf("when devices begin to load, %v", w.memoryAtRAMEnd)
+	}
+	if w.ramUsed && !w.ram.untouched() {
+		t.Error("guest memory was written to after the end of the RAM section")
+	}
+	for side, p := range map[string]proxy{"source": w.source, "destination": w.dest} {
+		switch {
+		case p.err == nil && !w.started:
+			t.Errorf("the %s reports success, and the destination QEMU does not have the guest", side)
+		case p.err != nil && !errors.As(p.err, new(*report.Unknown)) && w.started && !w.suffered(killDestination):
+			t.Errorf("the %s leaves the guest to the source QEMU, and the destination QEMU has started it", side)
+		}
+	}
+	if peak := w.dest.Report().PeakPinnedBytes; w.MaxPinned > 0 && peak > w.MaxPinned {
+		t.Errorf("%d bytes were pinned at once, and the limit is %d", peak, w.MaxPinned)
+	}
+}
+
+func (w *world) checkCompleted() {
+	t := w.t
+	if errors.Join(w.source.err, w.dest.err, w.played, w.loaded) != nil {
+		t.Error("the migration has not completed everywhere")
+		return
+	}
+	if err := w.loader.Check(w.stream); err != nil {
+		t.Error(err)
+	}
+	if w.Guest.ReturnPath && !bytes.Equal(w.replies, w.loader.Replies) {
+		t.Errorf("the return path has brought %x, want %x", w.replies, w.loader.Replies)
+	}
+	for i, b := range w.Guest.Blocks {
+		const probe = 1
+		if n := w.loader.Received(i); b.Shared && w.Guest.Obstacle == "" && n > probe {
+			t.Errorf("QEMU has itself loaded %d pages of a shared block: %+v", n, w.dest.Report().Blocks[i])
+		}
+	}
+}

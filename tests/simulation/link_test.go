@@ -1,0 +1,160 @@
+package simulation
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memory"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// link is the network between the proxies: pipes for TCP, and the in-memory fabric
+// for RDMA. Each direction of each connection has a generator of its own, so that
+// its delays do not depend on what the others do.
+type link struct {
+	scenario
+	port    *listener
+	rdma    *memory.Network
+	carried func() // is told of each post
+
+	mu    sync.Mutex // guards the fields below
+	pipes []*end
+	down  map[kind]int // the outages and black holes under way
+}
+
+func newLink(s scenario, carried func()) *link {
+	l := &link{scenario: s, port: newListener(), carried: carried, down: map[kind]int{}}
+	l.rdma = &memory.Network{Devices: s.Devices, Refuse: s.refuser(), Delays: l.delays}
+	if s.Limits != (fabric.Limits{}) {
+		l.rdma.Limits = &s.Limits
+	}
+	return l
+}
+
+func (s scenario) refuser() func(int, fabric.Access) error {
+	var count atomic.Int32
+	return func(_ int, access fabric.Access) error {
+		switch {
+		case s.Refuse == refusesAll, s.Refuse == refusesPinning && access == fabric.Pinned:
+			return syscall.EPERM
+		case s.Refuse == refusesSome && count.Add(1)%3 == 2:
+			return syscall.ENOMEM
+		}
+		return nil
+	}
+}
+
+func (s scenario) generator(purpose ...int) *rand.Rand {
+	var key uint64
+	for _, n := range purpose {
+		key = key*1_000_003 + uint64(n) + 1
+	}
+	return rand.New(rand.NewPCG(s.Guest.Seed, key))
+}
+
+// pace returns the delays of one direction of a connection. Some are slow
+// throughout, and some posts are held up, so that lanes overtake each other.
+func (s scenario) pace(r *rand.Rand) func() time.Duration {
+	usual := s.Latency * pick[time.Duration](r, 1, 1, 1, 3, 10)
+	return func() time.Duration {
+		return time.Duration(float64(usual) * r.Float64() * pick[float64](r, 1, 1, 1, 1, 1, 1, 1, 5))
+	}
+}
+
+func (s scenario) limit(r *rand.Rand) func(int) int {
+	if !s.ShortReads {
+		return nil
+	}
+	return func(n int) int { return min(n, pick(r, n, n, 1+r.IntN(16), 1+r.IntN(10000))) }
+}
+
+// local returns the shape of one direction between a proxy and its QEMU.
+func (s scenario) local(purpose ...int) shape {
+	pace := s.pace(s.generator(purpose...))
+	return shape{s.buffer(), func([]byte) time.Duration { return pace() }, s.limit(s.generator(append(purpose, 0)...))}
+}
+
+func (s scenario) buffer() int { return max(s.Buffer, 8<<10) }
+
+func (l *link) delays(greeting []byte, dialler bool) func() time.Duration {
+	join, _ := rdmaproto.ParseJoin(greeting) // a session's first connection has none
+	direction := 0
+	if dialler {
+		direction = 1
+	}
+	pace := l.pace(l.generator(3, int(join.Lane), int(join.Attempt), direction))
+	return func() time.Duration {
+		l.carried()
+		return pace()
+	}
+}
+
+func (l *link) dial(context.Context, string) (net.Conn, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.down[outage] > 0 {
+		return nil, errors.New("no route to host")
+	} else if l.down[blackHole] > 0 {
+		unanswered, _ := newPipe(shape{}, shape{})
+		unanswered.silence()
+		return unanswered, nil
+	}
+	// The first write is a greeting, and tells which lane this is.
+	var forward, back func() time.Duration
+	near, err := l.port.dial(shape{8 * l.buffer(), func(data []byte) time.Duration {
+		if forward == nil {
+			hello, _ := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data))
+			forward, back = l.delays(hello.Join, true), l.delays(hello.Join, false)
+		}
+		return forward()
+	}, l.limit(l.generator(4))}, shape{8 * l.buffer(), func([]byte) time.Duration { return back() }, l.limit(l.generator(5))})
+	if err != nil {
+		return nil, err
+	}
+	l.pipes = append(l.pipes, near)
+	return near, nil
+}
+
+// cut breaks connections on both fabrics.
+func (l *link) cut(how kind, chosen func(int) bool) {
+	late := 30 * l.Latency
+	if how == strand {
+		l.rdma.Strand(late, chosen)
+	} else {
+		l.rdma.Cut(how == silence, chosen)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.pipes = slices.DeleteFunc(l.pipes, func(p *end) bool {
+		switch {
+		case !chosen(0):
+			return false
+		case how == strand:
+			p.strand(late)
+		case how == silence:
+			p.silence()
+		default:
+			p.reset()
+		}
+		return true
+	})
+}
+
+// countDown begins or ends a time in which no connection can be made.
+func (l *link) countDown(how kind, change int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.down[how] += change
+	for device := range max(l.Devices, 1) {
+		l.rdma.SetDown(device, l.down[outage]+l.down[blackHole] > 0)
+	}
+}

@@ -1,0 +1,159 @@
+package simulation
+
+import (
+	"math/rand/v2"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/qemusim"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// scenario is one migration and all that befalls it. Only Guest must be set.
+type scenario struct {
+	Guest   qemusim.Config
+	Backing backing
+
+	Transport    string
+	Devices      int
+	Registration string
+	ChunkSize    uint64
+	MaxPinned    uint64 // 0 for no limit
+	Limits       fabric.Limits
+	Refuse       refusal
+	Verify       bool
+
+	Latency    time.Duration // the usual delay; single lanes and posts take many times that
+	Buffer     int           // of a socket
+	ShortReads bool
+	// SetUp is how long the source QEMU takes from connecting to its block list.
+	SetUp  time.Duration
+	Faults []fault
+}
+
+// backing is what the destination's shared memory holds at first.
+type backing string
+
+const (
+	holes      backing = ""
+	prealloc   backing = "prealloc"
+	stale      backing = "stale"
+	staleSpots backing = "stale between holes"
+)
+
+// refusal is which registrations the device refuses.
+type refusal string
+
+const (
+	refusesNothing refusal = ""
+	refusesPinning refusal = "pinning"
+	refusesAll     refusal = "all"
+	refusesSome    refusal = "some, for want of memory"
+)
+
+// fault strikes once the link has carried so many posts since a milestone.
+type fault struct {
+	Kind  kind
+	From  milestone
+	After int
+	// Some means that it strikes some connections, and not all.
+	Some bool
+}
+
+type milestone string
+
+const (
+	opened   milestone = "opened" // the destination QEMU has a connection
+	probed   milestone = "probed"
+	ramEnded milestone = "RAM ended"
+	started  milestone = "started" // the destination QEMU has all of the guest
+)
+
+type kind string
+
+// A migration must survive these, unless they outlast the wait at switchover.
+const (
+	reset      kind = "reset"
+	strand     kind = "strand" // only the source is told, and old writes land late
+	silence    kind = "silence"
+	outage     kind = "outage"     // a reset, and for a while no new connections
+	blackHole  kind = "black hole" // silence for longer than it takes to notice, and no new connections
+	loseDevice kind = "lose a device"
+	loseRDMA   kind = "lose all devices"
+)
+
+// After these it may fail, but safely.
+const (
+	loseLink        kind = "lose the link"
+	stopSource      kind = "stop the source proxy"
+	stopDestination kind = "stop the destination proxy"
+	cancelMigration kind = "cancel in QEMU"
+	killDestination kind = "kill the destination QEMU"
+)
+
+var fatal = []kind{loseLink, stopSource, stopDestination, cancelMigration, killDestination}
+
+func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
+
+func randomScenario(seed uint64) scenario {
+	r := rand.New(rand.NewPCG(seed, 2))
+	const chunk = placement.MinChunk
+	s := scenario{
+		Guest:        qemusim.Random(seed),
+		Backing:      pick(r, holes, prealloc, stale, staleSpots),
+		Transport:    pick(r, session.Auto, session.Auto, session.RDMA, session.TCP),
+		Devices:      pick(r, 1, 1, 2, 3),
+		Registration: pick(r, placement.Auto, placement.Auto, placement.Whole, placement.Chunk, placement.Chunk, placement.ODP, placement.Staged),
+		ChunkSize:    pick[uint64](r, 0, chunk, chunk, 2*chunk),
+		MaxPinned:    pick[uint64](r, 0, 0, 1, chunk, 2*chunk, 4*chunk),
+		Limits:       fabric.Limits{OnDemand: r.IntN(3) > 0, Regions: pick(r, 4, 8, 1000, 1000), RegionSize: pick[uint64](r, chunk, 1<<30, 1<<30)},
+		Refuse:       pick(r, refusesNothing, refusesNothing, refusesNothing, refusesNothing, refusesPinning, refusesAll, refusesSome),
+		Verify:       r.IntN(6) == 0,
+		Latency:      pick(r, 10*time.Microsecond, 200*time.Microsecond, 2*time.Millisecond),
+		Buffer:       pick(r, 8<<10, 32<<10, 200<<10),
+		ShortReads:   r.IntN(2) == 0,
+	}
+	if r.IntN(50) == 0 {
+		s.SetUp = resumeTimeout + 10*time.Second
+	}
+	if r.IntN(200) == 0 { // enough for the largest ring to wrap
+		s.Guest.Blocks = append(s.Guest.Blocks, qemusim.Block{Name: "large", Pages: 600, Shared: r.IntN(4) > 0})
+		s.Guest.Rounds, s.Guest.Dirty, s.Guest.Multifd = 3, 100, min(s.Guest.Multifd, 1)
+		s.Buffer = 200 << 10
+	}
+	if s.Guest.Obstacle.Early() {
+		s.Backing = holes // QEMU alone leaves old content in the pages that it is not sent
+	}
+
+	kinds := []kind{reset, reset, strand, strand, silence, outage, blackHole}
+	if s.Transport == session.Auto {
+		kinds = append(kinds, loseRDMA, loseDevice)
+	} else if s.Devices > 1 {
+		kinds = append(kinds, loseDevice)
+	}
+	for range pick(r, 0, 1, 1, 2, 3, 6) {
+		s.Faults = append(s.Faults, randomFault(r, kinds...))
+	}
+	if r.IntN(6) == 0 {
+		s.Faults = append(s.Faults, randomFault(r, fatal...))
+	}
+	return s
+}
+
+func randomFault(r *rand.Rand, kinds ...kind) fault {
+	f := fault{Kind: pick(r, kinds...), From: pick(r, opened, opened, probed, probed, probed, ramEnded, started), Some: r.IntN(2) == 0}
+	if f.After = r.IntN(pick(r, 20, 100, 300)); f.From == ramEnded || f.From == started {
+		f.After = r.IntN(12)
+	}
+	return f
+}
+
+func (s scenario) pinning() rdmaproto.Pinning {
+	p := rdmaproto.Pinning{Registration: s.Registration, ChunkSize: s.ChunkSize}
+	if s.MaxPinned > 0 {
+		p.MaxPinned = &s.MaxPinned
+	}
+	return p
+}

@@ -1,0 +1,203 @@
+package simulation
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/qemusim"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+)
+
+const (
+	resumeTimeout = 30 * time.Second
+	// hangTime is virtual, and far above any wait that a proxy may make.
+	hangTime = 3 * time.Minute
+)
+
+// world is two QEMUs, two proxies and the link between them.
+type world struct {
+	scenario
+	t      *testing.T
+	stream *qemusim.Stream
+	ram    *ram
+	loader *qemusim.Loader
+	link   *link
+	logs   logBuffer
+
+	// A test may set these in prepare.
+	sourceConfig, destConfig session.Config
+	play                     func(context.Context, func() (qemusim.Conn, error)) ([]byte, error)
+	confirm                  func(context.Context) error
+	atRAMEnd                 func()
+
+	// The results. Each has one writer, and is read when all have ended.
+	source, dest     proxy
+	played, loaded   error
+	replies          []byte
+	memoryAtRAMEnd   error
+	ramUsed, started bool
+
+	loadEnded chan struct{}
+	stop      map[kind]context.CancelFunc
+	strikes   sync.WaitGroup
+	mu        sync.Mutex // guards the fields below
+	reached   map[milestone]bool
+	waiting   []fault
+	struck    []kind
+}
+
+type proxy struct {
+	*report.Tracker
+	err error
+}
+
+// simulate runs a scenario to its end, and has judge look at the result. A
+// goroutine that is left over fails the test, as synctest sees to.
+func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		w := &world{scenario: s, stream: qemusim.Generate(s.Guest), ram: newRAM(s),
+			loadEnded: make(chan struct{}), stop: map[kind]context.CancelFunc{}, reached: map[milestone]bool{}, waiting: slices.Clone(s.Faults)}
+		w.t, w.link, w.play, w.confirm = t, newLink(s, w.carried), w.stream.Play, w.awaitLoad
+		w.loader = &qemusim.Loader{Config: s.Guest, Memory: w.ram.blocks, Loaded: w.ram.loaded, RAMEnded: w.ramEnded, Started: func() {
+			w.started = true
+			w.reach(started)
+		}}
+		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: w.link.rdma, Dial: w.link.dial}
+		w.sourceConfig = w.destConfig
+		w.destConfig.Pinning, w.sourceConfig.Verify = s.pinning(), s.Verify
+		if prepare != nil {
+			prepare(w)
+		}
+		w.run()
+		if judge(w); t.Failed() {
+			t.Logf("%+v\nsource proxy: %v\ndestination proxy: %v\nsource QEMU: %v\ndestination QEMU: %v\n%s",
+				s, w.source.err, w.dest.err, w.played, w.loaded, w.logs.text)
+		}
+	})
+}
+
+func (w *world) run() {
+	var parties sync.WaitGroup
+	party := func(stoppedBy kind) context.Context {
+		ctx, cancel := context.WithCancel(w.t.Context())
+		w.stop[stoppedBy] = cancel
+		return ctx
+	}
+	sourceProxy, destProxy := party(stopSource), party(stopDestination)
+	sourceQEMU, destQEMU := party(cancelMigration), party(killDestination)
+	intake, incoming := newListener(), newListener()
+	w.source.Tracker = report.NewTracker("sim", report.Source, "", "")
+	w.dest.Tracker = report.NewTracker("sim", report.Destination, "", "")
+
+	parties.Go(func() {
+		w.played = w.runSourceQEMU(sourceQEMU, intake)
+	})
+	parties.Go(func() {
+		options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Tracker: w.source.Tracker, Log: w.log("source")}
+		w.source.err = source.FromListener(sourceProxy, options, intake)
+		if !w.hasReached(opened) {
+			time.Sleep(2 * resumeTimeout)
+			w.stop[stopDestination]() // it may still be waiting for a source
+		}
+	})
+	parties.Go(func() {
+		receiver := dest.Receiver{Session: w.destConfig, Target: w.target(incoming), Tracker: w.dest.Tracker, Log: w.log("destination")}
+		w.dest.err = receiver.Run(destProxy, w.link.port)
+		_ = incoming.Close()
+	})
+	parties.Go(func() {
+		defer context.AfterFunc(destQEMU, func() { _ = incoming.Close() })()
+		defer close(w.loadEnded)
+		w.loaded = w.loader.Load(destQEMU, func() (qemusim.Conn, error) { return incoming.Accept() })
+	})
+
+	watchdog := time.AfterFunc(hangTime, func() {
+		w.t.Errorf("the migration hangs:\n%s", goroutines())
+		for _, stop := range w.stop {
+			stop()
+		}
+	})
+	parties.Wait()
+	watchdog.Stop()
+	w.strikes.Wait()
+}
+
+func (w *world) runSourceQEMU(ctx context.Context, intake *listener) (err error) {
+	channel := 0
+	w.replies, err = w.play(ctx, func() (qemusim.Conn, error) {
+		channel++
+		conn, err := intake.dial(w.local(1, channel, 1), w.local(1, channel, 2))
+		if err == nil && channel == 1 && w.SetUp > 0 {
+			return &slowStart{conn, w.SetUp}, nil
+		}
+		return conn, err
+	})
+	return err
+}
+
+// slowStart is a main channel that stalls after its first bytes.
+type slowStart struct {
+	*end
+	stall time.Duration
+}
+
+func (s *slowStart) Write(p []byte) (int, error) {
+	const magic = 4
+	if s.stall == 0 || len(p) <= magic {
+		return s.end.Write(p)
+	}
+	_, _ = s.end.Write(p[:magic]) // the next write tells of a failure
+	time.Sleep(s.stall)
+	s.stall = 0
+	n, err := s.end.Write(p[magic:])
+	return magic + n, err
+}
+
+func (w *world) target(incoming *listener) func() dest.Target {
+	channel := 0
+	return func() dest.Target {
+		return dest.Target{
+			Dial: func(context.Context) (net.Conn, error) {
+				w.reach(opened)
+				channel++
+				return incoming.dial(w.local(2, channel, 1), w.local(2, channel, 2))
+			},
+			Confirm: w.confirm,
+			Probe: func(ctx context.Context, request ramblocks.Request) ([]ramblocks.Result, error) {
+				defer w.reach(probed)
+				return w.ram.probe(ctx, request)
+			},
+		}
+	}
+}
+
+// awaitLoad tells how QEMU has fared, as libvirt does.
+func (w *world) awaitLoad(ctx context.Context) error {
+	select {
+	case <-w.loadEnded:
+		return w.loaded
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// ramEnded is where devices, and then the guest, begin to use the memory.
+func (w *world) ramEnded() {
+	if w.atRAMEnd != nil {
+		w.atRAMEnd()
+	}
+	w.memoryAtRAMEnd, w.ramUsed = w.stream.CheckMemory(w.ram.blocks), true
+	w.ram.use()
+	w.reach(ramEnded)
+}
