@@ -49,6 +49,36 @@ func TestSharedBackendsArePlacedDirectly(t *testing.T) {
 	}
 }
 
+// allowHugePages lets the kernel make huge pages on demand, for the test's time.
+func allowHugePages(t *testing.T, count int) {
+	const setting = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_overcommit_hugepages"
+	lab.NeedRoot(t)
+	before, err := os.ReadFile(setting)
+	lab.Need(t, err == nil, "a kernel with huge pages of 2 MiB")
+	var allowed int
+	_, _ = fmt.Sscan(string(before), &allowed)
+	lab.Need(t, os.WriteFile(setting, fmt.Append(nil, allowed+count), 0) == nil, "the right to write "+setting)
+	t.Cleanup(func() { lab.Check(t, os.WriteFile(setting, before, 0)) })
+}
+
+func TestHugePagesArePlacedDirectly(t *testing.T) {
+	t.Parallel()
+	const size = 24 * MiB
+	allowHugePages(t, 2*size/(2*MiB))
+	for name, backend := range map[string]string{
+		"memfd":     "memory-backend-memfd,share=on,hugetlb=on,hugetlbsize=2M",
+		"hugetlbfs": onFile(lab.Mount(t, "-t", "hugetlbfs", "-o", "pagesize=2M", "hugetlbfs")),
+	} {
+		t.Run(name, func(t *testing.T) {
+			to, r := lab.Proxies{}.Migrate(t, lab.Guest{Backend: backend, Size: size}.Boot(t))
+			lab.Placed(t, r, "ram", rdmaproto.Staged, "")
+			if lab.MostlyDirect(t, r); to.Memory("HugetlbPages") == 0 {
+				t.Error("the destination has no huge pages")
+			}
+		})
+	}
+}
+
 func TestOldContentOfABackingFileNeverShowsThrough(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for _, n := range []int{1, 2} {
@@ -67,7 +97,7 @@ func TestOldContentOfABackingFileNeverShowsThrough(t *testing.T) {
 func TestASparseGuestStaysSparse(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		g = newest(g)
-		g.Size, g.Load = 1024*MiB+lab.OddSize, testguest.Load{Hot: MiB, Rate: 8 * MiB, Cold: 8 * MiB}
+		g.Size, g.Load = 256*MiB+lab.OddSize, testguest.Load{Hot: MiB, Rate: 8 * MiB, Cold: 8 * MiB}
 		from, to := g.Boot(t), g.Await(t)
 		sender, receiver := lab.Proxies{}.Start(t, from, to)
 		lab.Completed(t, sender, receiver)

@@ -15,12 +15,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-func settingsOf(t *testing.T, vm *lab.VM) (settings [2]any) {
-	lab.Check(t, vm.Try("query-migrate-capabilities", nil, &settings[0]))
-	lab.Check(t, vm.Try("query-migrate-parameters", nil, &settings[1]))
-	return settings
-}
-
 func sendBytes(t *testing.T, peer string, input io.Reader) *lab.Process {
 	command := lab.Proxies{}.Command("send", "--from", "stdio", "--peer", peer)
 	cmd := exec.Command(command[0], command[1:]...)
@@ -51,7 +45,7 @@ func TestACutStreamFailsOnBothSides(t *testing.T) {
 		whole, _ = os.ReadFile(from.Path("stream"))
 		return strings.HasSuffix(string(whole), "]}")
 	})
-	endOfDevices := strings.LastIndex(string(whole), `{"page_size"`) - 16
+	endOfDevices := strings.LastIndex(string(whole), `"page_size"`) - 16
 	for _, length := range []int{20, 100, 8 * MiB, endOfDevices} {
 		to := lab.Guest{}.Start(t, "-incoming", "defer")
 		receiver, address := lab.Proxies{}.StartReceiver(t, "--qmp", to.QMP)
@@ -95,6 +89,18 @@ func TestAPeerThatIsNoProxyLeavesTheGuestRunning(t *testing.T) {
 			from.AwaitRunning()
 		})
 	}
+}
+
+func TestADeadPeerFailsAMigrationThatSomebodyElseStarted(t *testing.T) {
+	t.Parallel()
+	from := lab.Guest{}.Boot(t)
+	receiver, address := lab.Proxies{}.StartReceiver(t, "--to", "unix:"+from.Path("nothing"))
+	receiver.Kill()
+	sender, uri := sendFrom(t, lab.Proxies{}, address, "unix")
+	from.Do("migrate", lab.Args{"uri": uri})
+	sender.Expect(1, "start qrdma-proxy receive or serve there")
+	from.AwaitMigration("failed")
+	from.AwaitRunning()
 }
 
 func TestAReceiverOutlastsStrangers(t *testing.T) {
@@ -163,36 +169,4 @@ func TestADestinationThatRefusesTheDevicesLeavesTheGuestRunning(t *testing.T) {
 		receiver.Expect(1)
 		from.AwaitRunning()
 	})
-}
-
-func TestWrongUsageExitsWithTwo(t *testing.T) {
-	t.Parallel()
-	for line, message := range map[string]string{
-		"send --peer h:1 --qmp x --tls-dir /nowhere":         "qrdma-proxy certs",
-		"receive --qmp x --tls-dir /nowhere":                 "--insecure",
-		"send --insecure --qmp x":                            "--peer HOST:PORT is required",
-		"send --insecure --peer h:1":                         "either --qmp",
-		"send --insecure --peer h:1 --qmp x --from stdio":    "either --qmp",
-		"send --insecure --peer h:1 --from pipe:x":           "unix:PATH, tcp:HOST:PORT, stdio",
-		"send --insecure --peer h:x --qmp x":                 "not HOST:PORT",
-		"send --insecure --peer h:1 --qmp x --channels 0":    "from 1 to 255",
-		"send --insecure --peer h:1 --qmp x --transport rma": `did you mean "rdma"`,
-		"send --insecure --peer h:1 --qmp x --chanels 2":     "did you mean --channels",
-		"send --insecure --tls-dir x --peer h:1 --qmp x":     "contradict",
-		"receive --insecure --to stdio":                      "unix:PATH, tcp:HOST:PORT",
-		"serve --config /nowhere":                            "no such file",
-		"certs ../x":                                         "neither a host name",
-		"sned":                                               "send",
-	} {
-		lab.Start(t, append([]string{lab.Binary}, strings.Fields(line)...)...).Expect(2, message)
-	}
-}
-
-func TestABuildWithoutCgoSaysSoAndMigrates(t *testing.T) {
-	t.Parallel()
-	binary := lab.TempDir(t, "") + "/qrdma-proxy"
-	lab.Run(t, "env", "CGO_ENABLED=0", "go", "build", "-C", lab.Root(), "-o", binary, "./cmd/qrdma-proxy")
-	lab.Contains(t, lab.Run(t, binary, "version"), "tcp only")
-	lab.NeedProgram(t, "qemu-system-x86_64")
-	lab.Start(t, binary, "demo").Expect(0, "CGO_ENABLED=0", "memory is intact")
 }

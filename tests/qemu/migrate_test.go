@@ -4,6 +4,7 @@ package qemu_test
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/testguest"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -27,10 +29,16 @@ func run(t *testing.T, name string, test func(*testing.T)) {
 	})
 }
 
+// eachRelease leaves QEMU 11.1 to the long tests.
 func eachRelease(t *testing.T, test func(*testing.T, lab.Guest)) {
 	t.Parallel()
 	for _, release := range []string{"7.2", "10.0", "11.1"} {
-		run(t, "QEMU "+release, func(t *testing.T) { test(t, lab.Guest{QEMU: release}) })
+		run(t, "QEMU "+release, func(t *testing.T) {
+			if release == "11.1" {
+				lab.Long(t)
+			}
+			test(t, lab.Guest{QEMU: release})
+		})
 	}
 }
 
@@ -42,28 +50,21 @@ func newest(g lab.Guest) lab.Guest {
 
 func channels(n int) lab.Proxies { return lab.Proxies{Send: []string{"--channels", fmt.Sprint(n)}} }
 
-// prolong keeps a migration from converging until it has made some passes.
-func prolong(vm *lab.VM) { vm.Set(lab.Args{"downtime-limit": 1, "max-bandwidth": 24 * MiB}) }
-
-func converge(vm *lab.VM) {
-	_ = vm.Try("migrate-set-parameters", lab.Args{"downtime-limit": 2000}, nil) // QEMU may have been killed
-}
-
-func convergeAfterPasses(t *testing.T, vm *lab.VM) {
-	lab.Eventually(t, "some passes", func() bool {
-		info := vm.Migration()
-		return info.RAM.Pass >= 4 || info.Status == "completed" || info.Status == "failed"
-	})
-	converge(vm)
+// prolonged boots the guest so that its migration goes on until Converge.
+func prolonged(t *testing.T, g lab.Guest) *lab.VM {
+	g.Load = lab.Restless
+	vm := g.Boot(t)
+	vm.Prolong()
+	return vm
 }
 
 func TestTheControlWithoutProxiesKeepsRAM(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		from, to := g.Boot(t), g.Await(t)
+		from, to := prolonged(t, g), g.Await(t)
 		to.Do("migrate-incoming", lab.Args{"uri": "unix:" + to.Path("in")})
-		prolong(from)
 		from.Do("migrate", lab.Args{"uri": "unix:" + to.Path("in")})
-		convergeAfterPasses(t, from)
+		from.AwaitPass(4)
+		from.Converge()
 		lab.Arrived(t, from, to)
 	})
 }
@@ -73,10 +74,10 @@ func TestABusyGuestArrivesIntact(t *testing.T) {
 		for _, g := range []lab.Guest{g, newest(g)} {
 			for _, n := range []int{1, 4} {
 				run(t, fmt.Sprintf("on %d channels and machine %q", n, g.Machine), func(t *testing.T) {
-					from, to := g.Boot(t), g.Await(t)
-					prolong(from)
+					from, to := prolonged(t, g), g.Await(t)
 					sender, receiver := channels(n).Start(t, from, to)
-					convergeAfterPasses(t, from)
+					from.AwaitPass(4)
+					from.Converge()
 					r := lab.Completed(t, sender, receiver)
 					lab.Arrived(t, from, to)
 					lab.Placed(t, r, "ram", rdmaproto.Staged, "TCP")
@@ -119,6 +120,17 @@ func TestTheComparisonCatchesADroppedPage(t *testing.T) {
 	})
 	lab.Completed(t, channels(1).StartSender(t, wire.Address, "--qmp", from.QMP), receiver)
 	lab.Contains(t, lab.Difference(t, from, to, lab.RAM(t, from)), "pages differ, the first at 0x2000000")
+}
+
+func TestTheGuestNoticesAWrongPage(t *testing.T) {
+	t.Parallel()
+	vm := lab.Guest{}.Boot(t)
+	vm.Do("stop", nil)
+	lab.Fill(t, vm, testguest.Base+MiB, 2*4096) // it may be about to rewrite one of them
+	vm.Do("cont", nil)
+	if err := testguest.AwaitSweeps(t.Context(), vm.Path("serial"), 2); !errors.Is(err, testguest.ErrCorrupt) {
+		t.Errorf("the guest runs on: %v", err)
+	}
 }
 
 func TestTheGuestResumesOnlyIfItWasRunning(t *testing.T) {
@@ -196,6 +208,24 @@ func TestSomebodyElseStartsTheMigration(t *testing.T) {
 	})
 }
 
+// Without a return path, QEMU completes and hangs up as soon as its sockets have
+// taken the stream.
+func TestTheSourceMayCompleteBeforeAnyPageIsPlaced(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		g.Size, g.Load = 16*MiB+lab.OddSize, testguest.Load{Hot: 16 << 10, Rate: MiB}
+		from, to := newest(g).Boot(t), newest(g).Await(t)
+		from.Enable("multifd")
+		receiver, address := lab.Proxies{}.StartReceiver(t, "--qmp", to.QMP)
+		wire := lab.NewWire(t, address)
+		blocks := wire.HoldAt(lab.Message("blocks"))
+		sender, uri := sendFrom(t, lab.Proxies{}, wire.Address, "tcp:127.0.0.1")
+		from.Do("migrate", lab.Args{"uri": uri})
+		blocks.Do(t, func() { from.AwaitMigration("completed") })
+		lab.Completed(t, sender, receiver)
+		lab.Arrived(t, from, to)
+	})
+}
+
 func TestExecStartsTheProxy(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for _, capabilities := range [][]string{nil, {"return-path"}} {
@@ -231,13 +261,12 @@ func TestADestinationWithoutAHoldGetsAWarning(t *testing.T) {
 
 func TestATerminalShowsProgressAndASummary(t *testing.T) {
 	t.Parallel()
-	from, to := lab.Guest{}.Boot(t), lab.Guest{}.Await(t)
-	prolong(from)
+	from, to := prolonged(t, lab.Guest{}), lab.Guest{}.Await(t)
 	receiver, address := lab.Proxies{}.StartReceiver(t, "--qmp", to.QMP)
 	terminal := lab.Start(t, lab.NeedProgram(t, "script"), "-qec", fmt.Sprintf("%s send --insecure --peer %s --qmp %s", lab.Binary, address, from.QMP), os.DevNull)
 	bar := regexp.MustCompile(`\[#+ *\] \d+ MiB  [\d.]+ MiB/s  pass \d+  dirtying [\d.]+ [KM]iB/s`)
 	lab.Eventually(t, "a progress bar", func() bool { return bar.MatchString(terminal.Output()) })
-	converge(from)
+	from.Converge()
 	terminal.Expect(0)
 	receiver.Expect(0)
 	lab.Contains(t, terminal.Output(), "Migration completed", "not encrypted", "staged     the transport is TCP")

@@ -24,15 +24,14 @@ func TestAGuestWithoutSharedMemoryIsRelayed(t *testing.T) {
 
 func TestXBZRLEDeltasArePlacedDirectly(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		from, to := g.Boot(t), g.Await(t)
+		from, to := prolonged(t, g), g.Await(t)
 		from.Enable("xbzrle")
-		from.Set(lab.Args{"downtime-limit": 1, "max-bandwidth": 8 * MiB})
 		sender, receiver := lab.Proxies{}.Start(t, from, to)
 		lab.Eventually(t, "deltas", func() bool {
 			info := from.Migration()
 			return info.XBZRLE.Pages > 100 || info.Status == "completed"
 		})
-		converge(from)
+		from.Converge()
 		lab.MostlyDirect(t, lab.Completed(t, sender, receiver))
 		if from.Migration().XBZRLE.Pages == 0 {
 			t.Error("QEMU sent no delta")
@@ -80,16 +79,26 @@ func TestCompressedPagesSwitchTheMainChannelToRelaying(t *testing.T) {
 	lab.Arrived(t, from, to)
 }
 
+// certificates returns a folder that serves both ends on loopback.
+func certificates(t *testing.T) string {
+	pki := lab.TempDir(t, "")
+	lab.Run(t, lab.Binary, "certs", "--out", pki, "127.0.0.1")
+	return pki + "/127.0.0.1"
+}
+
+func useQEMUsTLS(t *testing.T, from, to *lab.VM) {
+	dir := certificates(t)
+	for vm, endpoint := range map[*lab.VM]string{from: "client", to: "server"} {
+		vm.Do("object-add", lab.Args{"qom-type": "tls-creds-x509", "id": "tls", "dir": dir, "endpoint": endpoint})
+		vm.Set(lab.Args{"tls-creds": "tls"})
+	}
+}
+
 func TestQEMUsOwnTLSIsRelayed(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		pki := lab.TempDir(t, "")
-		lab.Run(t, lab.Binary, "certs", "--out", pki, "127.0.0.1")
 		for _, n := range []int{1, 2} {
-			from, to := g.Boot(t), g.Await(t)
-			for vm, endpoint := range map[*lab.VM]string{from: "client", to: "server"} {
-				vm.Do("object-add", lab.Args{"qom-type": "tls-creds-x509", "id": "tls", "dir": pki + "/127.0.0.1", "endpoint": endpoint})
-				vm.Set(lab.Args{"tls-creds": "tls"})
-			}
+			from, to := small(g).Boot(t), small(g).Await(t)
+			useQEMUsTLS(t, from, to)
 			sender, receiver := channels(n).Start(t, from, to)
 			if r := lab.Completed(t, sender, receiver); r.BytesDirect != 0 {
 				t.Errorf("report: %+v", r)
@@ -101,36 +110,29 @@ func TestQEMUsOwnTLSIsRelayed(t *testing.T) {
 }
 
 // inPostcopy returns a migration whose destination runs the guest, with most pages yet to come.
-func inPostcopy(t *testing.T, g lab.Guest, capabilities ...string) (from, to *lab.VM, sender, receiver *lab.Process, wire *lab.Wire) {
+func inPostcopy(t *testing.T, p lab.Proxies, g lab.Guest, capabilities ...string) *scene {
 	lab.NeedRoot(t) // for userfaultfd
-	from, to = g.Boot(t), g.Start(t, "-incoming", "defer")
+	g.Size, g.Load = 32*MiB+lab.OddSize, lab.Busy
+	from := g.Boot(t)
 	from.Enable(append(capabilities, "postcopy-ram")...)
-	from.Set(lab.Args{"max-bandwidth": MiB, "max-postcopy-bandwidth": 4 * MiB})
-	p := lab.Proxies{Both: []string{"--resume-timeout", "5s"}}
-	receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
-	wire = lab.NewWire(t, address)
-	sender = p.StartSender(t, wire.Address, "--qmp", from.QMP)
+	from.Set(lab.Args{"max-bandwidth": MiB, "max-postcopy-bandwidth": MiB})
+	s := newScene(t, p, from, g.Start(t, "-incoming", "defer"))
 	from.AwaitMigration("active")
 	from.Do("migrate-start-postcopy", nil)
-	lab.Eventually(t, "the destination to run", func() bool { return !to.Event("RESUME").IsZero() })
-	return from, to, sender, receiver, wire
+	lab.Eventually(t, "the destination to run", s.destinationHasRun)
+	return s
 }
 
-func TestPostcopyIsRelayed(t *testing.T) {
+func TestPostcopyIsRelayedAndOutlastsAReset(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for name, capabilities := range map[string][]string{"plain": nil, "with a preempt channel": {"postcopy-preempt"}} {
 			run(t, name, func(t *testing.T) {
-				from, to, sender, receiver, wire := inPostcopy(t, newest(g), capabilities...)
-				wire.Reset()
-				sender.AwaitLog("the link is back")
-				from.Set(lab.Args{"max-postcopy-bandwidth": 0})
-				lab.Completed(t, sender, receiver)
-				lab.Contains(t, sender.Log(), "postcopy is enabled")
-				to.AwaitRunning()
-				to.Do("stop", nil)
-				if difference := lab.Difference(t, from, to, []lab.Range{{Start: 3 * MiB, Size: 60 * MiB}}); difference != "" {
-					t.Error(difference)
-				}
+				s := inPostcopy(t, lab.Proxies{}, newest(g), capabilities...)
+				s.wire.Reset()
+				s.from.Set(lab.Args{"max-postcopy-bandwidth": 0})
+				s.resumed(1)
+				lab.Contains(t, s.sender.Log(), "postcopy is enabled")
+				s.runsAtTheDestination()
 			})
 		}
 	})
@@ -139,28 +141,29 @@ func TestPostcopyIsRelayed(t *testing.T) {
 func TestPostcopyIsNeverCancelled(t *testing.T) {
 	t.Parallel()
 	run(t, "Ctrl-C is ignored", func(t *testing.T) {
-		from, to, sender, receiver, _ := inPostcopy(t, lab.Guest{})
-		to.AwaitRunning()
-		sender.Signal(syscall.SIGINT)
-		receiver.Signal(syscall.SIGINT)
-		sender.AwaitLog("the migration goes on")
-		from.Set(lab.Args{"max-postcopy-bandwidth": 0})
-		lab.Completed(t, sender, receiver)
+		s := inPostcopy(t, lab.Proxies{}, lab.Guest{})
+		for _, proxy := range []*lab.Process{s.sender, s.receiver} {
+			proxy.Signal(syscall.SIGINT)
+			proxy.AwaitLog("the migration goes on")
+		}
+		s.from.Set(lab.Args{"max-postcopy-bandwidth": 0})
+		lab.Completed(t, s.sender, s.receiver)
+		s.runsAtTheDestination()
 	})
 	run(t, "a lost link leaves it to be recovered", func(t *testing.T) {
-		from, to, sender, receiver, wire := inPostcopy(t, lab.Guest{})
-		wire.SetSilent(true)
-		wire.Reset()
-		sender.Expect(3, "migrate-recover")
-		receiver.Expect(3, "migrate-recover")
-		from.AwaitMigration("postcopy-paused")
-		to.AwaitMigration("postcopy-paused")
+		s := inPostcopy(t, lab.Proxies{Both: []string{"--resume-timeout", "1s"}}, lab.Guest{})
+		s.wire.SetDown(true)
+		s.sender.Expect(3, "migrate-recover")
+		s.receiver.Expect(3, "migrate-recover")
+		s.from.AwaitMigration("postcopy-paused")
+		s.to.AwaitLog("Migration paused") // it may answer no query while the guest waits for a page
 
-		to.Do("migrate-recover", lab.Args{"uri": "unix:" + to.Path("again")})
-		receiver, address := lab.Proxies{}.StartReceiver(t, "--to", "unix:"+to.Path("again"))
+		s.to.DoOutOfBand("migrate-recover", lab.Args{"uri": "unix:" + s.to.Path("again")})
+		receiver, address := lab.Proxies{}.StartReceiver(t, "--to", "unix:"+s.to.Path("again"))
 		sender, uri := sendFrom(t, lab.Proxies{}, address, "unix")
-		from.Do("migrate", lab.Args{"uri": uri, "resume": true})
+		s.from.Set(lab.Args{"max-postcopy-bandwidth": 0})
+		s.from.Do("migrate", lab.Args{"uri": uri, "resume": true})
 		lab.Completed(t, sender, receiver)
-		to.AwaitRunning()
+		s.runsAtTheDestination()
 	})
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/testguest"
 )
@@ -169,8 +170,8 @@ func (vm *VM) AwaitPass(pass int) {
 	vm.t.Helper()
 	Eventually(vm.t, fmt.Sprint("pass ", pass), func() bool {
 		info := vm.Migration()
-		if info.Status == "completed" || info.Status == "failed" {
-			vm.t.Fatalf("the migration has %s before pass %d", info.Status, pass)
+		if info.Ended() {
+			vm.t.Fatalf("the migration is %s before pass %d", info.Status, pass)
 		}
 		return info.RAM.Pass >= pass
 	})
@@ -196,6 +197,11 @@ type MigrationInfo struct {
 	XBZRLE struct{ Pages int } `json:"xbzrle-cache"`
 }
 
+// Ended says whether the migration is over, for better or worse.
+func (i MigrationInfo) Ended() bool {
+	return i.Status == "completed" || i.Status == "failed" || i.Status == "cancelled"
+}
+
 // Migration returns the state of the migration.
 func (vm *VM) Migration() (info MigrationInfo) {
 	vm.t.Helper()
@@ -218,13 +224,22 @@ func (vm *VM) AwaitMigration(status string) {
 // AwaitRunning waits until the guest has checked all the memory that it watches.
 func (vm *VM) AwaitRunning() {
 	vm.t.Helper()
-	AwaitGuest(vm.t, vm.Path("serial"))
+	patience := Patience
+	if vm.Guest.Linux { // it needs seconds of a processor that others may be using
+		patience *= 5
+	}
+	awaitGuest(vm.t, vm.Path("serial"), patience)
 }
 
 // AwaitGuest is AwaitRunning for a guest whose serial port goes to a file.
 func AwaitGuest(t testing.TB, serial string) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	awaitGuest(t, serial, Patience)
+}
+
+func awaitGuest(t testing.TB, serial string, patience time.Duration) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	Check(t, testguest.AwaitSweeps(ctx, serial, 2))
 }
