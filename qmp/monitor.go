@@ -93,6 +93,7 @@ func (m *Monitor) Close() {
 // nil. If ctx ends first, or QEMU takes too long, the command may still run, and
 // the monitor stays usable.
 func (m *Monitor) Execute(ctx context.Context, command string, arguments, result any) error {
+	caller := ctx
 	ctx, cancel := context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("%w within %v", errBusy, m.patience))
 	defer cancel()
 	err := m.execute(ctx, command, arguments, result)
@@ -101,10 +102,10 @@ func (m *Monitor) Execute(ctx context.Context, command string, arguments, result
 	for tries := 0; result != nil && errors.As(err, new(*json.SyntaxError)) && tries < 3; tries++ {
 		err = m.execute(ctx, command, arguments, result)
 	}
-	if err != nil {
-		return fmt.Errorf("QMP %s: %w", command, err)
+	if err == nil || errors.Is(err, context.Cause(caller)) { // the command is not to blame for that
+		return err
 	}
-	return nil
+	return fmt.Errorf("QMP %s: %w", command, err)
 }
 
 func (m *Monitor) execute(ctx context.Context, command string, arguments, result any) error {
