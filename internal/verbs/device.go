@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"syscall"
 	"unsafe"
@@ -71,7 +72,7 @@ type AsyncEvents struct {
 
 // AsyncError is an asynchronous event that breaks a connection.
 type AsyncError struct {
-	error
+	Cause   error
 	subject uintptr // 0 for the whole device
 }
 
@@ -103,7 +104,7 @@ func (a *AsyncEvents) Next() (AsyncError, error) {
 		case C.IBV_EVENT_CQ_ERR, C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
 			return AsyncError{cause, uintptr(subject)}, nil
 		case C.IBV_EVENT_DEVICE_FATAL:
-			return AsyncError{cause, 0}, nil
+			return AsyncError{fmt.Errorf("%w: %w", cause, syscall.ENODEV), 0}, nil
 		}
 	}
 }

@@ -37,10 +37,17 @@ type Completion struct {
 	status uint32
 }
 
+// ErrFlushed is the status of the requests of a queue pair that has failed for
+// another reason.
+var ErrFlushed = errors.New("work completion: flushed, because the connection has failed")
+
 // Err names the completion's status, unless it is success.
 func (c Completion) Err() error {
-	if c.status == C.IBV_WC_SUCCESS {
+	switch c.status {
+	case C.IBV_WC_SUCCESS:
 		return nil
+	case C.IBV_WC_WR_FLUSH_ERR:
+		return ErrFlushed
 	}
 	return errors.New("work completion: " + C.GoString(C.ibv_wc_status_str(c.status)))
 }
@@ -117,9 +124,9 @@ func (q *QueuePair) Poll(into []Completion, arm bool) ([]Completion, error) {
 	if arm {
 		armed = 1
 	}
-	n := C.shim_poll(q.cq, (*C.struct_shim_completion)(unsafe.Pointer(&into[0])), C.int(len(into)), armed)
+	n, errno := C.shim_poll(q.cq, (*C.struct_shim_completion)(unsafe.Pointer(&into[0])), C.int(len(into)), armed)
 	if n < 0 {
-		return nil, errors.New("the completion queue cannot be polled")
+		return nil, check("poll the completion queue", true, errno)
 	}
 	return into[:n], nil
 }

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -23,6 +24,9 @@ const (
 	maxDepth    = 1024 // of the send queue
 	maxSegments = 32
 	maxChain    = 64 // requests in one call, and between two signalled ones
+
+	// causeTimeout is how long flushed requests wait for the event that says why.
+	causeTimeout = 500 * time.Millisecond
 )
 
 // conn is one queue pair. A goroutine of its own takes the completions, so that
@@ -112,8 +116,8 @@ func (c *conn) createQueues(pd *verbs.ProtectionDomain, sendSlot, recvSlot int) 
 
 func nodeOf(device string) numa.Node {
 	candidates := []string{filepath.Join(sysfs, device, "device")}
-	for _, parent := range readAll(device, "parent") {
-		candidates = append(candidates, filepath.Join("/sys/class/net", parent, "device"))
+	for _, link := range interfacesOf(device) {
+		candidates = append(candidates, filepath.Join("/sys/class/net", link, "device"))
 	}
 	return numa.Of(candidates...)
 }
@@ -132,7 +136,13 @@ func (c *conn) register(mem []byte, access verbs.Access) error {
 }
 
 func (c *conn) start() {
-	c.workers.Go(func() { c.fail(c.takeCompletions()) })
+	c.workers.Go(func() {
+		err := c.takeCompletions()
+		if errors.Is(err, verbs.ErrFlushed) {
+			_ = notify.Sleep(c.ctx, causeTimeout)
+		}
+		c.fail(err)
+	})
 	c.workers.Go(func() {
 		for {
 			event, err := c.endpoint.Next()
@@ -149,7 +159,13 @@ func (c *conn) start() {
 }
 
 // fail ends the connection's use. Abort does the rest.
-func (c *conn) fail(cause error) { c.stop(cause) }
+func (c *conn) fail(cause error) {
+	// These come as soon as the event that tells of a removal, or sooner.
+	if errors.Is(cause, unix.EIO) || errors.Is(cause, unix.ENODEV) {
+		cause = fmt.Errorf("%w, or has failed (%w)", errRemoved, cause)
+	}
+	c.stop(cause)
+}
 
 func (c *conn) Expose(buf []byte) error {
 	c.state.Lock()

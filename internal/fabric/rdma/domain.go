@@ -73,14 +73,18 @@ func (d *domain) own(e *verbs.Endpoint) {
 
 func (d *domain) Limits() fabric.Limits { return d.limits }
 
-// admit sets up a connection in the domain, unless it is revoked.
+// admit sets up a connection in the domain. If it cannot, it rejects and closes
+// the connection, while the domain is still sure to be there.
 func (d *domain) admit(c *conn, setUp func(*verbs.ProtectionDomain) error) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.revoked {
-		return errRevoked
+	err := errRevoked
+	if !d.revoked {
+		err = setUp(d.pd)
 	}
-	if err := setUp(d.pd); err != nil {
+	if err != nil {
+		c.endpoint.Reject(rejectMark + err.Error())
+		c.Close()
 		return err
 	}
 	d.conns[c] = true

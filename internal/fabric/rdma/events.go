@@ -99,7 +99,7 @@ func (w *watcher) run() {
 		watchers.Lock()
 		for c := range w.conns {
 			if event.Concerns(c.queue) {
-				c.fail(event)
+				c.fail(event.Cause)
 			}
 		}
 		watchers.Unlock()

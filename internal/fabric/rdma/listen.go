@@ -190,8 +190,6 @@ func (r *request) Accept(answer []byte) (fabric.Conn, error) {
 		return nil
 	})
 	if err != nil {
-		r.endpoint.Reject(rejectMark + err.Error())
-		c.Close()
 		return nil, err
 	}
 	return c, nil

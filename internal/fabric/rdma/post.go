@@ -40,8 +40,9 @@ func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
 	if err != nil {
 		c.chain = chain{}
 		c.fail(err)
+		return context.Cause(c.ctx)
 	}
-	return err
+	return nil
 }
 
 // chainWrites adds the writes, split at the device's scatter-gather limit. It

@@ -43,7 +43,7 @@ func Devices() []Device {
 	var devices []Device
 	for _, entry := range entries {
 		d := Device{Name: entry.Name()}
-		d.Active = slices.ContainsFunc(readAll(d.Name, "ports/*/state"), func(state string) bool {
+		d.Active = slices.ContainsFunc(readPorts(d.Name, "state"), func(state string) bool {
 			return strings.HasSuffix(state, " ACTIVE")
 		})
 		interfaces := interfacesOf(d.Name)
@@ -57,20 +57,21 @@ func Devices() []Device {
 	return devices
 }
 
-func readAll(device, pattern string) (values []string) {
-	files, _ := filepath.Glob(filepath.Join(sysfs, device, pattern))
-	for _, file := range files {
-		if text, err := os.ReadFile(file); err == nil {
+// readPorts returns a file's text for each of a device's ports.
+func readPorts(device, file string) (values []string) {
+	ports, _ := os.ReadDir(filepath.Join(sysfs, device, "ports"))
+	for _, port := range ports {
+		if text, err := os.ReadFile(filepath.Join(sysfs, device, "ports", port.Name(), file)); err == nil {
 			values = append(values, strings.TrimSpace(string(text)))
 		}
 	}
 	return values
 }
 
-// interfacesOf finds the network interfaces of a device whose GIDs are not IP
-// addresses: the parent of a software device, and those on the same card.
+// interfacesOf finds a device's network interfaces: those of its ports, and for
+// InfiniBand those on the same card. RoCE's VLANs and bonds show only in its GIDs.
 func interfacesOf(device string) []string {
-	names := readAll(device, "parent")
+	names := readPorts(device, "gid_attrs/ndevs/0")
 	siblings, _ := os.ReadDir(filepath.Join(sysfs, device, "device/net"))
 	for _, sibling := range siblings {
 		names = append(names, sibling.Name())
