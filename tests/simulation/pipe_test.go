@@ -2,7 +2,6 @@ package simulation
 
 import (
 	"bytes"
-	"context"
 	"io"
 	"net"
 	"os"
@@ -197,7 +196,7 @@ func (e *end) RemoteAddr() net.Addr { return nowhere }
 
 // listener hands out the far ends of pipes.
 type listener struct {
-	mu      sync.Mutex // orders offer and Close
+	mu      sync.Mutex // guards closed
 	backlog chan net.Conn
 	closed  bool
 }
@@ -213,11 +212,6 @@ func (l *listener) dial(forward, back shape) (*end, error) {
 	near, far := newPipe(forward, back)
 	l.backlog <- far
 	return near, nil
-}
-
-// dialPlain makes a connection that has no delays and no faults.
-func (l *listener) dialPlain(context.Context, string) (net.Conn, error) {
-	return l.dial(shape{buffer: 1 << 20}, shape{buffer: 1 << 20})
 }
 
 func (l *listener) Accept() (net.Conn, error) {

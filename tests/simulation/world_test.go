@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"net"
@@ -38,11 +39,14 @@ type world struct {
 	sourceConfig, destConfig session.Config
 	play                     func(context.Context, func() (qemusim.Conn, error)) ([]byte, error)
 	confirm                  func(context.Context) error
+	meddle                   func(channel int, data []byte) []byte // sees each write of the source QEMU
 	atRAMEnd                 func()
+	asSource, asDest         func() error // each replaces a proxy
 
 	// The results. Each has one writer, and is read when all have ended.
 	source, dest     proxy
 	played, loaded   error
+	dials            int // to the destination QEMU
 	replies          []byte
 	memoryAtRAMEnd   error
 	ramUsed, started bool
@@ -100,20 +104,28 @@ func (w *world) run() {
 	w.source.Tracker = report.NewTracker("sim", report.Source, "", "")
 	w.dest.Tracker = report.NewTracker("sim", report.Destination, "", "")
 
+	parties.Go(func() { w.played = w.runSourceQEMU(sourceQEMU, intake) })
 	parties.Go(func() {
-		w.played = w.runSourceQEMU(sourceQEMU, intake)
-	})
-	parties.Go(func() {
-		options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Tracker: w.source.Tracker, Log: w.log("source")}
-		w.source.err = source.FromListener(sourceProxy, options, intake)
+		if w.asSource != nil {
+			_ = intake.Close()
+			w.source.err = w.asSource()
+		} else {
+			options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Tracker: w.source.Tracker, Log: w.log("source")}
+			w.source.err = source.FromListener(sourceProxy, options, intake)
+		}
 		if !w.hasReached(opened) {
 			time.Sleep(2 * resumeTimeout)
 			w.stop[stopDestination]() // it may still be waiting for a source
 		}
 	})
 	parties.Go(func() {
-		receiver := dest.Receiver{Session: w.destConfig, Target: w.target(incoming), Tracker: w.dest.Tracker, Log: w.log("destination")}
-		w.dest.err = receiver.Run(destProxy, w.link.port)
+		if w.asDest != nil {
+			w.dest.err = w.asDest()
+			_ = w.link.port.Close()
+		} else {
+			receiver := dest.Receiver{Session: w.destConfig, Target: w.target(incoming), Tracker: w.dest.Tracker, Log: w.log("destination")}
+			w.dest.err = receiver.Run(destProxy, w.link.port)
+		}
 		_ = incoming.Close()
 	})
 	parties.Go(func() {
@@ -134,44 +146,49 @@ func (w *world) run() {
 }
 
 func (w *world) runSourceQEMU(ctx context.Context, intake *listener) (err error) {
-	channel := 0
+	channel := -1
 	w.replies, err = w.play(ctx, func() (qemusim.Conn, error) {
 		channel++
 		conn, err := intake.dial(w.local(1, channel, 1), w.local(1, channel, 2))
-		if err == nil && channel == 1 && w.SetUp > 0 {
-			return &slowStart{conn, w.SetUp}, nil
+		if err != nil {
+			return nil, err
 		}
-		return conn, err
+		return &sourceChannel{end: conn, world: w, index: channel}, nil
 	})
 	return err
 }
 
-// slowStart is a main channel that stalls after its first bytes.
-type slowStart struct {
+// sourceChannel is a channel of the source QEMU.
+type sourceChannel struct {
 	*end
-	stall time.Duration
+	world *world
+	index int
+	begun bool
 }
 
-func (s *slowStart) Write(p []byte) (int, error) {
-	const magic = 4
-	if s.stall == 0 || len(p) <= magic {
-		return s.end.Write(p)
+func (c *sourceChannel) Write(p []byte) (int, error) {
+	data := p
+	if c.world.meddle != nil {
+		data = c.world.meddle(c.index, bytes.Clone(p))
 	}
-	_, _ = s.end.Write(p[:magic]) // the next write tells of a failure
-	time.Sleep(s.stall)
-	s.stall = 0
-	n, err := s.end.Write(p[magic:])
-	return magic + n, err
+	if !c.begun && c.index == 0 && c.world.SetUp > 0 {
+		const magic = 4
+		_, _ = c.end.Write(data[:magic]) // the next write tells of a failure
+		time.Sleep(c.world.SetUp)
+		data = data[magic:]
+	}
+	c.begun = true
+	_, err := c.end.Write(data)
+	return len(p), err
 }
 
 func (w *world) target(incoming *listener) func() dest.Target {
-	channel := 0
 	return func() dest.Target {
 		return dest.Target{
 			Dial: func(context.Context) (net.Conn, error) {
 				w.reach(opened)
-				channel++
-				return incoming.dial(w.local(2, channel, 1), w.local(2, channel, 2))
+				w.dials++
+				return incoming.dial(w.local(2, w.dials, 1), w.local(2, w.dials, 2))
 			},
 			Confirm: w.confirm,
 			Probe: func(ctx context.Context, request ramblocks.Request) ([]ramblocks.Result, error) {

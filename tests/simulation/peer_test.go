@@ -1,0 +1,246 @@
+package simulation
+
+// This is a peer of version 1, written from docs/protocol.md. It uses none of the
+// product's codecs, so it stays what it is when they change.
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"net"
+	"sync"
+
+	"github.com/qrdma/qrdma-proxy/internal/qemusim"
+)
+
+const (
+	opBytes = 1 + iota
+	opEOF
+	opWritten
+	opStaged
+	opZero
+	opDelta
+
+	flagSync, flagChecksum = 1, 2
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+type object = map[string]any
+
+type (
+	postHeader struct{ Writes, Size uint32 }
+	writeEntry struct {
+		Key, Length uint32
+		Addr        uint64
+	}
+	frameHeader struct {
+		Flags, Free uint8
+		Ops         uint16
+		Checksum    uint32
+		Seq, Ack    uint64
+	}
+	operation struct {
+		Kind, Free uint8
+		Block      uint16
+		Length     uint32
+		Offset     uint64
+	}
+)
+
+func encode(fields ...any) (b []byte) {
+	for _, field := range fields {
+		b, _ = binary.Append(b, binary.BigEndian, field)
+	}
+	return b
+}
+
+func decode(r io.Reader, field any) error { return binary.Read(r, binary.BigEndian, field) }
+
+func encodeJSON(value object) []byte {
+	body, _ := json.Marshal(value)
+	return encode(uint32(len(body)), body)
+}
+
+func decodeJSON(r io.Reader) (value object, err error) {
+	var length uint32
+	if err := decode(r, &length); err != nil {
+		return nil, err
+	}
+	body := make([]byte, length)
+	if _, err := io.ReadFull(r, body); err != nil {
+		return nil, err
+	}
+	return value, json.Unmarshal(body, &value)
+}
+
+func sendGreeting(conn net.Conn, greeting object) error {
+	_, err := conn.Write(append([]byte("QRDM"), encodeJSON(greeting)...))
+	return err
+}
+
+func readGreeting(conn net.Conn) (object, error) {
+	var magic [4]byte
+	if err := decode(conn, &magic); err != nil || string(magic[:]) != "QRDM" {
+		return nil, fmt.Errorf("the greeting begins with %q: %w", magic, err)
+	}
+	return decodeJSON(conn)
+}
+
+func joinToken(session, secret []byte, lane uint16, attempt uint32) []byte {
+	signed := encode([]byte("QRDM"), uint16(1), lane, attempt, session)
+	mac := hmac.New(sha256.New, secret)
+	mac.Write(signed)
+	return mac.Sum(signed)[:len(signed)+16]
+}
+
+// region is the one block that is placed directly, and how a write reaches it.
+type region struct {
+	key    uint32
+	addr   uint64
+	memory []byte
+}
+
+// peerLane is a lane on its only connection.
+type peerLane struct {
+	conn   net.Conn
+	region *region
+	free   uint8 // what goes into the bits that version 1 leaves free
+	// incoming is the lane's byte stream, and arrived its other end.
+	incoming, arrived *end
+	ended             chan struct{}
+	err               error // why, once ended is closed
+
+	changed             *sync.Cond // guards the fields below, and posting
+	seq, acked, applied uint64
+	written, read       uint64
+}
+
+func newPeerLane(conn net.Conn, r *region, free uint8) *peerLane {
+	l := &peerLane{conn: conn, region: r, free: free, ended: make(chan struct{}), changed: sync.NewCond(new(sync.Mutex))}
+	l.arrived, l.incoming = newPipe(shape{buffer: 4 << 20}, shape{})
+	go func() {
+		defer close(l.ended)
+		defer l.arrived.Close()
+		for l.err == nil {
+			l.err = l.receive()
+		}
+		l.changed.L.Lock()
+		defer l.changed.L.Unlock()
+		l.acked = 1<<64 - 1
+		l.changed.Broadcast()
+	}()
+	return l
+}
+
+func (l *peerLane) close() {
+	_ = l.conn.Close()
+	<-l.ended
+}
+
+// send posts one operation as a batch. The data of a zero range gives its length.
+func (l *peerLane) send(op operation, data []byte) error {
+	l.changed.L.Lock()
+	defer l.changed.L.Unlock()
+	l.seq++
+	header := frameHeader{Flags: flagSync | l.free<<2, Free: l.free, Ops: 1, Seq: l.seq, Ack: l.applied}
+	op.Length, op.Free = uint32(len(data)), l.free
+	var writes []writeEntry
+	var written, payload []byte
+	switch op.Kind {
+	case opBytes, opEOF:
+		op.Offset, l.written, payload = l.written, l.written+uint64(len(data)), data
+	case opWritten:
+		writes, written = []writeEntry{{l.region.key, op.Length, l.region.addr + op.Offset}}, data
+	case opStaged, opDelta:
+		payload = data
+	}
+	if op.Kind == opWritten || op.Kind == opStaged {
+		header.Flags, header.Checksum = header.Flags|flagChecksum, crc32.Checksum(data, castagnoli)
+	}
+	return l.post(writes, written, encode(header, op, payload))
+}
+
+func (l *peerLane) post(writes []writeEntry, data, message []byte) error {
+	_, err := l.conn.Write(encode(postHeader{uint32(len(writes)), uint32(len(message))}, writes, data, message))
+	return err
+}
+
+// drain returns when all is acknowledged, or the connection has ended.
+func (l *peerLane) drain() {
+	l.changed.L.Lock()
+	defer l.changed.L.Unlock()
+	for l.acked < l.seq {
+		l.changed.Wait()
+	}
+}
+
+func (l *peerLane) receive() error {
+	var post postHeader
+	if err := decode(l.conn, &post); err != nil {
+		return err
+	}
+	writes := make([]writeEntry, post.Writes)
+	err := decode(l.conn, writes)
+	for _, w := range writes {
+		if w.Key != l.region.key {
+			return fmt.Errorf("a write has the key %d", w.Key)
+		}
+		err = errors.Join(err, decode(l.conn, l.region.memory[w.Addr-l.region.addr:][:w.Length]))
+	}
+	var header frameHeader
+	message := &io.LimitedReader{R: l.conn, N: int64(post.Size)}
+	err = errors.Join(err, decode(message, &header))
+	ops := make([]operation, header.Ops)
+	if err = errors.Join(err, decode(message, ops)); err != nil {
+		return err
+	}
+	var sum uint32
+	for _, op := range ops {
+		if err := l.apply(op, message); err != nil {
+			return err
+		} else if op.Kind == opWritten || op.Kind == opStaged {
+			sum = crc32.Update(sum, castagnoli, l.region.memory[op.Offset:][:op.Length])
+		}
+	}
+	if message.N > 0 || header.Flags&flagChecksum != 0 && sum != header.Checksum {
+		return fmt.Errorf("a frame has %d bytes to spare, or a wrong checksum", message.N)
+	}
+	l.changed.L.Lock()
+	defer l.changed.L.Unlock()
+	l.applied, l.acked = max(l.applied, header.Seq), max(l.acked, header.Ack)
+	if l.changed.Broadcast(); header.Flags&flagSync != 0 {
+		_ = l.post(nil, nil, encode(frameHeader{Ack: l.applied})) // the next read tells of a failure
+	}
+	return nil
+}
+
+func (l *peerLane) apply(op operation, payload io.Reader) error {
+	if op.Kind <= opEOF && op.Offset != l.read || op.Kind > opEOF && op.Block != 0 {
+		return fmt.Errorf("%+v is out of place", op)
+	}
+	switch op.Kind {
+	case opBytes:
+		l.read += uint64(op.Length)
+		_, err := io.CopyN(l.arrived, payload, int64(op.Length))
+		return err
+	case opEOF:
+		return l.arrived.CloseWrite()
+	case opWritten:
+	case opStaged:
+		return decode(payload, l.region.memory[op.Offset:][:op.Length])
+	case opZero:
+		clear(l.region.memory[op.Offset:][:op.Length])
+	case opDelta:
+		delta := make([]byte, op.Length)
+		return errors.Join(decode(payload, delta), qemusim.DecodeDelta(l.region.memory[op.Offset:][:4096], delta))
+	default:
+		return fmt.Errorf("%+v is not of version 1", op)
+	}
+	return nil
+}
