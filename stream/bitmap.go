@@ -43,18 +43,19 @@ func (p *Parser) bitmapRecord(c *cursor) Record {
 	case flags == bitmapEOS:
 		p.state = atFooter
 	case data > 0:
-		p.state, p.bitmapBytes = inBitmapData, data
+		p.state, p.dataBytes, p.afterData = inData, data, inBitmaps
 	}
 	return Record{Kind: Framing}
 }
 
-func (p *Parser) bitmapData(c *cursor) Record {
-	n := min(p.bitmapBytes, uint64(max(len(c.buf), 1)))
+// data passes over bytes whose length is known, as many at a time as there are.
+func (p *Parser) data(c *cursor) Record {
+	n := min(p.dataBytes, uint64(max(len(c.buf), 1)))
 	if c.take(int(n)); c.short {
 		return Record{}
 	}
-	if p.bitmapBytes -= n; p.bitmapBytes == 0 {
-		p.state = inBitmaps
+	if p.dataBytes -= n; p.dataBytes == 0 {
+		p.state = p.afterData
 	}
 	return Record{Kind: Framing}
 }

@@ -27,6 +27,7 @@ func FuzzStream(f *testing.F) {
 	f.Add(cat(inPart, uint64(zero), str8("ram"), 0, uint64(delta|same), 1, uint16(3), 0, 1, 2, pause, command(99)), uint8(1))
 	f.Add(cat(pc, ramStart, uint64(1<<63|blockList), str8("huge"), uint64(1<<63), uint64(1<<62|zero), str8("huge"), 0), uint8(0))
 	f.Add(cat(setUp, named(start, 5, "dirty-bitmap", 1), 0x40, uint64(0), uint32(8), uint64(1<<63), "data"), uint8(3))
+	f.Add(cat(pc, virtioMem(1<<27, 1<<21), uint64(5), footer(1), ramStart, twoBlocks), uint8(2))
 	f.Add(header("pc-", subsection("capabilities", uint32(1<<32-1), str8("x-ignore-shared"))), uint8(9))
 
 	f.Fuzz(func(t *testing.T, data []byte, step uint8) {
@@ -50,7 +51,7 @@ func FuzzStream(f *testing.F) {
 			t.Fatal("the encoder changes a stream that keeps all its records")
 		}
 
-		// Only dirty bitmaps come in pieces that depend on the reads.
+		// Only bitmaps come in pieces that depend on the reads.
 		isFraming := func(r stream.Record) bool { return r.Kind == stream.Framing }
 		records = slices.DeleteFunc(records, isFraming)
 		if !slices.EqualFunc(slices.DeleteFunc(parseInSteps(data, 1+int(step)), isFraming), records, sameRecord) {

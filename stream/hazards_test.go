@@ -17,7 +17,7 @@ import (
 
 func TestHazard01AnUnknownSectionHidesAllThatFollows(t *testing.T) {
 	wantOpaque(t, pc, named(start, 1, "block", 1), `"block"`)
-	wantOpaque(t, pc, named(full, 1, "virtio-mem-device-early", 1), "virtio-mem")
+	wantOpaque(t, pc, named(full, 1, "future-device-early", 1), "future-device-early")
 	for _, name := range []string{"0000:00:03.0/vfio", "spapr/htab", "s390-storage_attributes"} {
 		wantOpaque(t, setUp, named(start, 5, name, 1), name)
 	}
@@ -67,6 +67,23 @@ func TestHazard06CompressionIsNeverParsed(t *testing.T) {
 }
 
 func TestHazard07AnnouncedCOLOIsOpaque(t *testing.T) { wantOpaque(t, pc, command(8), "command 8") }
+
+func virtioMem(region, block uint64) []byte {
+	return cat(named(full, 1, "0000:00:02.0/virtio-mem-device-early", 1), uint64(1<<32), region, block, uint32(0), uint64(0))
+}
+
+func TestHazard08AVirtioMemDeviceDoesNotHideTheOtherBlocks(t *testing.T) {
+	const block = 2 << 20
+	for blocks, bitmap := range map[uint64]int{1: 8, 64: 8, 65: 16, 1 << 20: 128 << 10} {
+		if p, _ := parse(cat(pc, virtioMem(blocks*block, block), make([]byte, bitmap), footer(1), ramStart, twoBlocks)); len(p.Blocks()) != 2 {
+			t.Errorf("with %d blocks to plug: %+v", blocks, p.Facts())
+		}
+	}
+	wantOpaque(t, cat(pc, virtioMem(block, block), uint64(0)), subsection("future"), "no footer")
+	wantOpaque(t, pc, virtioMem(block, 0), "malformed")
+	// Once pages may have been placed, any device has to wait for them.
+	wantOpaque(t, setUp, virtioMem(block, block), "virtio-mem")
+}
 
 func TestHazard09BlockNamesMatchExactly(t *testing.T) {
 	names := []str8{"/objects/ram", "0000:00:02.0/ram", "ram0", "ram"}

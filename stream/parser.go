@@ -1,6 +1,9 @@
 package stream
 
-import "fmt"
+import (
+	"bytes"
+	"fmt"
+)
 
 // Kind says what a [Record] is.
 type Kind uint8
@@ -56,7 +59,7 @@ const (
 	betweenSections
 	inRAM
 	inBitmaps
-	inBitmapData
+	inData
 	atFooter
 	opaque
 )
@@ -73,7 +76,8 @@ type Parser struct {
 	lastBlock   int  // 1 + the block that CONTINUE refers to
 	syncByFlush bool // START had a FLUSH, so EOS is no sync point
 	ramEnded    bool
-	bitmapBytes uint64 // of a dirty bitmap's data, yet to pass
+	dataBytes   uint64 // of a bitmap, yet to pass
+	afterData   state
 }
 
 // Facts returns what the stream has told so far.
@@ -96,8 +100,8 @@ func (p *Parser) Next(buf []byte) (Record, error) {
 		r = p.ramRecord(&c)
 	case inBitmaps:
 		r = p.bitmapRecord(&c)
-	case inBitmapData:
-		r = p.bitmapData(&c)
+	case inData:
+		r = p.data(&c)
 	case atFooter:
 		r = p.footer(&c)
 	case opaque:
@@ -170,6 +174,8 @@ func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 	switch {
 	case p.facts.PageSize == 0:
 		return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
+	case typ == sectionFull && p.bodies == nil && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
+		return p.virtioMem(c, id)
 	case typ == sectionFull || instance != 0:
 	case string(name) == "ram" && version == ramVersion:
 		body = inRAM

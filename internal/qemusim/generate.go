@@ -131,7 +131,7 @@ func (g *generator) setUp() {
 		g.command(commandAdvise, nil)
 	}
 	if g.Obstacle == EarlyDevice {
-		g.device(typeFull, 20, "virtio-mem-device-early", 100)
+		g.device(typeFull, 20, "future-device-early", 100)
 	}
 	g.section(typeStart, g.ramID, "ram", 4, func() {
 		g.blockList()
