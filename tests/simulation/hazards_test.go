@@ -10,7 +10,7 @@ package simulation
 //	 5 postcopy                       P S    18 pages that are never sent        S
 //	 6 compression                    P S    19 the order of connections         S
 //	 7 COLO, and RAM without an END   P S    20 probing QEMU's socket            S
-//	 8 virtio-mem                       S    21 "completed" means only written   S
+//	 8 virtio-mem                     P S    21 "completed" means only written   S
 //	 9 block names                    P      22 the end mark commits             S
 //	10 resizable blocks                 S    23 queues add to downtime           S
 //	11 CONTINUE                       P      24 checks that a write skips      P S

@@ -13,13 +13,16 @@ import (
 // judge holds a migration to the rules: it is safe, and it completes if it can.
 func judge(w *world) {
 	w.checkSafe()
+	longOutage := w.suffered(blackHole) || w.suffered(silence) && len(w.struck) > 1
 	switch {
 	case w.suffered(fatal...):
 		if len(w.struck) == 1 {
 			w.checkCauseCrossed()
 		}
-	case (w.suffered(blackHole) || w.suffered(silence) && len(w.struck) > 1) && strings.Contains(fmt.Sprint(w.source.err, w.dest.err), "of switchover"):
+	case longOutage && strings.Contains(fmt.Sprint(w.source.err, w.dest.err), "of switchover"):
 		// A stopped guest is not made to wait for so long.
+	case longOutage && w.dest.err == nil && errors.As(w.source.err, new(*report.Unknown)):
+		// The destination has finished, and does not wait for so long to say so.
 	default:
 		w.checkCompleted()
 	}
@@ -29,8 +32,12 @@ func judge(w *world) {
 func (w *world) checkCauseCrossed() {
 	var told error
 	switch w.struck[0] {
-	case stopSource, cancelMigration:
+	case stopSource:
 		told = w.dest.err
+	case cancelMigration:
+		if w.Guest.Obstacle == "" { // the end of a relayed stream is the destination QEMU's to find
+			told = w.dest.err
+		}
 	case stopDestination, killDestination:
 		told = w.source.err
 	}

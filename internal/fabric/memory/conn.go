@@ -45,7 +45,7 @@ type post struct {
 }
 
 func newConn(network *Network, device int, domain *fabric.SoftDomain, counters *fabric.Counters) *conn {
-	c := &conn{network: network, device: device, domain: domain, counters: counters, delay: network.Delay,
+	c := &conn{network: network, device: device, domain: domain, counters: counters,
 		outbox: make(chan post, depth), inbox: make(chan []byte, depth)}
 	c.ctx, c.stop = context.WithCancelCause(context.Background())
 	return c

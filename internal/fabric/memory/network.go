@@ -20,9 +20,8 @@ type Network struct {
 	Devices int
 	// Limits, if set, replaces what the domains report.
 	Limits *fabric.Limits
-	// Delay gives the time that the next post spends on the wire.
-	Delay func() time.Duration
-	// Delays, if set, gives each direction of each connection a Delay of its own.
+	// Delays, if set, gives each direction of each connection a function that tells
+	// how long its next post spends on the wire.
 	Delays func(greeting []byte, dialler bool) func() time.Duration
 	// Tamper may change a write's data on the wire.
 	Tamper func(data []byte)
