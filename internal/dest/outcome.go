@@ -2,7 +2,6 @@ package dest
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -38,7 +37,7 @@ func (m *Migration) conclude(cause error) error {
 	case !theirs:
 		return &report.Unknown{Cause: cause, Advice: adviceUnknown}
 	case s.committed && !errors.As(cause, new(loadFailed)):
-		return fmt.Errorf("%w. The destination QEMU has not run the guest: quit it, and cont the source if that is paused", cause)
+		return &report.Leftover{Cause: cause, Advice: "The destination QEMU has not run the guest: quit it, and cont the source if that is paused"}
 	}
 	return cause
 }

@@ -63,7 +63,7 @@ func (m *Migration) conclude(cause error) error {
 	case undone != nil && !errors.Is(undone, qmp.ErrClosed):
 		return fmt.Errorf("%w. The source QEMU could not be put back (%w); check its status, and cont it if it is paused", cause, undone)
 	case m.Driver == nil && (s.told || !s.returnPath && s.stopped):
-		return fmt.Errorf("%w. The destination has not run the guest: if the source QEMU says completed, cont it", cause)
+		return &report.Leftover{Cause: cause, Advice: "The destination has not run the guest: if the source QEMU says completed, cont it"}
 	}
 	return cause
 }

@@ -64,7 +64,7 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 	case err != nil:
 		return err
 	case packet.Sync:
-		return c.sync(ctx, false)
+		return c.sync(ctx)
 	}
 	return c.step(ctx)
 }

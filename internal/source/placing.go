@@ -28,7 +28,6 @@ type placing struct {
 	barrier notify.Cond // guards the fields below
 	arrived int
 	epoch   int
-	last    bool // the main channel is at the end of the RAM section
 	ended   bool
 }
 
@@ -97,13 +96,15 @@ func whyRelay(facts stream.Facts, settings rdmaproto.Prepare) string {
 	return ""
 }
 
+func (p *placing) needsNoSync(c *channel) bool { return c.strips == nil || len(p.channels) == 1 }
+
 // sync is a multifd sync point. A page's next version may come on any channel, so
 // none goes on before the peer has applied all that came up to here on each.
-// At the last one the others stay until the seal: the destination QEMU does not read
-// them before it has the end of the RAM section, so their lanes could not be drained.
-func (c *channel) sync(ctx context.Context, last bool) error {
+// The others then stay until the main channel has sent its marker, or until the seal:
+// the destination QEMU does not read them before that, so they could not be drained.
+func (c *channel) sync(ctx context.Context) error {
 	p := c.migration.placing
-	if c.strips == nil || len(p.channels) == 1 {
+	if p.needsNoSync(c) {
 		return nil
 	}
 	if err := c.drain(ctx); err != nil {
@@ -113,12 +114,9 @@ func (c *channel) sync(ctx context.Context, last bool) error {
 		p.barrier.Lock()
 		defer p.barrier.Unlock()
 		epoch := p.epoch
-		p.arrived, p.last = p.arrived+1, p.last || last
-		if p.arrived == len(p.channels) && !p.last {
-			p.arrived, p.epoch = 0, epoch+1
-		}
+		p.arrived++
 		p.barrier.Broadcast()
-		return p.barrier.Await(ctx, func() bool { return p.epoch > epoch || p.ended || last && p.arrived == len(p.channels) })
+		return p.barrier.Await(ctx, func() bool { return p.epoch > epoch || p.ended || c == c.migration.main && p.arrived == len(p.channels) })
 	})
 }
 

@@ -21,8 +21,10 @@ func (c *channel) pumpRecords(ctx context.Context, parser *stream.Parser) error 
 			return c.carryLast(ctx, encoder, r, parser.Facts().Opaque)
 		default:
 			m.progress.noteFacts(parser.Facts())
-			if c.keep(encoder, r); r.Sync {
-				err = c.sync(ctx, false)
+			if r.Sync {
+				err = c.carryMarker(ctx, encoder, r)
+			} else {
+				c.keep(encoder, r)
 			}
 		}
 		if err != nil {
@@ -56,11 +58,26 @@ func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stre
 	return c.step(ctx)
 }
 
+// carryMarker passes a sync marker on once the destination QEMU has each multifd
+// channel's. QEMU 7.2 waits for those with its monitor blocked, and for ever if
+// the migration fails meanwhile.
+func (c *channel) carryMarker(ctx context.Context, encoder *stream.Encoder, r stream.Record) error {
+	if err := c.sync(ctx); err != nil {
+		return err
+	}
+	p := c.migration.placing
+	if c.keep(encoder, r); p.needsNoSync(c) {
+		return nil
+	}
+	defer p.barrier.Update(func() { p.arrived, p.epoch = 0, p.epoch+1 })
+	return c.flush(ctx)
+}
+
 // carryLast holds back the end of the RAM section, or whatever cannot be parsed,
 // until every page is placed.
 func (c *channel) carryLast(ctx context.Context, encoder *stream.Encoder, r stream.Record, opaque string) error {
 	if r.Sync {
-		if err := c.sync(ctx, true); err != nil {
+		if err := c.sync(ctx); err != nil {
 			return err
 		}
 	}
