@@ -169,17 +169,17 @@ func (g *guest) backingFile(h *host) string {
 	return fmt.Sprintf("%s/map_files/%x-%x", g.process(h), start, end)
 }
 
-// holds checks the RAM from an address on.
-func (g *guest) holds(address int64, want []byte) {
-	t := g.on.t
+// holds checks the RAM on a host, from an address on.
+func (g *guest) holds(h *host, address int64, want []byte) {
+	t := h.t
 	t.Helper()
-	memory, at := g.memory(g.on)
+	memory, at := g.memory(h)
 	defer memory.Close()
 	got := make([]byte, MiB)
 	for piece := range slices.Chunk(want, MiB) {
 		_, err := memory.ReadAt(got[:len(piece)], at+address)
 		if lab.Check(t, err); !bytes.Equal(got[:len(piece)], piece) {
-			t.Fatalf("%s on %s has other RAM in the mebibyte at %#x", g.name, g.on.name, address)
+			t.Fatalf("%s on %s has other RAM in the mebibyte at %#x", g.name, h.name, address)
 		}
 		address += MiB
 	}
@@ -209,7 +209,7 @@ func (g *guest) runsOn(h *host) {
 	g.on = h
 	lab.Eventually(t, g.name+" to run on "+h.name+" alone", func() bool { return g.is(h, libvirt.DomainRunning) && g.is(h.peer, libvirt.DomainShutoff) })
 	lab.AwaitGuest(t, h.path(g.serial()))
-	g.holds(noiseAt, g.still)
+	g.holds(h, noiseAt, g.still)
 	if logs := g.log(h) + g.log(h.peer); strings.Contains(logs, "tainted") || !strings.Contains(logs, "starting up") {
 		t.Fatalf("%s is tainted, or has no log", g.name)
 	}
@@ -255,6 +255,14 @@ func (g *guest) limit(bandwidth uint64) {
 func (g *guest) allowDowntime(ms uint64) {
 	g.on.t.Helper()
 	lab.Check(g.on.t, g.on.libvirt.DomainMigrateSetMaxDowntime(g.domain(), ms, 0))
+}
+
+// prolong keeps a migration from converging. QEMU sends in bursts of 100 ms, and
+// would catch up with the guest if a pass fitted in one.
+func (g *guest) prolong() {
+	g.on.t.Helper()
+	g.allowDowntime(1)
+	g.limit(12)
 }
 
 // hurry lets a migration converge, however loaded the machine is.

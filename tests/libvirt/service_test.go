@@ -77,6 +77,20 @@ func TestSIGTERMDrains(t *testing.T) {
 	lab.Contains(t, first.stays(virsh).Error, "the daemon is stopping")
 }
 
+func TestNoSIGTERMAbortsPostcopy(t *testing.T) {
+	a, b := hosts(t)
+	g := a.boot(spec{more: asRoot})
+	virsh := g.startPostcopy()
+	a.daemon.Signal(syscall.SIGTERM)
+	a.daemon.AwaitLog("draining migrations=1")
+	a.daemon.Signal(syscall.SIGTERM)
+	a.daemon.AwaitLog("the migration goes on")
+	g.hurryPostcopy()
+	virsh.Expect(0)
+	g.runsOn(b)
+	a.daemon.Expect(0, "migration completed")
+}
+
 func TestSystemdIsToldWhenTheDaemonIsReady(t *testing.T) {
 	a, _ := idleHosts(t)
 	systemd, err := net.ListenPacket("unixgram", a.dir+"/notify")

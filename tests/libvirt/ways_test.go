@@ -28,24 +28,30 @@ func TestVirshPlacesPagesDirectlyThereAndBack(t *testing.T) {
 	}
 }
 
-func TestEveryByteOfRAMArrives(t *testing.T) {
-	a, b := hosts(t)
+func TestEveryByteOfRAMArrivesAfterSeveralPasses(t *testing.T) {
+	a, _ := hosts(t)
 	g := a.boot(spec{backing: file})
-	left, err := os.Open(g.backingFile(a)) // this outlives the source QEMU
-	lab.Check(t, err)
-	defer left.Close()
-	g.hurry()
-	virsh := g.startMigration("--parallel", "--suspend")
-	virsh.Expect(0)
-	want, err := io.ReadAll(left)
-	if lab.Check(t, err); len(want) < ramSize {
-		t.Fatalf("the source has left only %d bytes", len(want))
+	for n := range 2 {
+		from := g.on
+		left, err := os.Open(g.backingFile(from)) // this outlives the source QEMU
+		lab.Check(t, err)
+		defer left.Close()
+		g.prolong()
+		virsh := g.startMigration(append(ways(n), "--suspend")...)
+		lab.Eventually(t, "a third pass", func() bool {
+			r := from.latest(g)
+			return r.Role == report.Source && r.Pass >= 3
+		})
+		g.hurry()
+		virsh.Expect(0)
+		want, err := io.ReadAll(left)
+		if lab.Check(t, err); len(want) < ramSize {
+			t.Fatalf("the source has left only %d bytes", len(want))
+		}
+		g.holds(from.peer, 0, want)
+		from.peer.run("virsh", "resume", g.name)
+		g.placedDirectly(g.arrived())
 	}
-	g.on = b
-	g.holds(0, want)
-	b.run("virsh", "resume", g.name)
-	g.on = a
-	g.placedDirectly(g.arrives(virsh))
 }
 
 func TestAPausedGuestArrivesPaused(t *testing.T) {
