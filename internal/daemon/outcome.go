@@ -55,6 +55,9 @@ func (d *Daemon) refuse(m *live, cause error) {
 // record logs how a migration has ended, and takes it off the live ones.
 func (d *Daemon) record(m *live, result error) {
 	r := m.tracker.Report()
+	if leftover, is := errors.AsType[*report.Leftover](result); is {
+		result = leftover.Cause // libvirt sees to the rest
+	}
 	if unknown, is := errors.AsType[*report.Unknown](result); is {
 		result = &report.Unknown{Cause: unknown.Cause, Advice: advice}
 	} else if result != nil && m.recovers {

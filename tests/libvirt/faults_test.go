@@ -2,6 +2,7 @@ package libvirt_test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -18,11 +19,11 @@ import (
 
 // scene is a migration from a to b that a fault strikes.
 type scene struct {
-	t     *testing.T
-	a, b  *host
-	guest *guest
-	wire  *lab.Wire
-	virsh *lab.Process
+	t      *testing.T
+	a, b   *host
+	guest  *guest
+	wire   *lab.Wire
+	client *lab.Process
 }
 
 type fault struct {
@@ -32,16 +33,15 @@ type fault struct {
 	repair func(scene)
 	// harmless means that the migration must complete.
 	harmless bool
-	// late means that the fault takes a moment to reach QEMU, which a migration
-	// that is about to end may outrun.
-	late bool
+	// command means that qrdma-proxy migrate starts the migration, and not virsh.
+	command bool
 	// storage means that the fault hits the destination's backing file.
 	storage bool
 }
 
 func restart(h func(scene) *host) func(scene) {
 	return func(s scene) {
-		s.virsh.Wait()
+		s.client.Wait()
 		h(s).restart()
 	}
 }
@@ -74,10 +74,16 @@ var faults = []fault{
 		s.a.ended(s.guest)
 		s.wire.SetSilent(false)
 	}},
-	{name: "the job is aborted", strike: func(s scene) { s.a.start("virsh", "domjobabort", s.guest.name) }, late: true},
-	{name: "virsh gets Ctrl-C", strike: func(s scene) { s.virsh.Signal(syscall.SIGINT) }, late: true},
+	{name: "the job is aborted", strike: func(s scene) {
+		s.a.run("virsh", "domjobabort", s.guest.name)
+		s.client.Expect(1)
+	}},
+	{name: "Ctrl-C", command: true, strike: func(s scene) {
+		s.client.Signal(syscall.SIGINT)
+		s.client.Expect(1)
+	}},
 	{name: "the file system fills up", storage: true, strike: func(s scene) { s.b.fill() }, repair: func(s scene) {
-		s.virsh.Wait()
+		s.client.Wait()
 		lab.Check(s.t, os.Remove(s.b.path(filler)))
 	}},
 	{name: "the backing file shrinks", storage: true, strike: func(s scene) {
@@ -133,7 +139,7 @@ func TestNoFaultLosesTheGuest(t *testing.T) {
 }
 
 func (f fault) test(t *testing.T, phase int, options []string) {
-	const laterPass, switchover, last = 2, 3, 4
+	const switchover, last = 3, 4
 	a, b := idleHosts(t)
 	patience := "resume-timeout: 500ms"
 	if f.harmless {
@@ -153,28 +159,30 @@ func (f fault) test(t *testing.T, phase int, options []string) {
 	g := s.guest
 	resumes := map[*host]*atomic.Int32{a: g.countResumes(a), b: g.countResumes(b)}
 
+	s.wire.At(lab.Message("prepare"), func() {}) // a check of the link may come first
 	var hold lab.Hold
 	if phase == last {
 		hold = s.wire.HoldLoaded()
 	} else {
 		hold = s.wire.HoldAt(lab.Phases[phase].Cue)
 	}
-	if g.hurry(); phase == laterPass {
-		g.allowDowntime(1)
-		g.limit(12)
-	} else if f.late && phase < laterPass {
-		g.limit(2)
+	if g.hurry(); phase < switchover {
+		g.prolong()
 	}
-	s.virsh = g.startMigration(options...)
+	if f.command {
+		s.client = a.start(lab.Binary, "migrate", g.name, b.name, "--channels", fmt.Sprint(1+len(options)))
+	} else {
+		s.client = g.startMigration(options...)
+	}
 	hold.Do(t, func() { f.strike(s) })
-	if phase == laterPass && (f.harmless || f.storage) {
+	if phase < switchover && (f.harmless || f.storage) {
 		g.hurry()
 	}
 	if f.repair != nil {
 		f.repair(s)
 	}
 
-	moved := s.virsh.Wait() == 0
+	moved := s.client.Wait() == 0
 	switch {
 	case moved && !f.harmless && !f.storage && phase < switchover:
 		t.Fatal("the fault has had no effect")
@@ -203,15 +211,35 @@ func (f fault) test(t *testing.T, phase int, options []string) {
 			t.Errorf("%s says that the guest is still the source's", h.name)
 		case !moved && r.Status == report.Completed:
 			t.Errorf("%s says that the guest has moved", h.name)
+		case strings.Contains(r.Error, "cont "):
+			t.Errorf("%s advises going behind libvirt's back", h.name)
 		case r.OutcomeUnknown && !strings.Contains(r.Error, "virsh domstate"):
 			t.Errorf("%s does not say what to do", h.name)
-		case f.storage && !moved && h == b && !strings.Contains(r.Error, "backing file"):
+		case f.storage && !moved && h == b && phase > 0 && !strings.Contains(r.Error, "backing file"): // at set-up, QEMU meets the fault first
 			t.Errorf("%s does not name the cause", h.name)
 		}
 	}
 	if !moved {
 		g.placedDirectly(g.migrate(ways(phase)...))
 	}
+}
+
+// QEMU 7.2 waits at a sync marker for its multifd channels with its monitor blocked,
+// and for ever if they close instead. libvirt's job then never ends.
+func TestALinkThatFailsBetweenChannelsDoesNotHangLibvirt(t *testing.T) {
+	a, _ := idleHosts(t)
+	wire := a.wire("resume-timeout: 0")
+	g := a.boot(spec{})
+	hold := wire.HoldAt(func(next []byte, carried int) bool { return carried > MiB && len(next) > 64<<10 })
+	g.prolong()
+	virsh := g.startMigration("--parallel")
+	hold.Do(t, func() {
+		for range 3 { // meanwhile the main channel goes as far as it may
+			lab.AwaitGuest(t, a.path(g.serial()))
+		}
+		wire.SetDown(true)
+	})
+	g.stays(virsh)
 }
 
 // countResumes counts how often libvirt lets the guest run on a host from now on.
