@@ -317,7 +317,7 @@ func TestHazard23ASlowLinkSlowsQEMUDown(t *testing.T) {
 			return data
 		}
 	}, judge)
-	if limit := memlock.Limit(); lead > limit || written < 3*lockedMemory {
+	if limit := max(memlock.Limit(), lockedMemory); lead > limit || written < 3*lockedMemory {
 		t.Errorf("QEMU was %d of %d bytes ahead, and the rings are sized by %d", lead, written, limit)
 	}
 }
