@@ -2,7 +2,18 @@
 
 #include "shim.h"
 
+#include <malloc.h>
 #include <string.h>
+
+#ifdef M_ARENA_MAX
+// librdmacm from before April 2024 orders its devices by an int of their addresses'
+// difference. If a device that comes later lies in another thread's arena, that
+// overflows: the library loses a live device, and deadlocks if it was the last.
+__attribute__((constructor)) static void keep_to_one_arena(void)
+{
+	mallopt(M_ARENA_MAX, 1);
+}
+#endif
 
 int shim_query(struct ibv_context *device, struct shim_device *out)
 {

@@ -240,11 +240,16 @@ func abort(t *testing.T, p Pair) {
 }
 
 func shared(t *testing.T, connect func() Pair) {
-	first, second := connect(), connect()
-	mem, region := first.Register(t, 2*page, fabric.Pinned)
-	one, other := first.Expose(t, page), second.Expose(t, 2*page)[page:]
-	first.Deliver(t, At(region, 0, one))
-	first.Far.Abort()
-	second.Deliver(t, At(region, page, other))
-	same(t, mem, bytes.Join([][]byte{one, other}, nil))
+	const count = 9 // the most that a migration has by default
+	var pairs []Pair
+	for range count {
+		pairs = append(pairs, connect())
+	}
+	mem, region := pairs[0].Register(t, count*page, fabric.Pinned)
+	for i, p := range pairs {
+		data := p.Expose(t, count*page)
+		p.Deliver(t, At(region, i*page, data[i*page:][:page]))
+		p.Far.Abort()
+		same(t, mem[:(i+1)*page], data[:(i+1)*page])
+	}
 }

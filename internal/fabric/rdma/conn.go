@@ -21,7 +21,10 @@ import (
 )
 
 const (
-	maxDepth    = 1024 // of the send queue
+	// maxEntries is for both queues together, since devices round a completion queue
+	// up to a power of two. At the next one, a process's fourth connection fails on
+	// Soft-iWARP, whose library takes the mapping offset 0x90000 for an error.
+	maxEntries  = 1024
 	maxSegments = 32
 	maxChain    = 64 // requests in one call, and between two signalled ones
 
@@ -90,7 +93,7 @@ func (c *conn) createQueues(pd *verbs.ProtectionDomain, sendSlot, recvSlot int) 
 	if err != nil {
 		return err
 	}
-	depth := min(maxDepth, limits.Requests, limits.Completions-slots)
+	depth := min(min(maxEntries, limits.Completions)-slots, limits.Requests)
 	if depth < 2*slots {
 		return fmt.Errorf("RDMA device %s has queues of only %d entries", c.device.Name(), depth)
 	}
