@@ -46,7 +46,7 @@ func (bs *backings) get(m Mapping) (*backing, error) {
 	}
 	file, err := m.open(bs.pid)
 	if err != nil {
-		return nil, fmt.Errorf("its file cannot be opened (run the proxy as QEMU's user, or as root): %w", err)
+		return nil, fmt.Errorf("its file cannot be opened (run the proxy as root): %w", err)
 	}
 	var fs unix.Statfs_t
 	err = unix.Fstatfs(int(file.Fd()), &fs)

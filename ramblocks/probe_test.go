@@ -260,7 +260,7 @@ func TestAFileThatQEMUHasClosedTakesPrivilege(t *testing.T) {
 	check(t, q.files[0].Close())
 	links, _ := filepath.Glob("/proc/self/map_files/*")
 	if _, err := os.Stat(links[0]); err != nil {
-		wantLeft(t, probe(t, q.request())[0], "run the proxy as QEMU's user, or as root")
+		wantLeft(t, probe(t, q.request())[0], "run the proxy as root")
 	} else {
 		wantMapped(t, probe(t, q.request())[0], memory)
 	}

@@ -25,11 +25,10 @@ func TestBackendsAndDevicesThatOwnMemory(t *testing.T) {
 	t.Parallel()
 	const memory = "-m 24M,slots=2,maxmem=1G -object memory-backend-memfd,share=on,size=24M,id=more "
 	for _, c := range []struct {
-		name, release, machine, backend, args string
-		direct                                []string
-		relayed                               string
+		name, release, machine, args string
+		direct                       []string
+		relayed                      string
 	}{
-		{name: "memory-backend-shm", release: "10.0", backend: "memory-backend-shm", direct: []string{"ram"}},
 		{name: "an NVDIMM with labels", release: "10.0", machine: "pc,nvdimm=on", args: memory + "-device nvdimm,memdev=more,label-size=2M", direct: []string{"ram", "more"}},
 		// The firmware and the resizable ACPI tables are in memfds too.
 		{name: "aux-ram-share", release: "11.1", machine: "q35,aux-ram-share=on", args: "-device VGA", direct: []string{"ram", "pc.bios"}, relayed: "/rom@etc/acpi/tables"},
@@ -39,7 +38,7 @@ func TestBackendsAndDevicesThatOwnMemory(t *testing.T) {
 	} {
 		run(t, c.name, func(t *testing.T) {
 			g := small(c.release, "pc", strings.Fields(c.args)...)
-			if g.Backend, g.Size = c.backend, 24*MiB; c.machine != "" {
+			if g.Size = 24 * MiB; c.machine != "" {
 				g.Machine = c.machine
 			}
 			from, to := g.Boot(t), g.Await(t)
@@ -52,13 +51,20 @@ func TestBackendsAndDevicesThatOwnMemory(t *testing.T) {
 	}
 }
 
-// A shared memory-backend-ram has no descriptor, so only map_files leads to it.
-func TestSharedAnonymousMemoryIsPlacedDirectlyByRoot(t *testing.T) {
+// The one has no descriptor, and the other's file grants nobody any access.
+func TestSomeBackendsArePlacedDirectlyOnlyByRoot(t *testing.T) {
 	t.Parallel()
-	lab.NeedRoot(t)
-	g := small("10.0", "pc")
-	g.Backend = "memory-backend-ram,share=on"
-	direct(t, migrate(t, lab.Proxies{}, g.Boot(t), g.Await(t)), "ram")
+	for _, backend := range []string{"memory-backend-ram,share=on", "memory-backend-shm"} {
+		run(t, backend, func(t *testing.T) {
+			g := small("10.0", "pc")
+			g.Backend = backend
+			if r := migrate(t, lab.Proxies{}, g.Boot(t), g.Await(t)); os.Geteuid() == 0 {
+				direct(t, r, "ram")
+			} else {
+				lab.Placed(t, r, "ram", rdmaproto.Relay, "run the proxy as root")
+			}
+		})
+	}
 }
 
 // allowHugePages lets the kernel make more 2 MiB pages on demand, for the test's time.
