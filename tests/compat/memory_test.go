@@ -54,9 +54,9 @@ func TestBackendsAndDevicesThatOwnMemory(t *testing.T) {
 // The one has no descriptor, and the other's file grants nobody any access.
 func TestSomeBackendsArePlacedDirectlyOnlyByRoot(t *testing.T) {
 	t.Parallel()
-	for _, backend := range []string{"memory-backend-ram,share=on", "memory-backend-shm"} {
+	for backend, release := range map[string]string{"memory-backend-ram,share=on": "7.2", "memory-backend-shm": "10.0"} {
 		run(t, backend, func(t *testing.T) {
-			g := small("10.0", "pc")
+			g := small(release, "pc")
 			g.Backend = backend
 			if r := migrate(t, lab.Proxies{}, g.Boot(t), g.Await(t)); os.Geteuid() == 0 {
 				direct(t, r, "ram")
