@@ -1,6 +1,7 @@
 package qemu_test
 
 import (
+	"syscall"
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -77,6 +78,20 @@ func TestALateCancelKeepsTheDestinationPaused(t *testing.T) {
 			}
 		}
 	})
+}
+
+// No timeout ends the wait for a destination QEMU that hangs, but the operator can.
+func TestCtrlCTakesTheGuestBackFromAFrozenQEMU(t *testing.T) {
+	t.Parallel()
+	s := startScene(t, lab.Proxies{}, lab.Guest{}, deviceState)
+	s.at(deviceState, func() { freeze(t, s.to.Process) })
+	s.sender.Signal(syscall.SIGINT)
+	s.sender.Expect(1, "interrupted")
+	s.receiver.Expect(1, "interrupted")
+	s.from.AwaitRunning()
+	s.to.Signal(syscall.SIGCONT)
+	lab.Eventually(t, "the destination to stop loading", func() bool { return s.to.State() != "inmigrate" })
+	s.neverTwice()
 }
 
 func TestASourceQEMUThatDiesIsNamedOnBothSides(t *testing.T) {

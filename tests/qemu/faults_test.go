@@ -45,8 +45,8 @@ type fault struct {
 	settle func(*cell)
 	// cause is what a proxy says of the fault in the first pass or a later one.
 	cause string
-	// late has the outcomes from switchover on. Before that, the guest stays.
-	late [4]outcome
+	// late has the outcomes from the last pass on. Before that, the guest stays.
+	late [5]outcome
 	// slow means that only heartbeats find the fault.
 	slow bool
 	// tmpfs gives the destination a small file system of its own.
@@ -54,29 +54,29 @@ type fault struct {
 }
 
 var faults = []fault{
-	{name: "send is killed", cause: "lost the peer proxy", late: [4]outcome{stays, stays, moves, moves},
+	{name: "send is killed", cause: "lost the peer proxy", late: [5]outcome{stays, stays, stays, moves, moves},
 		inject: func(c *cell) { c.sender.Kill() }},
-	{name: "receive is killed", cause: "lost the peer proxy", late: [4]outcome{stays, stays, paused, moves},
+	{name: "receive is killed", cause: "lost the peer proxy", late: [5]outcome{stays, stays, stays, paused, moves},
 		inject: func(c *cell) { c.receiver.Kill() }},
-	{name: "the destination QEMU is killed", cause: "the destination QEMU", late: [4]outcome{stays, stays, stays, dies},
+	{name: "the destination QEMU is killed", cause: "the destination QEMU", late: [5]outcome{stays, stays, stays, stays, dies},
 		inject: func(c *cell) { c.to.Kill() }},
-	{name: "send freezes", slow: true, cause: "lost the peer proxy|no such migration", late: [4]outcome{stays, stays | paused, moves, moves},
+	{name: "send freezes", slow: true, cause: "lost the peer proxy|no such migration", late: [5]outcome{stays, stays, stays | paused, moves, moves},
 		inject: func(c *cell) { freeze(c.t, c.sender) }, settle: func(c *cell) { c.thaw(c.sender, c.receiver) }},
-	{name: "receive freezes", slow: true, cause: "lost the peer proxy|peer proxy reports", late: [4]outcome{stays, stays, paused | moves, moves},
+	{name: "receive freezes", slow: true, cause: "lost the peer proxy|peer proxy reports", late: [5]outcome{stays, stays, stays, paused | moves, moves},
 		inject: func(c *cell) { freeze(c.t, c.receiver) }, settle: func(c *cell) { c.thaw(c.receiver, c.sender) }},
-	{name: "the link is reset", cause: "did not come back within 1s", late: [4]outcome{stays, stays, paused, moves},
+	{name: "the link is reset", cause: "did not come back within 1s", late: [5]outcome{stays, stays, stays, paused, moves},
 		inject: func(c *cell) { c.wire.SetDown(true) }},
-	{name: "the link falls silent", slow: true, cause: "nothing heard from the peer", late: [4]outcome{stays, stays, paused, moves},
+	{name: "the link falls silent", slow: true, cause: "nothing heard from the peer", late: [5]outcome{stays, stays, stays, paused, moves},
 		inject: func(c *cell) { c.wire.SetSilent(true) }},
-	{name: "migrate_cancel", cause: "was cancelled", late: [4]outcome{stays, stays, moves, moves},
-		inject: func(c *cell) { c.from.Do("migrate_cancel", nil) }},
-	{name: "Ctrl-C for send", cause: "interrupted by a signal", late: [4]outcome{stays | moves, stays | moves, stays | moves, moves},
+	{name: "migrate_cancel", cause: "was cancelled", late: [5]outcome{stays | moves, stays, stays, moves, moves},
+		inject: (*cell).cancel},
+	{name: "Ctrl-C for send", cause: "interrupted by a signal", late: [5]outcome{stays | moves, stays | moves, stays | moves, stays | moves, moves},
 		inject: func(c *cell) { c.sender.Signal(syscall.SIGINT) }},
-	{name: "Ctrl-C for receive", cause: "interrupted by a signal", late: [4]outcome{stays | moves, stays | moves, stays | moves, moves},
+	{name: "Ctrl-C for receive", cause: "interrupted by a signal", late: [5]outcome{stays | moves, stays | moves, stays | moves, stays | moves, moves},
 		inject: func(c *cell) { c.receiver.Signal(syscall.SIGINT) }},
-	{name: "the file system fills up", tmpfs: true, cause: "its file system is full", late: [4]outcome{moves, moves, moves, moves},
+	{name: "the file system fills up", tmpfs: true, cause: "its file system is full", late: [5]outcome{stays, moves, moves, moves, moves},
 		inject: (*cell).fillUp, settle: (*cell).makeRoom},
-	{name: "the backing file shrinks", cause: "its backing file has shrunk", late: [4]outcome{stays, stays, stays, dies},
+	{name: "the backing file shrinks", cause: "its backing file has shrunk", late: [5]outcome{stays, stays, stays, stays, dies},
 		inject: func(c *cell) { lab.Check(c.t, os.Truncate(c.ram, 2*MiB)) }},
 }
 
@@ -94,7 +94,7 @@ func TestNoFaultLosesTheGuestOrRunsItTwice(t *testing.T) {
 					if i > 0 || f.slow && p != firstPass && p != finish {
 						lab.Long(t)
 					}
-					playCell(t, small(newest(lab.Guest{QEMU: setup.release})), channels(setup.channels), f, p)
+					playCell(t, p.guest(newest(lab.Guest{QEMU: setup.release})), channels(setup.channels), f, p)
 				})
 			}
 		}
@@ -111,12 +111,10 @@ type cell struct {
 func playCell(t *testing.T, g lab.Guest, proxies lab.Proxies, f fault, p phase) {
 	c, scratch := &cell{phase: p, ram: lab.TempDir(t, "/dev/shm") + "/ram"}, lab.TempDir(t, "")
 	if f.tmpfs {
-		c.ram = lab.Mount(t, "-t", "tmpfs", "-o", "size=20M", "tmpfs") + "/ram"
+		c.ram = lab.Mount(t, "-t", "tmpfs", "-o", fmt.Sprint("size=", g.Size+4*MiB), "tmpfs") + "/ram"
 	}
 	from := g.Boot(t)
-	if p < switchover {
-		from.Prolong()
-	}
+	p.pace(from)
 	settings, sockets := settingsOf(t, from), socketsOf(from)
 	g.Backend = onFile(c.ram)
 	proxies.Both, proxies.Prefix = []string{"--resume-timeout", "1s"}, []string{"env", "TMPDIR=" + scratch}
@@ -127,8 +125,8 @@ func playCell(t *testing.T, g lab.Guest, proxies lab.Proxies, f fault, p phase) 
 		f.settle(c)
 	}
 	got, want := c.judge(), stays
-	if p >= switchover {
-		want = f.late[p-switchover]
+	if p >= lastPass {
+		want = f.late[p-lastPass]
 	}
 	if got&want == 0 {
 		t.Errorf("the guest %v; want that it %v", got, want)
@@ -235,6 +233,15 @@ func socketsOf(vm *lab.VM) (n int) {
 	return n
 }
 
+// cancel does not wait for a QEMU that answers nothing until its last pass is out.
+func (c *cell) cancel() {
+	if c.phase == lastPass {
+		go func() { _ = c.from.Try("migrate_cancel", nil, nil) }()
+	} else {
+		c.from.Do("migrate_cancel", nil)
+	}
+}
+
 func freeze(t *testing.T, p *lab.Process) {
 	p.Signal(syscall.SIGSTOP)
 	var info unix.Siginfo
@@ -264,7 +271,7 @@ func (c *cell) fillUp() {
 		if c.phase == laterPass {
 			lab.Check(c.t, unix.Fallocate(int(ram.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, testguest.Base, int64(lab.Restless.Hot)))
 		}
-		if _, err := ballast.Write(make([]byte, 21*MiB)); !errors.Is(err, syscall.ENOSPC) {
+		if _, err := ballast.Write(make([]byte, 2*c.from.Guest.Size)); !errors.Is(err, syscall.ENOSPC) {
 			c.t.Fatal("the file system does not fill up: ", err)
 		}
 		var info unix.Stat_t

@@ -39,19 +39,19 @@ func (s *scene) resumed(outages int) {
 	}
 }
 
-func startScene(t *testing.T, p lab.Proxies, g lab.Guest, held ...phase) *scene {
-	g = small(g)
-	return newScene(t, p, g.Boot(t), g.Start(t, "-incoming", "defer"), held...)
+func startScene(t *testing.T, p lab.Proxies, g lab.Guest, held phase) *scene {
+	g = held.guest(g)
+	return newScene(t, p, g.Boot(t), g.Start(t, "-incoming", "defer"), held)
 }
 
-func TestOneMigrationOutlastsAResetInEveryPhase(t *testing.T) {
+func TestOneMigrationOutlastsResetAfterReset(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for _, backend := range []string{"memory-backend-memfd,share=on", "memory-backend-ram"} {
 			for _, n := range []int{1, 3} {
 				run(t, fmt.Sprintf("%s on %d channels", backend, n), func(t *testing.T) {
 					g := small(newest(g))
 					g.Backend = backend
-					held := phases[:finishReply] // with -S, so that all RAM can be compared
+					held := []phase{setUp, firstPass, laterPass, switchover, deviceState, finish}
 					s := newScene(t, channels(n), g.Boot(t), g.Await(t), held...)
 					for i, p := range held {
 						s.at(p, func() {
@@ -70,12 +70,16 @@ func TestOneMigrationOutlastsAResetInEveryPhase(t *testing.T) {
 	})
 }
 
-func TestALostFinalAcknowledgementIsSentAgain(t *testing.T) {
+func TestAResetIsResumedInTheRemainingPhases(t *testing.T) {
 	t.Parallel()
-	s := startScene(t, lab.Proxies{}, lab.Guest{}, finishReply)
-	s.at(finishReply, s.wire.Reset)
-	s.resumed(1)
-	s.runsAtTheDestination()
+	for _, p := range []phase{lastPass, finishReply} {
+		run(t, p.String(), func(t *testing.T) {
+			s := startScene(t, lab.Proxies{}, lab.Guest{}, p)
+			s.at(p, s.wire.Reset)
+			s.resumed(1)
+			s.runsAtTheDestination()
+		})
+	}
 }
 
 func TestHeartbeatsFindABlackHoleInAnyPhase(t *testing.T) {
@@ -87,7 +91,9 @@ func TestHeartbeatsFindABlackHoleInAnyPhase(t *testing.T) {
 			}
 			s := startScene(t, lab.Proxies{}, lab.Guest{}, p)
 			s.at(p, func() { blackHole(s.wire) })
-			s.from.Converge()
+			if p < lastPass {
+				s.from.Converge()
+			}
 			s.resumed(1)
 			lab.Contains(t, s.sender.Log(), "nothing heard from the peer for 4s")
 			s.runsAtTheDestination()
@@ -168,12 +174,17 @@ func TestALinkThatStaysDownEndsTheMigration(t *testing.T) {
 		{"at once if send has a timeout of 0", lab.Proxies{Send: timeout("0")}, firstPass, "lost the peer proxy: "},
 		{"at once if receive has a timeout of 0", lab.Proxies{Receive: timeout("0")}, firstPass, "lost the peer proxy: "},
 		{"after the shorter of the two timeouts", lab.Proxies{Send: timeout("1h"), Receive: timeout("500ms")}, firstPass, "did not come back within 500ms: "},
-		{"sooner while the guest is stopped", lab.Proxies{Both: timeout("1h")}, deviceState, "did not come back within 3s of switchover: "},
+		{"sooner in the last pass", lab.Proxies{Both: timeout("1h")}, lastPass, "did not come back within 3s of switchover: "},
+		{"sooner while the devices are loaded", lab.Proxies{Both: timeout("1h")}, deviceState, "did not come back within 3s of switchover: "},
 	} {
 		run(t, c.name, func(t *testing.T) {
 			s := startScene(t, c.proxies, lab.Guest{}, c.phase)
 			s.at(c.phase, func() { s.wire.SetDown(true) })
-			for _, proxy := range []*lab.Process{s.sender, s.receiver} {
+			proxies := []*lab.Process{s.sender, s.receiver}
+			if c.phase == lastPass { // the receiver may not have heard that the guest has stopped
+				proxies = proxies[:1]
+			}
+			for _, proxy := range proxies {
 				if proxy.Expect(1, c.message); strings.Contains(proxy.Log(), linkLost) == strings.HasPrefix(c.name, "at once") {
 					t.Errorf("the proxy should wait unless the timeout is 0:\n%s", proxy.Log())
 				}

@@ -16,16 +16,17 @@ const (
 	setUp phase = iota
 	firstPass
 	laterPass
-	switchover  // the guest is stopped, and the source asks to commit
+	lastPass    // the guest is stopped, and QEMU has more to write than the proxy takes
+	switchover  // all pages are placed, and the source asks to commit
 	deviceState // past the commit point, and the destination has yet to load
 	finish      // both QEMUs have completed, and the source asks to run the guest
 	finishReply // the destination runs the guest, and says so
 )
 
-var phases = []phase{setUp, firstPass, laterPass, switchover, deviceState, finish, finishReply}
+var phases = []phase{setUp, firstPass, laterPass, lastPass, switchover, deviceState, finish, finishReply}
 
 func (p phase) String() string {
-	return [...]string{"set-up", "the first pass", "a later pass", "switchover", "the device state", "the request to finish", "the final acknowledgement"}[p]
+	return [...]string{"set-up", "the first pass", "a later pass", "the last pass", "switchover", "the device state", "the request to finish", "the final acknowledgement"}[p]
 }
 
 // scene is a migration under --qmp whose link the test controls. Nothing but the
@@ -44,6 +45,24 @@ func small(g lab.Guest) lab.Guest {
 	return g
 }
 
+// guest returns the smallest guest whose migration has the phase.
+func (p phase) guest(g lab.Guest) lab.Guest {
+	if g = small(g); p == lastPass {
+		g.Size, g.Load.Cold = g.Size+32*MiB, g.Load.Cold+32*MiB
+	}
+	return g
+}
+
+// pace sets the source so that its migration will come to the phase.
+func (p phase) pace(from *lab.VM) {
+	if p <= lastPass {
+		from.Prolong()
+	}
+	if p == lastPass {
+		from.Set(lab.Args{"downtime-limit": 1_000_000}) // QEMU stops the guest after one burst
+	}
+}
+
 // newScene starts a migration that will be held at each of the phases, in order.
 func newScene(t *testing.T, p lab.Proxies, from, to *lab.VM, held ...phase) *scene {
 	s := &scene{t: t, from: from, to: to, holds: map[phase]lab.Hold{}}
@@ -56,8 +75,8 @@ func newScene(t *testing.T, p lab.Proxies, from, to *lab.VM, held ...phase) *sce
 		}
 		s.holds[at] = s.hold(at)
 	}
-	if len(held) > 0 && held[0] < switchover {
-		from.Prolong()
+	if len(held) > 0 {
+		held[0].pace(from)
 	}
 	s.sender = p.StartSender(t, s.wire.Address, "--qmp", from.QMP)
 	return s
@@ -71,6 +90,7 @@ func (s *scene) hold(at phase) lab.Hold {
 		setUp:       lab.Message("blocks"),
 		firstPass:   lab.AfterBytes(2 * MiB),
 		laterPass:   lab.LaterPass,
+		lastPass:    lab.AfterBytes(8 * MiB),
 		switchover:  lab.Message("seal"),
 		deviceState: func(next []byte, _ int) bool { return bytes.Contains(next, []byte("cpu_common")) },
 		finish:      lab.Message("finish"),
@@ -81,7 +101,7 @@ func (s *scene) hold(at phase) lab.Hold {
 func (s *scene) at(p phase, do func()) {
 	s.t.Helper()
 	s.holds[p].Do(s.t, func() {
-		if p >= switchover {
+		if p >= lastPass {
 			lab.Eventually(s.t, "the guest to stop", func() bool { return !s.from.Event("STOP").IsZero() })
 		} else if !s.from.Event("STOP").IsZero() {
 			s.t.Fatalf("the guest has stopped before %v", p)

@@ -17,7 +17,8 @@ import (
 )
 
 // OddSize is added to a running guest's RAM, because QEMU 7.2 without KVM loses
-// dirty pages of a block whose size is a multiple of 256 KiB.
+// dirty pages of a block whose size is a multiple of 256 KiB. Later releases do so
+// in any block but the first.
 const OddSize = 8 << 10
 
 // Busy is the usual load of the tiny guest.
