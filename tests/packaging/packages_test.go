@@ -1,0 +1,99 @@
+package packaging
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"testing"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// slow runs a command that may take minutes, in dir.
+func slow(t *testing.T, dir string, command ...string) *lab.Process {
+	t.Helper()
+	cmd := exec.Command(command[0], command[1:]...)
+	cmd.Dir = dir
+	p := lab.StartCmd(t, cmd)
+	if p.WaitFor(30*time.Minute) != 0 {
+		t.Fatalf("%q has failed:\n%s", command, p.Output())
+	}
+	return p
+}
+
+func only(t *testing.T, pattern string) string {
+	t.Helper()
+	found, _ := filepath.Glob(pattern)
+	if len(found) != 1 {
+		t.Fatalf("%s matches %q", pattern, found)
+	}
+	return found[0]
+}
+
+func script(name string) string { return filepath.Join(lab.Root(), "tests/packaging/testdata", name) }
+
+const intact = "The guest runs at the destination, and its memory is intact."
+
+var inBothPackages = []string{
+	"/usr/bin/qrdma-proxy", "/etc/qrdma/qrdma.yaml", "/usr/lib/systemd/system/qrdma-proxy.service",
+	"/usr/share/man/man1/qrdma-proxy.1.gz", "/usr/share/man/man1/qrdma-proxy-serve.1.gz", "/usr/share/doc/qrdma-proxy/docs/cli.md",
+	"/usr/share/bash-completion/completions/qrdma-proxy", "/usr/share/fish/vendor_completions.d/qrdma-proxy.fish",
+	"/usr/share/qrdma-proxy/domain.xml", "/usr/share/qrdma-proxy/apparmor/libvirt-qemu", "/usr/share/qrdma-proxy/selinux/qrdma_proxy.te",
+}
+
+// It tests what is committed, and not the working tree.
+func TestAFreshClone(t *testing.T) {
+	lab.Long(t)
+	for _, program := range []string{"git", "make", "qemu-system-x86_64"} {
+		lab.NeedProgram(t, program)
+	}
+	dir := lab.TempDir(t, "")
+	clone := filepath.Join(dir, "clone")
+	lab.Run(t, "git", "clone", "--quiet", lab.Root(), clone)
+	slow(t, clone, "make", "build", "package")
+	lab.Run(t, "mv", clone+"/bin/qrdma-proxy", only(t, clone+"/dist/*.deb"), only(t, clone+"/dist/*.rpm"), dir)
+	lab.Check(t, os.RemoveAll(clone))
+	deb, rpm := only(t, dir+"/*.deb"), only(t, dir+"/*.rpm")
+
+	t.Run("builds a proxy that needs no checkout", func(t *testing.T) {
+		lab.Contains(t, slow(t, "/", dir+"/qrdma-proxy", "demo").Log(), intact)
+	})
+	t.Run("builds an rpm", func(t *testing.T) {
+		query := func(what string) string {
+			return lab.Run(t, lab.NeedProgram(t, "rpm"), "--dbpath", t.TempDir(), "--query", "--package", what, rpm)
+		}
+		lab.Contains(t, query("--list"), append(inBothPackages, "/usr/share/zsh/site-functions/_qrdma-proxy", "/usr/share/licenses/qrdma-proxy/LICENSE")...)
+		lab.Contains(t, query("--configfiles"), "/etc/qrdma/qrdma.yaml")
+		lab.Contains(t, query("--requires"), "libc.so.6(GLIBC_2.", "libibverbs.so.1", "librdmacm.so.1")
+	})
+	t.Run("builds a deb that installs, runs and goes away", func(t *testing.T) {
+		lab.NeedRoot(t)
+		for _, program := range []string{"dpkg", "man", "zsh", "fish"} {
+			lab.NeedProgram(t, program)
+		}
+		p := slow(t, "/", "unshare", "--mount", script("install-in-overlay"), deb, lab.TempDir(t, ""))
+		lab.Contains(t, p.Log(), intact)
+		lab.Contains(t, p.Output(), append(inBothPackages, "QRDMA-PROXY-SERVE(1)", "--max-migrations", "fish: receive")...)
+	})
+	t.Run("builds a deb whose service migrates over RDMA under systemd", func(t *testing.T) {
+		lab.NeedRoot(t)
+		p := slow(t, "/", lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--timeout", "1700", "--", script("run-under-systemd"), deb)
+		lab.Contains(t, p.Output(), "Seccomp:\t2", "msg=reloaded", "msg=draining", "Result=success")
+		var status daemon.Status
+		lab.Check(t, json.Unmarshal([]byte(regexp.MustCompile(`(?m)^\{.*`).FindString(p.Output())), &status))
+		if len(status.Migrations) != 2 {
+			t.Fatalf("the guest has not gone there and back:\n%s", p.Output())
+		}
+		for _, r := range status.Migrations {
+			// That is more than systemd's default limit on locked memory.
+			if t.Logf("%+v", r); r.Status != report.Completed || r.BytesRDMA == 0 || r.PeakPinnedBytes < 32*lab.MiB {
+				t.Errorf("as the %s, the daemon has not used RDMA on the whole guest", r.Role)
+			}
+		}
+	})
+}
