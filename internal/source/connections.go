@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/intake"
@@ -199,6 +201,30 @@ func (m *Migration) closeChannels() {
 	for _, c := range m.channels() {
 		_ = c.Conn.Close()
 	}
+}
+
+// failChannels makes QEMU's migration fail on the main channel, and lets QEMU close
+// the others. One that fails first shows the migration as failed before QEMU has
+// cleaned up. If libvirt turns multifd off by then, QEMU 7.2 aborts, with the guest.
+func (m *Migration) failChannels() {
+	const patience = time.Second // QEMU may sleep for 100 ms to keep to its bandwidth
+	defer m.closeChannels()
+	m.state.Update(func() { m.closed = true })
+	if m.Driver != nil || m.main == nil {
+		return
+	}
+	_ = m.main.Conn.Close()
+	discard(m.others, patience)
+}
+
+// discard reads the channels until they end, for a limited time.
+func discard(channels []*channel, limit time.Duration) {
+	var readers sync.WaitGroup
+	for _, c := range channels {
+		_ = c.Conn.SetDeadline(time.Now().Add(limit))
+		readers.Go(func() { _, _ = io.Copy(io.Discard, c.Conn) })
+	}
+	readers.Wait()
 }
 
 // freeRings must come after the lanes have ended.

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"sync"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -43,7 +41,7 @@ func (m *Migration) conclude(cause error) error {
 	if !ours && !s.postcopy() && (s.ramEnded || s.qemu.Switchover) {
 		m.letComplete(s)
 	}
-	m.closeChannels()
+	m.failChannels()
 
 	var undone error
 	if m.Driver != nil {
@@ -97,10 +95,5 @@ func (m *Migration) letComplete(s standing) {
 	if m.Driver != nil && s.returnPath && !s.mute && !s.told {
 		_, _ = m.main.Conn.Write(stream.AppendLoaded(nil))
 	}
-	var readers sync.WaitGroup
-	for _, c := range m.channels() {
-		_ = c.Conn.SetDeadline(time.Now().Add(verdictTimeout))
-		readers.Go(func() { _, _ = io.Copy(io.Discard, c.Conn) })
-	}
-	readers.Wait()
+	discard(m.channels(), verdictTimeout)
 }

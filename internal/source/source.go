@@ -78,7 +78,7 @@ func New(options Options) *Migration {
 func (m *Migration) Run(ctx context.Context) (err error) {
 	defer func() { m.Tracker.End(err) }()
 	defer m.freeRings()
-	defer m.closeChannels()
+	defer m.failChannels() // unless they are closed by then
 	defer context.AfterFunc(ctx, func() { m.interrupt(context.Cause(ctx)) })()
 
 	if err := m.connect(m.fault); err != nil {
