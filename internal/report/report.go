@@ -82,16 +82,6 @@ type Block struct {
 	Reason    string              `json:"reason"`
 }
 
-// Leftover is a failure that leaves the guest the source's, and something to do for
-// whoever controls the QEMUs.
-type Leftover struct {
-	Cause  error
-	Advice string
-}
-
-func (l *Leftover) Error() string { return l.Cause.Error() + ". " + l.Advice }
-func (l *Leftover) Unwrap() error { return l.Cause }
-
 // Tracker collects a report while the migration runs. Any goroutine may use it.
 type Tracker struct {
 	Direct, Zero, Relayed atomic.Uint64

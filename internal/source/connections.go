@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/intake"
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/proc"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -147,33 +146,6 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings rd
 		}
 	})
 	return nil
-}
-
-// rings shares out the memory for rings.
-type rings struct{ main, each, left int }
-
-func (r *rings) share(others int, parsed, pinned bool) {
-	const pageSize, fewOthers, idleMain = 4096, 8, 1 << 20
-	r.left = ringBudget
-	if pinned { // half of the limit is for the connections' own buffers
-		r.left = int(min(ringBudget, memlock.Spare()/2))
-	}
-	if !parsed && others == 0 {
-		others = fewOthers // they may be yet to come
-	}
-	r.each = max(minRing, min(maxRing, r.left/(others+1))&^(pageSize-1))
-	if r.main = r.each; parsed && others > 0 {
-		r.main = min(r.each, idleMain)
-	}
-	r.left -= r.main
-}
-
-func (r *rings) next() int {
-	if r.left < r.each {
-		return minRing
-	}
-	r.left -= r.each
-	return r.each
 }
 
 // interruptChannels unblocks all that use the channels when ctx ends. The function

@@ -116,7 +116,9 @@ func (c *channel) sync(ctx context.Context) error {
 		epoch := p.epoch
 		p.arrived++
 		p.barrier.Broadcast()
-		return p.barrier.Await(ctx, func() bool { return p.epoch > epoch || p.ended || c == c.migration.main && p.arrived == len(p.channels) })
+		return p.barrier.Await(ctx, func() bool {
+			return p.epoch > epoch || p.ended || c == c.migration.main && p.arrived == len(p.channels)
+		})
 	})
 }
 

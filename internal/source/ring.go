@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/memlock"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
@@ -58,4 +59,31 @@ func (r *ring) room() []byte {
 		return nil
 	}
 	return r.mem[r.end:limit]
+}
+
+// rings shares out the memory for rings.
+type rings struct{ main, each, left int }
+
+func (r *rings) share(others int, parsed, pinned bool) {
+	const pageSize, fewOthers, idleMain = 4096, 8, 1 << 20
+	r.left = ringBudget
+	if pinned { // half of the limit is for the connections' own buffers
+		r.left = int(min(ringBudget, memlock.Spare()/2))
+	}
+	if !parsed && others == 0 {
+		others = fewOthers // they may be yet to come
+	}
+	r.each = max(minRing, min(maxRing, r.left/(others+1))&^(pageSize-1))
+	if r.main = r.each; parsed && others > 0 {
+		r.main = min(r.each, idleMain)
+	}
+	r.left -= r.main
+}
+
+func (r *rings) next() int {
+	if r.left < r.each {
+		return minRing
+	}
+	r.left -= r.each
+	return r.each
 }

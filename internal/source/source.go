@@ -58,6 +58,7 @@ type Migration struct {
 	placing *placing
 	counted bool // the destination QEMU is set up for just these channels
 	agreed  bool // placing is final
+	passed  bool // the main channel is past the commit point
 	drained bool // the main channel has ended
 	closed  bool
 }
@@ -174,7 +175,7 @@ func (m *Migration) pumpMain(ctx context.Context, pro *prologue) (err error) {
 		err = m.seal(ctx, pro.opaque, true)
 	}
 	if err == nil {
-		m.state.Update(func() {}) // finish waits for the commit
+		m.state.Update(func() { m.passed = true })
 		err = c.relayRest(ctx, &m.progress)
 	}
 	m.state.Update(func() { m.drained = err == nil })
@@ -203,7 +204,7 @@ func (m *Migration) awaitEnd(ctx context.Context) error {
 // finish lets the destination run the guest.
 func (m *Migration) finish(ctx context.Context) error {
 	// Without a return path, QEMU completes when it has written its last byte.
-	if err := m.state.Wait(ctx, func() bool { return m.progress.now().committed }); err != nil {
+	if err := m.state.Wait(ctx, func() bool { return m.passed }); err != nil {
 		return err
 	}
 	m.progress.update(func(s *standing) { s.finishing = true })

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"fmt"
 	"os"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -67,21 +66,10 @@ func TestSomeBackendsArePlacedDirectlyOnlyByRoot(t *testing.T) {
 	}
 }
 
-// allowHugePages lets the kernel make more 2 MiB pages on demand, for the test's time.
-func allowHugePages(t *testing.T, count int) {
-	lab.NeedRoot(t)
-	const path = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_overcommit_hugepages"
-	before, err := os.ReadFile(path)
-	lab.Need(t, err == nil, "a kernel with huge pages")
-	allowed, _ := strconv.Atoi(strings.TrimSpace(string(before)))
-	lab.Check(t, os.WriteFile(path, []byte(strconv.Itoa(allowed+count)), 0))
-	t.Cleanup(func() { lab.Check(t, os.WriteFile(path, before, 0)) })
-}
-
 func TestHugePagesArePlacedDirectly(t *testing.T) {
 	t.Parallel()
 	const size = 24 * MiB
-	allowHugePages(t, 3*size/(2*MiB))
+	lab.AllowHugePages(t, 3*size/(2*MiB))
 	g := small("10.0", "pc")
 	g.Size, g.Backend = size, "memory-backend-memfd,share=on,hugetlb=on,hugetlbsize=2M"
 	from := g.Boot(t)

@@ -49,22 +49,10 @@ func TestSharedBackendsArePlacedDirectly(t *testing.T) {
 	}
 }
 
-// allowHugePages lets the kernel make huge pages on demand, for the test's time.
-func allowHugePages(t *testing.T, count int) {
-	const setting = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_overcommit_hugepages"
-	lab.NeedRoot(t)
-	before, err := os.ReadFile(setting)
-	lab.Need(t, err == nil, "a kernel with huge pages of 2 MiB")
-	var allowed int
-	_, _ = fmt.Sscan(string(before), &allowed)
-	lab.Need(t, os.WriteFile(setting, fmt.Append(nil, allowed+count), 0) == nil, "the right to write "+setting)
-	t.Cleanup(func() { lab.Check(t, os.WriteFile(setting, before, 0)) })
-}
-
 func TestHugePagesArePlacedDirectly(t *testing.T) {
 	t.Parallel()
 	const size = 24 * MiB
-	allowHugePages(t, 2*size/(2*MiB))
+	lab.AllowHugePages(t, 2*size/(2*MiB))
 	for name, backend := range map[string]string{
 		"memfd":     "memory-backend-memfd,share=on,hugetlb=on,hugetlbsize=2M",
 		"hugetlbfs": onFile(lab.Mount(t, "-t", "hugetlbfs", "-o", "pagesize=2M", "hugetlbfs")),

@@ -18,3 +18,13 @@ func (u *Unknown) Unwrap() error { return u.Cause }
 func UnlessPostcopy(advice string) string {
 	return "if either QEMU's migration is postcopy-paused, " + AdvicePostcopy + ". Otherwise, " + advice
 }
+
+// Leftover is a failure that leaves the guest the source's, and something to do for
+// whoever controls the QEMUs.
+type Leftover struct {
+	Cause  error
+	Advice string
+}
+
+func (l *Leftover) Error() string { return l.Cause.Error() + ". " + l.Advice }
+func (l *Leftover) Unwrap() error { return l.Cause }

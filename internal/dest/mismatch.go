@@ -1,0 +1,74 @@
+package dest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/qrdma/qrdma-proxy/internal/proc"
+	"github.com/qrdma/qrdma-proxy/qmp"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/stream"
+)
+
+// checkSizes names a block that QEMU would refuse, since QEMU says so only in its
+// own log. Without QMP that is a guess, and is kept in case QEMU does fail.
+func (m *Migration) checkSizes(ctx context.Context, probe ramblocks.Request) error {
+	if m.Target.Incoming == nil {
+		sizes := proc.PID(probe.PID).LikelyBlockSizes()
+		shared, _ := ramblocks.SharedMappings(probe.PID)
+		for _, mapping := range shared {
+			sizes = append(sizes, mapping.Size)
+		}
+		m.state.Update(func() { m.hint = guessMismatch(probe.Blocks, sizes) })
+		return nil
+	}
+	sizes, err := m.Target.Incoming.BlockSizes(ctx)
+	if errors.Is(err, qmp.ErrClosed) { // it has refused the stream's header
+		return m.loadFailure(qmp.ErrClosed)
+	}
+	for _, b := range probe.Blocks {
+		if size, known := sizes[strings.TrimPrefix(b.Name, "/objects/")]; known && size != b.Size {
+			return errors.New(describeMismatch(b, "has", size))
+		}
+	}
+	return err
+}
+
+// checkMachine keeps a hint if the main channel, which begins with head, is of
+// another machine type. QEMU is about to exit then, and says why only in its log.
+func (m *Migration) checkMachine(head []byte) {
+	var parser stream.Parser
+	_, _ = parser.Next(head) // without a header, there is no machine type
+	m.state.Update(func() {
+		if source := parser.Facts().Machine; source != "" && m.machine != "" && source != m.machine {
+			m.hint = fmt.Sprintf("the machine type is %q at the source and %q at the destination; start the destination with the source's -machine", source, m.machine)
+		}
+	})
+}
+
+func describeMismatch(b stream.Block, has string, size uint64) string {
+	return fmt.Sprintf("RAM block %q has %s (%d bytes) at the source and %s %s (%d bytes) at the destination; give both QEMUs the same memory",
+		b.Name, humanize.IBytes(b.Size), b.Size, has, humanize.IBytes(size), size)
+}
+
+func guessMismatch(blocks []stream.Block, sizes []uint64) string {
+	const smallest = 8 << 20 // below this, too much else looks like RAM
+	var missing []stream.Block
+	for _, b := range blocks {
+		if i := slices.Index(sizes, b.Size); i >= 0 {
+			sizes = slices.Delete(sizes, i, i+1)
+		} else if b.Size >= smallest {
+			missing = append(missing, b)
+		}
+	}
+	if len(missing) == 0 || len(sizes) == 0 {
+		return ""
+	}
+	distance := func(size uint64) uint64 { return max(size, missing[0].Size) * 100 / min(size, missing[0].Size) }
+	return describeMismatch(missing[0], "seems to have", slices.MinFunc(sizes, func(a, b uint64) int { return int(distance(a)) - int(distance(b)) }))
+}

@@ -1,0 +1,53 @@
+package session
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// Config is one side's settings.
+type Config struct {
+	Host string
+	// TLS is nil for no authentication.
+	TLS *tls.Config
+	// Authorize, if set, may refuse a source that is authenticated.
+	Authorize         func(*x509.Certificate) error
+	Transport         string
+	RequireEncryption bool
+	ResumeTimeout     time.Duration
+	Verify            bool
+	Pinning           rdmaproto.Pinning
+	RDMA              fabric.Provider
+	// Dial, if set, replaces TCP.
+	Dial func(ctx context.Context, address string) (net.Conn, error)
+}
+
+var errPlainRDMA = errors.New("require-encryption is set, and RDMA does not encrypt guest memory")
+
+// allowedTransport returns what this side allows, and why that excludes RDMA if
+// it was not asked to.
+func (c *Config) allowedTransport() (transport, reason string, err error) {
+	switch {
+	case !c.RequireEncryption:
+		return c.Transport, "", nil
+	case c.TLS == nil:
+		return "", "", errors.New("require-encryption is set, and there are no certificates")
+	case c.Transport == RDMA:
+		return "", "", errPlainRDMA
+	}
+	return TCP, errPlainRDMA.Error(), nil
+}
+
+func (c *Config) offer() rdmaproto.Offer {
+	if c.Verify {
+		return rdmaproto.NewOffer(rdmaproto.FeatureVerify)
+	}
+	return rdmaproto.NewOffer()
+}
