@@ -30,9 +30,15 @@ type outcome struct {
 func move(t *testing.T, p lab.Proxies, from, to *lab.VM) outcome {
 	t.Helper()
 	p.Send = append([]string{"--channels", "2"}, p.Send...)
-	sender, receiver := p.Start(t, from, to)
-	sourcePin, destinationPin := sender.Peak("VmPin"), receiver.Peak("VmPin")
-	o := outcome{lab.Completed(t, sender, receiver), to.Resident(), sourcePin(), destinationPin()}
+	receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
+	wire := lab.NewWire(t, address)
+	seal := wire.HoldAt(lab.Message("seal"))
+	sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
+	sourcePeak, destinationPeak := sender.Peak("VmPin"), receiver.Peak("VmPin")
+	var o outcome
+	// Samples may be few, so one is taken while all is still pinned.
+	seal.Do(t, func() { o.sourcePin, o.destinationPin = sender.Memory("VmPin"), receiver.Memory("VmPin") })
+	o = outcome{lab.Completed(t, sender, receiver), to.Resident(), max(o.sourcePin, sourcePeak()), max(o.destinationPin, destinationPeak())}
 	lab.SameRAM(t, from, to)
 	t.Logf("%s; %d KiB resident; VmPin %d KiB at the source, %d KiB at the destination", summary(o.Report), o.resident>>10, o.sourcePin>>10, o.destinationPin>>10)
 	return o
