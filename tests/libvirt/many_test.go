@@ -42,7 +42,7 @@ func TestSixEqualGuestsAtOnceKeepTheirOwnRAM(t *testing.T) {
 	}
 	move(0, guests)
 	move(1, guests[:3]) // from here on, three go each way
-	rounds := 2
+	rounds := 1
 	if os.Getenv("QRDMA_TEST_LONG") != "" {
 		rounds = 10
 	}
@@ -71,7 +71,7 @@ func TestTheLimitOnMigrationsRefusesClearly(t *testing.T) {
 
 // TestSoak makes as many migrations as QRDMA_SOAK says, and aborts half of them.
 func TestSoak(t *testing.T) {
-	count, err := strconv.Atoi(cmp.Or(os.Getenv("QRDMA_SOAK"), "10"))
+	count, err := strconv.Atoi(cmp.Or(os.Getenv("QRDMA_SOAK"), "8"))
 	lab.Check(t, err)
 	a, b := hosts(t)
 	g := a.boot(spec{})

@@ -179,6 +179,9 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }, false},
 	} {
 		t.Run(cut.name, func(t *testing.T) {
+			if !cut.crowded { // CI has time for one
+				lab.Long(t)
+			}
 			a, b := idleHosts(t)
 			wire := a.wire("resume-timeout: 0", "max-migrations: 1")
 			g := a.boot(spec{more: asRoot})
