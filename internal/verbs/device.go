@@ -64,7 +64,7 @@ func EachDevice(visit func(Device)) {
 	}
 }
 
-// AsyncEvents reads a device's asynchronous events. A device has one reader.
+// AsyncEvents reads a device's asynchronous events.
 type AsyncEvents struct {
 	device Device
 	events *poller
@@ -87,27 +87,31 @@ func (d Device) AsyncEvents() (*AsyncEvents, error) {
 	return &AsyncEvents{d, events}, err
 }
 
-// Next waits for an event that is an error, until Close.
-func (a *AsyncEvents) Next() (AsyncError, error) {
+// Watch calls ready whenever there may be events to Take, until Close.
+func (a *AsyncEvents) Watch(ready func()) {
+	_ = a.events.await(func() error {
+		ready()
+		return syscall.EAGAIN
+	})
+}
+
+// Take returns the next event that is an error, if there is one. It does not wait.
+func (a *AsyncEvents) Take() (event AsyncError, found bool) {
 	for {
-		var typ C.int
 		var subject C.uintptr_t
-		err := a.events.await(func() (errno error) {
-			typ, errno = C.shim_take_async_event(a.device.context, &subject)
-			return check("ibv_get_async_event", typ < 0, errno)
-		})
-		if err != nil {
-			return AsyncError{}, err
+		typ := C.shim_take_async_event(a.device.context, &subject)
+		if typ < 0 {
+			return AsyncError{}, false
 		}
 		cause := errors.New("the RDMA device reports: " + C.GoString(C.ibv_event_type_str(C.enum_ibv_event_type(typ))))
 		switch typ {
 		case C.IBV_EVENT_CQ_ERR, C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
-			return AsyncError{cause, uintptr(subject)}, nil
+			return AsyncError{cause, uintptr(subject)}, true
 		case C.IBV_EVENT_DEVICE_FATAL:
-			return AsyncError{fmt.Errorf("%w: %w", cause, syscall.ENODEV), 0}, nil
+			return AsyncError{fmt.Errorf("%w: %w", cause, syscall.ENODEV), 0}, true
 		}
 	}
 }
 
-// Close ends the reading, and waits for Next to leave the device alone.
+// Close ends the reading, and waits for Watch to return from ready.
 func (a *AsyncEvents) Close() { a.events.close() }

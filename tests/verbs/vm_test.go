@@ -66,8 +66,7 @@ func TestOnLinuxWithODP(t *testing.T) {
 	inVM(t, "kernel-odp", append(options, "--cpus", "2", "--module", "e1000"))
 }
 
-// This kernel's Soft-RoCE does not work in network namespaces, and its removal
-// waits for a device's users without telling them.
+// This kernel's Soft-RoCE does not work in network namespaces, so it has one host.
 func TestOnLinuxWithoutODP(t *testing.T) {
 	tests := []string{"Hardware", "BackingFiles"}
 	if isLong() {

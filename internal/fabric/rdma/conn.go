@@ -153,6 +153,7 @@ func (c *conn) start() {
 				continue
 			}
 			if err == nil {
+				deliverErrors(c.device) // on iWARP, a disconnect follows them at once
 				err = explain(event)
 			}
 			c.fail(err)

@@ -71,7 +71,10 @@ func watchDevice(c *conn) (unwatch func(), err error) {
 		}
 		w = &watcher{events, map[*conn]bool{}, make(chan struct{})}
 		watchers.byDevice[c.device] = w
-		go w.run()
+		go func() {
+			defer close(w.done)
+			events.Watch(func() { deliverErrors(c.device) })
+		}()
 	}
 	w.conns[c] = true
 	return func() {
@@ -80,28 +83,29 @@ func watchDevice(c *conn) (unwatch func(), err error) {
 		last := len(w.conns) == 0
 		if last {
 			delete(watchers.byDevice, c.device)
-			w.events.Close()
 		}
 		watchers.Unlock()
 		if last {
+			w.events.Close()
 			<-w.done
 		}
 	}, nil
 }
 
-func (w *watcher) run() {
-	defer close(w.done)
-	for {
-		event, err := w.events.Next()
-		if err != nil {
+// deliverErrors fails the connections that the device has reported errors for.
+func deliverErrors(device verbs.Device) {
+	watchers.Lock()
+	defer watchers.Unlock()
+	w := watchers.byDevice[device]
+	for w != nil {
+		event, found := w.events.Take()
+		if !found {
 			return
 		}
-		watchers.Lock()
 		for c := range w.conns {
 			if event.Concerns(c.queue) {
 				c.fail(event.Cause)
 			}
 		}
-		watchers.Unlock()
 	}
 }
