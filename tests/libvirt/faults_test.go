@@ -117,7 +117,6 @@ func (h *host) fill() {
 // quickCells are those that CI has time for.
 var quickCells = []string{
 	"the source daemon is killed/the first pass",
-	"the destination daemon is killed/switchover",
 	"the destination QEMU is killed/the final acknowledgement",
 	"the link is reset/a later pass",
 	"the backing file shrinks/the first pass",

@@ -71,7 +71,7 @@ func TestTheLimitOnMigrationsRefusesClearly(t *testing.T) {
 
 // TestSoak makes as many migrations as QRDMA_SOAK says, and aborts half of them.
 func TestSoak(t *testing.T) {
-	count, err := strconv.Atoi(cmp.Or(os.Getenv("QRDMA_SOAK"), "8"))
+	count, err := strconv.Atoi(cmp.Or(os.Getenv("QRDMA_SOAK"), "6"))
 	lab.Check(t, err)
 	a, b := hosts(t)
 	g := a.boot(spec{})

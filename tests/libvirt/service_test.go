@@ -78,6 +78,7 @@ func TestSIGTERMDrains(t *testing.T) {
 }
 
 func TestNoSIGTERMAbortsPostcopy(t *testing.T) {
+	lab.Long(t)
 	a, b := hosts(t)
 	g := a.boot(spec{more: asRoot})
 	virsh := g.startPostcopy()

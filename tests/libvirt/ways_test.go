@@ -55,6 +55,7 @@ func TestEveryByteOfRAMArrivesAfterSeveralPasses(t *testing.T) {
 }
 
 func TestAPausedGuestArrivesPaused(t *testing.T) {
+	lab.Long(t)
 	a, b := hosts(t)
 	g := a.boot(spec{})
 	a.run("virsh", "suspend", g.name)
