@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/intake"
@@ -14,8 +15,13 @@ import (
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// mainTimeout is how long a multifd channel waits for its main channel to speak.
-const mainTimeout = 2 * time.Minute
+const (
+	// mainTimeout is how long a multifd channel waits for its migration. libvirt has
+	// QEMU open the return path, so the main channel speaks before any slow set-up.
+	mainTimeout = 20 * time.Second
+	// noticeTime is how long QEMU gets to notice that its main channel is closed.
+	noticeTime = 2 * time.Second
+)
 
 // take gives a connection to the migration of the QEMU that writes to it, and
 // starts that migration at its main channel.
@@ -27,7 +33,11 @@ func (d *Daemon) take(ctx context.Context, peer string, in intake.Channel) bool 
 		if in.Kind != stream.ChannelMultifd {
 			return !in.Silent && d.startOutgoing(ctx, peer, in)
 		}
-		if in.HungUp() || time.Since(began) > mainTimeout || notify.Sleep(ctx, 2*time.Millisecond) != nil {
+		at, refused := d.refusals.Load(in.PID)
+		if refused && at.(time.Time).After(began) || in.HungUp() || time.Since(began) > mainTimeout || notify.Sleep(ctx, 2*time.Millisecond) != nil {
+			// A QEMU that is blocked on this channel would not look at its main one.
+			_ = in.Conn.SetDeadline(time.Now().Add(noticeTime))
+			_, _ = io.Copy(io.Discard, in.Conn)
 			return false
 		}
 	}
@@ -56,6 +66,9 @@ func (d *Daemon) startOutgoing(ctx context.Context, name string, in intake.Chann
 		}
 	}
 	if err != nil {
+		now := time.Now()
+		d.refusals.Store(in.PID, now)
+		time.AfterFunc(mainTimeout, func() { d.refusals.CompareAndDelete(in.PID, now) })
 		d.refuse(m, err)
 		return false
 	}

@@ -2,9 +2,11 @@ package libvirt_test
 
 import (
 	"cmp"
+	"net"
 	"os"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -67,6 +69,26 @@ func TestTheLimitOnMigrationsRefusesClearly(t *testing.T) {
 	first.hurry()
 	first.arrives(virsh)
 	second.migrate()
+}
+
+// By the time of a slow refusal, QEMU has filled its multifd channels.
+func TestALateRefusalEndsAParallelMigration(t *testing.T) {
+	a, _ := hosts(t, "libvirt-socket: /run/mute")
+	mute, err := net.Listen("unix", a.path("/run/mute"))
+	lab.Check(t, err)
+	defer mute.Close()
+	lab.Check(t, mute.(*net.UnixListener).SetDeadline(time.Now().Add(lab.Patience)))
+	g := a.boot(spec{})
+	virsh := g.startMigration("--parallel")
+	question, err := mute.Accept()
+	lab.Check(t, err)
+	for range 3 {
+		lab.AwaitGuest(t, a.path(g.serial()))
+	}
+	lab.Check(t, question.Close())
+	virsh.Expect(1)
+	g.runsOn(a)
+	a.daemon.AwaitLog("refused: ")
 }
 
 // TestSoak makes as many migrations as QRDMA_SOAK says, and aborts half of them.
