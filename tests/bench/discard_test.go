@@ -14,6 +14,7 @@ import (
 	"sync"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -22,6 +23,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -69,8 +71,8 @@ type counts struct {
 	Allocations, ReadsAndWrites uint64
 }
 
-// discardWrites runs both proxies over a fabric that drops each WRITE. What is left
-// is the work that a NIC does not take off them.
+// discardWrites runs the source proxy over a fabric that drops each WRITE, to a peer
+// that pins nothing. What is left is the work that a NIC does not take off it.
 func discardWrites(fromQEMU net.Listener, toQEMU string) error {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -79,7 +81,11 @@ func discardWrites(fromQEMU net.Listener, toQEMU string) error {
 	quiet, peer := slog.New(slog.DiscardHandler), listener.Addr().String()
 	config := session.Config{Transport: session.RDMA, RDMA: lossyNetwork{new(memory.Network)}, Pinning: rdmaproto.Pinning{MaxPinned: new(uint64(64 * gib))}}
 	receiver := dest.Receiver{Session: config, Log: quiet, Tracker: report.NewTracker("", report.Destination, "", ""),
-		Target: func() dest.Target { return dest.Listening("unix", toQEMU) }}
+		Target: func() dest.Target {
+			target := dest.Listening("unix", toQEMU)
+			target.Probe = scratchBlocks
+			return target
+		}}
 	options := source.Options{Session: config, Peer: peer, Log: quiet, Tracker: report.NewTracker("", report.Source, peer, "")}
 
 	var before, after runtime.MemStats
@@ -98,6 +104,22 @@ func discardWrites(fromQEMU net.Listener, toQEMU string) error {
 		return fmt.Errorf("count system calls: %w", err)
 	}
 	return json.NewEncoder(os.Stdout).Encode(counts{options.Tracker.Report(), after.Mallocs - before.Mallocs, reads + writes})
+}
+
+// scratchBlocks stands in for preallocated RAM, with memory that costs nothing to map.
+func scratchBlocks(_ context.Context, request ramblocks.Request) (found []ramblocks.Result, err error) {
+	for _, b := range request.Blocks {
+		result := ramblocks.Result{Reason: "it is not the main memory"}
+		if b.Name == "ram" {
+			result.Block = &ramblocks.Block{FileSystem: "tmpfs", Extents: []ramblocks.Extent{{Length: b.Size}}}
+			if result.Block.Memory, err = unix.Mmap(-1, 0, int(b.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
+				return nil, err
+			}
+			_ = unix.Madvise(result.Block.Memory, unix.MADV_HUGEPAGE)
+		}
+		found = append(found, result)
+	}
+	return found, nil
 }
 
 func (s sample) addCounts(t *trial) {

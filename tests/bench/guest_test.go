@@ -18,12 +18,14 @@ type guest struct {
 	size, data int
 	prealloc   bool
 	load       testguest.Load
+	// downtimeLimit is in milliseconds.
+	downtimeLimit int
 }
 
 func (g guest) running() bool { return g.load.Hot > 0 }
 
 func (g guest) describe(prefix []string) lab.Guest {
-	return lab.Guest{Size: g.size, Prefix: prefix, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
+	return lab.Guest{Size: g.size, Machine: "pc", Prefix: prefix, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
 		Backend: fmt.Sprint("memory-backend-memfd,share=on,prealloc=", g.prealloc)}
 }
 

@@ -3,6 +3,8 @@
 package bench
 
 import (
+	"fmt"
+
 	"github.com/qrdma/qrdma-proxy/internal/testguest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -31,13 +33,32 @@ type row struct {
 	byDifference bool
 }
 
-var busy = testguest.Load{Hot: 16 * mib, Rate: 64 * mib}
+// QEMU stops the guest once what is left would take less than its downtime limit.
+// So the default mostly shows how much was left, and a tight one the switchover itself.
+const defaultLimit, tightLimit = 300, 30
+
+func busy(size, limit int) scene {
+	title := fmt.Sprintf("busy, %d MiB, limit %d ms", size/mib, limit)
+	s := scene{fmt.Sprintf("busy-%dM-%dms", size/mib, limit),
+		guest{size: size, data: size, prealloc: true, load: testguest.Load{Hot: 16 * mib, Rate: 64 * mib}, downtimeLimit: limit},
+		loopback, []contender{proxies(2), qemuTCP(2)}, []row{{title, downtime, "proxy", "qemu", 20, true}}}
+	if limit == tightLimit {
+		s.contenders = append(s.contenders, proxiesByQMP)
+		s.rows = append(s.rows, row{title + ", --qmp", downtime, "proxy-qmp", "qemu", 20, true})
+	}
+	return s
+}
 
 var scenes = []scene{
 	{"rdma-full", guest{size: 256 * mib, data: 256 * mib, prealloc: true}, rdmaLink,
 		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAPinAll}, []row{
 			{"RDMA, 256 MiB", totalTime, "proxy", "rdma", 0.9, false},
 			{"RDMA, 256 MiB", totalTime, "proxy", "rdma-pin-all", 1, false},
+		}},
+	{"rdma-no-prealloc", guest{size: 256 * mib, data: 256 * mib}, rdmaLink,
+		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAPinAll}, []row{
+			{"RDMA, 256 MiB, no prealloc", totalTime, "proxy", "rdma", 0.9, false},
+			{"RDMA, 256 MiB, no prealloc", totalTime, "proxy", "rdma-pin-all", 1, false},
 		}},
 	{"rdma-sparse", guest{size: 256 * mib, data: 32 * mib}, rdmaLink,
 		[]contender{proxiesOverRDMA, qemuRDMAPinAll}, []row{
@@ -70,16 +91,9 @@ var scenes = []scene{
 		[]contender{proxyThatDiscards, bareSink}, []row{
 			{"2 GiB, discarded", totalTime, "proxy", "sink", 1 / 0.9, false},
 		}},
-	{"busy-512M", guest{size: 512 * mib, data: 512 * mib, prealloc: true, load: busy}, loopback,
-		[]contender{proxies(2), proxiesByQMP, qemuTCP(2)}, []row{
-			{"busy, 512 MiB", downtime, "proxy", "qemu", 20, true},
-			{"busy, 512 MiB, --qmp", downtime, "proxy-qmp", "qemu", 20, true},
-		}},
-	{"busy-5G", guest{size: 5 * gib, data: 5 * gib, prealloc: true, load: busy}, loopback,
-		[]contender{proxies(2), proxiesByQMP, qemuTCP(2)}, []row{
-			{"busy, 5 GiB", downtime, "proxy", "qemu", 20, true},
-			{"busy, 5 GiB, --qmp", downtime, "proxy-qmp", "qemu", 20, true},
-		}},
+	busy(512*mib, tightLimit),
+	busy(5*gib, tightLimit),
+	busy(512*mib, defaultLimit),
 	{"mostly-zero", guest{size: 8 * gib, data: 256 * mib}, loopback,
 		[]contender{proxies(2), qemuTCP(2)}, []row{
 			{"8 GiB, mostly zero", totalTime, "proxy", "qemu", 1.1, false},

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"slices"
 	"testing"
 	"time"
@@ -10,9 +11,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
-
-// downtimeLimit is QEMU's default, in milliseconds.
-const downtimeLimit = 300
 
 // trial is one migration. What it starts ends with it, and not with the benchmark.
 type trial struct {
@@ -45,7 +43,7 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 	} else {
 		from.Do("stop", nil)
 	}
-	t.configure(c.channels)
+	t.configure(c.channels, cmp.Or(s.guest.downtimeLimit, defaultLimit))
 	start := c.prepare(t)
 
 	began, meter := time.Now(), t.startMeter()
@@ -86,9 +84,9 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 }
 
 // configure gives every contender the same settings, without a cap on bandwidth.
-func (t *trial) configure(channels int) {
+func (t *trial) configure(channels, downtimeLimit int) {
 	for _, vm := range []*lab.VM{t.from, t.to} {
-		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": channels, "tls-creds": ""})
+		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": channels, "tls-creds": "", "zero-page-detection": "multifd"})
 		vm.SetCapabilities(false, "rdma-pin-all", "return-path")
 		vm.SetCapabilities(channels > 1, "multifd")
 		vm.Enable("events")
