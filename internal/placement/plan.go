@@ -32,8 +32,11 @@ const (
 	// chunksPerBlock is what a resident block's chunks grow to keep under.
 	chunksPerBlock = 1024
 	// lookahead is how much is registered before the stream gets there, where
-	// that allocates nothing or has been asked for.
+	// that has been asked for.
 	lookahead = 8 << 20
+	// residentLookahead lasts a link of 100 Gbit/s for more than a round trip and a
+	// registration.
+	residentLookahead = 32 << 20
 )
 
 // facts is all that a block's placement depends on.
@@ -104,13 +107,15 @@ func planPinned(f facts) (b rdmaproto.Block, whyNot string) {
 	if b.ChunkSize == 0 || min(b.ChunkSize, f.size) > f.budget {
 		return b, tooSmall
 	}
-	ahead := int(min(max(lookahead, 2*b.ChunkSize), f.budget/4) / b.ChunkSize)
+	ahead := func(bytes uint64) int {
+		return int(min(min(max(bytes, 2*b.ChunkSize), f.budget/4)/b.ChunkSize, rdmaproto.MaxRegister))
+	}
 	b.Reason = "registered in chunks of " + humanize.IBytes(b.ChunkSize)
 	switch {
 	case f.Registration == Chunk || f.Registration == Whole:
-		b.Threshold, b.Ahead = 1, ahead
+		b.Threshold, b.Ahead = 1, ahead(lookahead)
 	case f.resident:
-		b.Threshold, b.Ahead = dense(min(b.ChunkSize, defaultChunk)), ahead
+		b.Threshold, b.Ahead = dense(min(b.ChunkSize, defaultChunk)), ahead(residentLookahead)
 	default: // pinning allocates, so only what is about to be filled anyway
 		b.Threshold, b.Reason = dense(b.ChunkSize), b.Reason+" where densely filled"
 	}

@@ -33,9 +33,9 @@ type Router struct {
 
 type routedBlock struct {
 	rdmaproto.Block
-	fill    map[int]uint64 // bytes of data seen in this pass, by unregistered chunk
-	pass    int
-	highest int // the highest chunk that was worth registering in the first pass
+	fill     map[int]uint64 // bytes of data seen in this pass, by unregistered chunk
+	pass     int
+	refillAt int // the chunk at which to ask for more ahead
 }
 
 // NewRouter returns a router that follows the destination's table.
@@ -45,7 +45,7 @@ func NewRouter(table rdmaproto.Table) (*Router, error) {
 		if b.ChunkSize%MinChunk != 0 && b.ChunkSize != b.Size || b.Ahead < 0 || b.Ahead > rdmaproto.MaxRegister {
 			return nil, fmt.Errorf("the peer's plan for block %q is malformed", b.Name)
 		}
-		r.blocks = append(r.blocks, routedBlock{Block: b, fill: map[int]uint64{}, highest: -1})
+		r.blocks = append(r.blocks, routedBlock{Block: b, fill: map[int]uint64{}})
 		for index := 0; b.ChunkSize > 0 && b.Threshold == 0 && r.blocks[i].sizeOf(index) > 0; index++ {
 			r.want(rdmaproto.Chunk{Block: i, Index: index})
 		}
@@ -108,12 +108,11 @@ func (r *Router) fill(b *routedBlock, c rdmaproto.Chunk, n uint64) {
 		}
 		delete(b.fill, c.Index)
 		r.want(c)
-		b.highest = max(b.highest, c.Index-1)
 	}
-	if b.pass > 1 || b.Ahead == 0 || c.Index <= b.highest {
+	if b.pass > 1 || b.Ahead == 0 || c.Index < b.refillAt {
 		return
 	}
-	b.highest = c.Index
+	b.refillAt = c.Index + max(1, b.Ahead/2) // half of them at a time, in one request
 	behind := r.ahead
 	r.ahead = make([]rdmaproto.Chunk, 0, b.Ahead)
 	for c.Index++; len(r.ahead) < b.Ahead && b.sizeOf(c.Index) > 0; c.Index++ {
