@@ -72,7 +72,16 @@ func (bs *backings) close() {
 
 // extents returns where the first size bytes of the mapping have data.
 func (b *backing) extents(size uint64) (extents []Extent, err error) {
-	if b.fileSystem == "hugetlbfs" {
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(b.file.Fd()), &stat); err != nil {
+		return nil, err
+	}
+	switch allocated, huge := uint64(stat.Blocks)*512, b.fileSystem == "hugetlbfs"; {
+	case allocated >= uint64(stat.Size) && (huge || b.fileSystem == "tmpfs"): // seeking would visit every page
+		return []Extent{{0, size}}, nil
+	case huge && allocated <= b.unit: // the page that the probe went to
+		return []Extent{{0, min(size, b.unit)}}, nil
+	case huge:
 		return b.hugeExtents(size)
 	}
 	fd, end := int(b.file.Fd()), int64(b.Offset+size)
@@ -93,16 +102,6 @@ func (b *backing) extents(size uint64) (extents []Extent, err error) {
 
 // hugeExtents stands in for SEEK_DATA, to which hugetlbfs is all data.
 func (b *backing) hugeExtents(size uint64) (extents []Extent, err error) {
-	var stat unix.Stat_t
-	if err := unix.Fstat(int(b.file.Fd()), &stat); err != nil {
-		return nil, err
-	}
-	switch allocated := uint64(stat.Blocks) * 512; {
-	case allocated >= uint64(stat.Size):
-		return []Extent{{0, size}}, nil
-	case allocated <= b.unit: // the page that the probe went to
-		return []Extent{{0, min(size, b.unit)}}, nil
-	}
 	const step = 1 << 20
 	piece, zeros := make([]byte, step), make([]byte, step)
 	for at := uint64(0); at < size; at += step {

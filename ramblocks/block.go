@@ -40,6 +40,9 @@ func (b *backing) mapBlock(size uint64) (*Block, error) {
 	block := &Block{Memory: mapped[:size:size], Extents: extents, FileSystem: b.fileSystem, backing: b, mapped: mapped}
 	_ = unix.Madvise(mapped, unix.MADV_DONTDUMP) // a guest's secrets do not belong in a core file
 	_ = unix.Madvise(mapped, unix.MADV_HUGEPAGE) // as QEMU does, so that its pages come out the same
+	if block.FileSystem == "tmpfs" {
+		_ = unix.Madvise(mapped, unix.MADV_RANDOM) // or unmapping marks each page as lately used, which is slow
+	}
 	var statx unix.Statx_t
 	block.DAX = unix.Statx(int(b.file.Fd()), "", unix.AT_EMPTY_PATH, 0, &statx) == nil && statx.Attributes&unix.STATX_ATTR_DAX != 0
 	return block, nil

@@ -90,7 +90,11 @@ func offer(ctx context.Context, conn net.Conn, take func(Channel) bool) bool {
 			c.PID = peer()
 		}
 		if c.Silent = errors.Is(err, os.ErrDeadlineExceeded); !c.Silent {
-			return len(c.Head) > 0 && take(c) // one that closes without a byte was a port check
+			taken := len(c.Head) > 0 && take(c) // one that closes without a byte was a port check
+			if taken {
+				c.widen()
+			}
+			return taken
 		}
 		if take(c) {
 			return true
@@ -130,6 +134,17 @@ func (c *Channel) read(p []byte) (int, error) {
 		err = io.EOF
 	}
 	return n, err
+}
+
+// widen lets QEMU write whole packets without waiting. Where that is not allowed,
+// the migration is only slower.
+func (c *Channel) widen() {
+	const size = 1 << 20
+	if conn, local := c.Conn.(*net.UnixConn); local {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = c.PID.GrowSendBuffer(int(fd), size) })
+		}
+	}
 }
 
 // HungUp says whether QEMU has closed the connection, even with bytes unread.

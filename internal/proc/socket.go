@@ -6,7 +6,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -102,18 +103,45 @@ func parseAddr(text string) netip.AddrPort {
 	return netip.AddrPortFrom(addr, port)
 }
 
-// owner returns a process that has the socket open.
-func owner(inode string) (p PID) {
+// owner returns a process that has the socket open, a QEMU if there is one.
+func owner(inode string) PID {
 	if inode == "" {
 		return 0
 	}
-	links, _ := filepath.Glob("/proc/[0-9]*/fd/*")
-	for _, link := range links {
-		if target, _ := os.Readlink(link); target == "socket:["+inode+"]" {
-			if _, _ = fmt.Sscanf(link, "/proc/%d/", &p); p.IsQEMU() {
-				break
-			}
+	var others []PID
+	for _, p := range slices.Backward(numbersIn[PID]("/proc")) { // a destination is young
+		if !p.IsQEMU() {
+			others = append(others, p)
+		} else if _, holds := p.socket(inode); holds {
+			return p
 		}
 	}
-	return p
+	for _, p := range others {
+		if _, holds := p.socket(inode); holds {
+			return p
+		}
+	}
+	return 0
+}
+
+// socket returns the descriptor under which p has a socket open.
+func (p PID) socket(inode string) (fd int, holds bool) {
+	for _, fd := range slices.Backward(numbersIn[int](fmt.Sprintf("/proc/%d/fd", p))) {
+		if target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", p, fd)); target == "socket:["+inode+"]" {
+			return fd, true
+		}
+	}
+	return 0, false
+}
+
+// numbersIn returns the names in a folder that are numbers, in rising order.
+func numbersIn[Number ~int](dir string) (numbers []Number) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if n, err := strconv.Atoi(entry.Name()); err == nil {
+			numbers = append(numbers, Number(n))
+		}
+	}
+	slices.Sort(numbers)
+	return numbers
 }

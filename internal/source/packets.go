@@ -5,9 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/stream"
 )
+
+// zerosPause lets packets of zero pages pile up in the first pass. They are so small
+// that waking up for each one costs more than QEMU spends on making it.
+const zerosPause = 2 * time.Millisecond
 
 var zeros [64 << 10]byte
 
@@ -29,10 +34,13 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 	}
 	c.startPlacing()
 	parser := stream.NewPacketParser(m.placing.parser)
-	for {
+	for onlyZeros := false; ; {
 		packet, err := parser.Next(c.ring.unread())
 		switch {
 		case errors.Is(err, stream.ErrShort):
+			if onlyZeros {
+				time.Sleep(zerosPause)
+			}
 			if err = c.fill(ctx, true); isEnd(err) && len(c.ring.unread()) == 0 {
 				return c.endAfterSeal(ctx)
 			}
@@ -41,6 +49,7 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 		default:
 			c.ring.consume(len(packet.Raw))
 			err = c.carryPacket(ctx, parser, packet)
+			onlyZeros = packet.Payload == 0 && !packet.Sync && c.passes == 1
 		}
 		if err != nil {
 			return err

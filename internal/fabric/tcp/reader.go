@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -153,16 +154,20 @@ func (r *reader) readInto(fd int, mem []byte) (int, error) {
 	return n, nil
 }
 
-// populate maps a range in one call, which beats a fault for each page. It is
-// only a hint: any real trouble shows in the store that follows.
+// populate maps a range in few steps, which beats a fault for each page.
 func populate(mem []byte, access fabric.Access) (int, error) {
+	const faultAround = 64 << 10
+	if access == fabric.Pinned {
+		// The pages exist. A load maps its neighbours as well, and writable too.
+		return 0, fault.Guard(func() error {
+			for at := 0; at < len(mem); at += faultAround {
+				runtime.KeepAlive(mem[at])
+			}
+			return nil
+		})
+	}
 	if len(mem) >= directSize {
-		advice := unix.MADV_POPULATE_WRITE
-		if access == fabric.Pinned {
-			// The pages exist. Reading maps them many at a time, and writable too.
-			advice = unix.MADV_POPULATE_READ
-		}
-		_ = unix.Madvise(mem, advice)
+		_ = unix.Madvise(mem, unix.MADV_POPULATE_WRITE)
 	}
 	return 0, nil
 }

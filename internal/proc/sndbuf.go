@@ -1,0 +1,85 @@
+package proc
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// GrowSendBuffer enlarges the buffer of p's end of a unix connection, whose near
+// end is fd. Only the sender's buffer counts there, and at the default size the
+// two ends wake each other several times a packet. It needs the right to trace p.
+func (p PID) GrowSendBuffer(fd, size int) error {
+	inode, err := unixPeerInode(fd)
+	if err != nil {
+		return err
+	}
+	number, holds := p.socket(fmt.Sprint(inode))
+	if !holds {
+		return fmt.Errorf("process %d does not hold the socket", p)
+	}
+	process, err := unix.PidfdOpen(int(p), 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(process)
+	socket, err := unix.PidfdGetfd(process, number, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	var stat unix.Stat_t
+	if err := unix.Fstat(socket, &stat); err != nil || stat.Ino != uint64(inode) {
+		return fmt.Errorf("process %d has closed the socket", p)
+	}
+	if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has >= size {
+		return nil
+	}
+	if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) == nil {
+		return nil
+	}
+	return unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size) // within net.core.wmem_max
+}
+
+// unixPeerInode asks the kernel for the other end of a socket: see sock_diag(7).
+func unixPeerInode(fd int) (uint32, error) {
+	const showPeer, peerAttribute, replySize, noCookie = 0x4, 2, 16, ^uint64(0)
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return 0, err
+	}
+	type query struct {
+		unix.NlMsghdr
+		Family, _, _, _     uint8
+		States, Inode, Show uint32
+		Cookie              uint64
+	}
+	q := query{Family: unix.AF_UNIX, Inode: uint32(stat.Ino), Show: showPeer, Cookie: noCookie}
+	q.Len, q.Type, q.Flags = uint32(binary.Size(q)), unix.SOCK_DIAG_BY_FAMILY, unix.NLM_F_REQUEST
+	request, _ := binary.Append(nil, binary.NativeEndian, q)
+
+	kernel, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(kernel)
+	if _, err := unix.Write(kernel, request); err != nil {
+		return 0, err
+	}
+	var reply struct {
+		unix.NlMsghdr
+		_ [replySize]byte
+		unix.RtAttr
+		Inode uint32
+	}
+	buffer := make([]byte, 256)
+	if _, err := unix.Read(kernel, buffer); err != nil { // the kernel has answered during the write
+		return 0, err
+	}
+	_, _ = binary.Decode(buffer, binary.NativeEndian, &reply)
+	if reply.NlMsghdr.Type != unix.SOCK_DIAG_BY_FAMILY || reply.RtAttr.Type != peerAttribute {
+		return 0, fmt.Errorf("the kernel does not name the peer of socket %d", stat.Ino)
+	}
+	return reply.Inode, nil
+}
