@@ -208,5 +208,22 @@ func (o *Outgoing) Undo(ctx context.Context, resume bool) error {
 	} else if resume && state == "postmigrate" && !o.progress.Paused {
 		err = m.Execute(ctx, "cont", nil, nil)
 	}
+	if o.started {
+		if busy := m.awaitCleanUp(ctx); busy != nil {
+			return errors.Join(err, fmt.Errorf("it has not let go of the migration, so its settings stay: %w", busy))
+		}
+	}
 	return errors.Join(err, m.apply(ctx, o.undo))
+}
+
+// awaitCleanUp waits for the true end of an outgoing migration, whose status says
+// failed earlier. If multifd is turned off in between, QEMU skips a part of its
+// clean-up and aborts, with the guest. The last step takes it off the yank list.
+func (m *Monitor) awaitCleanUp(ctx context.Context) error {
+	return m.watch(ctx, func() (bool, error) {
+		type instance struct{ Type string }
+		var instances []instance
+		err := m.Execute(ctx, "query-yank", nil, &instances)
+		return err == nil && !slices.Contains(instances, instance{"migration"}), err
+	})
 }

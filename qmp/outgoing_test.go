@@ -209,6 +209,28 @@ func TestUndoWaitsForQEMUToSettleTheGuest(t *testing.T) {
 	wantActions(t, q, "migrate", "stop")
 }
 
+func TestUndoLeavesMultifdOnUntilQEMUHasCleanedUp(t *testing.T) {
+	q, m := connect(t, "running")
+	out, err := m.Outgoing(t.Context())
+	check(t, err)
+	_, err = out.Configure(t.Context(), qmp.Wishes{Channels: 2})
+	check(t, errors.Join(err, out.Start(t.Context(), "unix:sock")))
+	q.with(func() { q.become("running", "failed") })
+	queries := 0
+	q.on("query-yank", func(q *fakeQEMU, _ object) (any, error) {
+		if queries++; !q.capabilities["multifd"] {
+			t.Error("multifd was turned off before QEMU had cleaned up")
+		}
+		return []object{{"type": "migration"}}[:max(0, min(1, 3-queries))], nil
+	})
+	check(t, out.Undo(t.Context(), true))
+	q.with(func() {
+		if queries != 3 || q.capabilities["multifd"] {
+			t.Errorf("after %d queries, multifd is %v", queries, q.capabilities["multifd"])
+		}
+	})
+}
+
 func TestUndoNeverCancelsPostcopy(t *testing.T) {
 	for _, status := range []string{"postcopy-active", "postcopy-paused", "failed"} {
 		t.Run("that is now "+status, func(t *testing.T) {

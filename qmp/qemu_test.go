@@ -134,6 +134,8 @@ func (q *fakeQEMU) answer(command string, arguments object) {
 
 func (q *fakeQEMU) model(command string, arguments object) (any, error) {
 	switch command {
+	case "query-yank":
+		return []object{{"type": "chardev", "id": "monitor"}}, nil
 	case "query-status":
 		return object{"status": q.state}, nil
 	case "query-migrate":

@@ -177,12 +177,12 @@ func (m *Migration) closeChannels() {
 
 // failChannels makes QEMU's migration fail on the main channel, and lets QEMU close
 // the others. One that fails first shows the migration as failed before QEMU has
-// cleaned up. If libvirt turns multifd off by then, QEMU 7.2 aborts, with the guest.
+// cleaned up. If libvirt turns multifd off by then, QEMU aborts, with the guest.
 func (m *Migration) failChannels() {
 	const patience = time.Second // QEMU may sleep for 100 ms to keep to its bandwidth
 	defer m.closeChannels()
 	m.state.Update(func() { m.closed = true })
-	if m.Driver != nil || m.main == nil {
+	if m.main == nil {
 		return
 	}
 	_ = m.main.Conn.Close()
