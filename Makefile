@@ -5,15 +5,15 @@ export PATH := $(CURDIR)/bin/go/bin:$(PATH):/usr/sbin:/sbin
 GO := env go
 GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
+TIMEOUT := 20m
 PROXY := $(CURDIR)/bin/qrdma-proxy
 LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
 GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
 
-# Tests that start QEMU run one package at a time, and the others under the race detector.
-WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -v /simulation)
-WITHOUT_GUESTS = $(filter-out $(WITH_GUESTS),$(shell $(GO) list ./...))
+WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|verbs)$$')
+WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -v /tests/) ./tests/simulation
 
-.PHONY: build demo demo-rdma lab test run-tests test-long test-hardware iwarp soak bench lint package clean
+.PHONY: build demo demo-rdma lab test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
 
 build:
 	@scripts/install-deps build
@@ -35,17 +35,23 @@ lab:
 	@tests/lab/prepare $(LAB) >/dev/null
 
 test: lab
-	@$(MAKE) --no-print-directory run-tests TIMEOUT=20m
+	@$(MAKE) --no-print-directory -k -j2 verbs-tests guest-tests unit-tests
 
 test-long: lab
 	@scripts/install-deps long
 	@tests/lab/prepare siw >/dev/null
-	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory run-tests TIMEOUT=3h
+	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k unit-tests guest-tests verbs-tests TIMEOUT=3h
 
-# The package lists are made only when this target runs, by when there is a Go.
-run-tests:
+# These three are the parts of test, and count on lab.
+unit-tests:
 	@$(GO_TEST) -race -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
+
+# One package at a time, since two of them change the host's allowance of huge pages.
+guest-tests:
 	@$(GO_TEST) -p 1 -parallel 4 -timeout $(TIMEOUT) $(WITH_GUESTS)
+
+verbs-tests:
+	@$(GO_TEST) -timeout $(TIMEOUT) ./tests/verbs
 
 test-hardware: lab
 	$(if $(RDMA_ADDR),,$(error give the address of an RDMA device: make test-hardware RDMA_ADDR=ADDRESS))
