@@ -111,6 +111,9 @@ func (l *listener) serve(p *port) {
 	removed := l.takeRequests(p)
 	p.domain.serving.Done()
 	if removed {
+		for c := range p.domain.snapshotConns() { // their own events may not have come yet
+			c.fail(errRemoved)
+		}
 		// The kernel may wait for the device's resources before it lets it go.
 		p.domain.close()
 	}
