@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"slices"
 	"syscall"
 
@@ -33,6 +34,7 @@ func (f failure) Unwrap() error { return f.error }
 
 func main() {
 	signal.Ignore(syscall.SIGPIPE) // a reader of the log that goes away must not end a migration
+	debug.SetTraceback("crash")    // a panic would otherwise exit with 2, which here means wrong usage
 	cmd, err := newRoot().ExecuteC()
 	if err == nil {
 		return
@@ -66,7 +68,7 @@ usage or config; 3 the outcome is unknown, and the message says what to check.`,
 		DisableAutoGenTag: true,
 	}
 	root.SetFlagErrorFunc(suggestFlag)
-	root.AddCommand(newSend(), newReceive(), newServe(), newMigrate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan())
+	root.AddCommand(newSend(), newReceive(), newServe(), newMigrate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan(), newKeeper())
 	// Left alone, cobra answers an unknown shell with its help and exit code 0.
 	root.InitDefaultCompletionCmd()
 	completion, _, _ := root.Find([]string{"completion"})

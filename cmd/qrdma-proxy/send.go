@@ -10,6 +10,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 )
@@ -48,6 +49,9 @@ func send(ctx context.Context, in invocation) error {
 	out := os.Stdout
 	if in.From.Network == "stdio" {
 		out = os.Stderr
+	} else {
+		options.Keeper = keeper.Start(in.log)
+		defer options.Keeper.Close()
 	}
 	return track(options.Tracker, out, in.JSON, func() error {
 		switch {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/keeper"
 )
 
 func newServe() *cobra.Command {
@@ -30,7 +31,9 @@ func serve(ctx context.Context, in invocation) error {
 	reloads, stops := make(chan os.Signal, 1), make(chan os.Signal, 2)
 	signal.Notify(reloads, syscall.SIGHUP)
 	signal.Notify(stops, syscall.SIGINT, syscall.SIGTERM)
-	d, err := daemon.Start(in.Config, release, in.log)
+	k := keeper.Start(in.log)
+	defer k.Close()
+	d, err := daemon.Start(in.Config, release, k, in.log)
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/virt"
@@ -42,6 +43,7 @@ func newSettings(c *config.Config) (s *settings, err error) {
 type Daemon struct {
 	log      *slog.Logger
 	version  string
+	keeper   *keeper.Keeper
 	settings atomic.Pointer[settings]
 	registry registry
 	budget   placement.Budget
@@ -60,12 +62,12 @@ type Daemon struct {
 }
 
 // Start opens all sockets, or none.
-func Start(c *config.Config, version string, log *slog.Logger) (*Daemon, error) {
+func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger) (*Daemon, error) {
 	s, err := newSettings(c)
 	if err != nil {
 		return nil, err
 	}
-	d := &Daemon{log: log, version: version, sockets: map[string]*peerSocket{}}
+	d := &Daemon{log: log, version: version, keeper: k, sockets: map[string]*peerSocket{}}
 	d.migrations, d.abort = context.WithCancelCause(context.Background())
 	d.serving, d.stop = context.WithCancel(context.Background())
 	d.settings.Store(s)

@@ -61,7 +61,7 @@ func (f folder) settings(peers ...string) *config.Config {
 }
 
 func (f folder) start(peers ...string) (*daemon.Daemon, error) {
-	d, err := daemon.Start(f.settings(peers...), "test", slog.New(slog.DiscardHandler))
+	d, err := daemon.Start(f.settings(peers...), "test", nil, slog.New(slog.DiscardHandler))
 	if err == nil {
 		f.Cleanup(d.Close)
 	}
@@ -156,7 +156,7 @@ func TestAStartThatFailsLeavesNoSocket(t *testing.T) {
 	defer taken.Close()
 	c := f.settings("b")
 	c.Listen = taken.Addr().String()
-	_, err = daemon.Start(c, "test", slog.New(slog.DiscardHandler))
+	_, err = daemon.Start(c, "test", nil, slog.New(slog.DiscardHandler))
 	fails(t, err, "address already in use")
 	for _, name := range []string{"b/sock", "control.sock"} {
 		if _, err := os.Lstat(f.path(name)); err == nil {

@@ -85,7 +85,7 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 	file, _ := os.Lstat(SocketPath(s.Config, peer))
 	d.sockets[peer] = &peerSocket{dir, file, stop}
 	d.workers.Go(func() {
-		intake.Serve(ctx, listener, d.log, func(in intake.Channel) bool { return d.take(ctx, peer, in) })
+		intake.Serve(ctx, listener, d.keeper, d.log, func(in intake.Channel) bool { return d.take(ctx, peer, in) })
 	})
 	return nil
 }

@@ -41,6 +41,7 @@ func (m *Migration) Take(in intake.Channel) bool {
 		m.fail(fmt.Errorf("QEMU opened more than %d connections", rdmaproto.MaxChannels))
 		return false
 	default:
+		c.Keep() // under QEMU's TLS, only now is it known not to be the main one
 		m.others = append(m.others, c)
 	}
 	if m.pid == 0 {
@@ -171,21 +172,20 @@ func (m *Migration) interruptChannels(ctx context.Context) (restore func()) {
 func (m *Migration) closeChannels() {
 	m.state.Update(func() { m.closed = true })
 	for _, c := range m.channels() {
-		_ = c.Conn.Close()
+		c.Close()
 	}
 }
 
 // failChannels makes QEMU's migration fail on the main channel, and lets QEMU close
-// the others. One that fails first shows the migration as failed before QEMU has
-// cleaned up. If libvirt turns multifd off by then, QEMU aborts, with the guest.
+// the others. Package keeper says why.
 func (m *Migration) failChannels() {
-	const patience = time.Second // QEMU may sleep for 100 ms to keep to its bandwidth
+	const patience = 3 * time.Second // QEMU may be asleep to keep to its bandwidth, or short of CPU
 	defer m.closeChannels()
 	m.state.Update(func() { m.closed = true })
 	if m.main == nil {
 		return
 	}
-	_ = m.main.Conn.Close()
+	m.main.Close()
 	discard(m.others, patience)
 }
 

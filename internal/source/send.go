@@ -20,7 +20,7 @@ func FromListener(ctx context.Context, options Options, listener net.Listener) e
 	defer serving.Wait()
 	taking, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
-	serving.Go(func() { intake.Serve(taking, listener, m.log, m.Take) })
+	serving.Go(func() { intake.Serve(taking, listener, m.Keeper, m.log, m.Take) })
 	return m.Run(ctx)
 }
 

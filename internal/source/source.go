@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/qrdma/qrdma-proxy/internal/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/proc"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -28,6 +29,8 @@ type Options struct {
 	Peer    string
 	Tracker *report.Tracker
 	Log     *slog.Logger
+	// Keeper, if set, holds the channels that come to a listener.
+	Keeper *keeper.Keeper
 	// Driver, if set, starts the migration. Otherwise somebody else does.
 	Driver *Driver
 	// Stopped, if set, says whether the guest is stopped for switchover. The stream

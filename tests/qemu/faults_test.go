@@ -55,15 +55,7 @@ type fault struct {
 
 var faults = []fault{
 	{name: "send is killed", cause: "lost the peer proxy", late: [5]outcome{stays, stays, stays, moves, moves},
-		inject: func(c *cell) {
-			// QEMU 10.0 can deadlock by itself if its first write to fail is a multifd
-			// sync, so make it one of pages: see docs/compatibility.md.
-			if c.phase == laterPass {
-				c.sender.Signal(syscall.SIGSTOP)
-				lab.Eventually(c.t, "the source QEMU to wait in a write", func() bool { return waitsInWrite(c.from) })
-			}
-			c.sender.Kill()
-		}},
+		inject: func(c *cell) { c.sender.Kill() }},
 	{name: "receive is killed", cause: "lost the peer proxy", late: [5]outcome{stays, stays, stays, paused, moves},
 		inject: func(c *cell) { c.receiver.Kill() }},
 	{name: "the destination QEMU is killed", cause: "the destination QEMU", late: [5]outcome{stays, stays, stays, stays, dies},
@@ -229,14 +221,6 @@ func (c *cell) survivors() []*lab.Process {
 func lastWords(p *lab.Process) string {
 	_, words, _ := strings.Cut(p.Log(), "qrdma-proxy: ")
 	return strings.TrimSpace(words)
-}
-
-func waitsInWrite(vm *lab.VM) bool {
-	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/syscall", vm.PID()))
-	return slices.ContainsFunc(threads, func(thread string) bool {
-		call, _ := os.ReadFile(thread)
-		return strings.HasPrefix(string(call), fmt.Sprint(syscall.SYS_SENDMSG, " "))
-	})
 }
 
 func socketsOf(vm *lab.VM) (n int) {

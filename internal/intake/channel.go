@@ -1,0 +1,108 @@
+package intake
+
+import (
+	"io"
+	"net"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/keeper"
+	"github.com/qrdma/qrdma-proxy/internal/proc"
+	"github.com/qrdma/qrdma-proxy/stream"
+)
+
+// Conn is a connection from QEMU.
+type Conn interface {
+	io.ReadWriteCloser
+	SetDeadline(time.Time) error
+}
+
+// Channel is a connection whose first bytes have been read.
+type Channel struct {
+	Conn Conn
+	// Head is what has been read.
+	Head []byte
+	Kind stream.Channel
+	// Silent means that the connection has not shown its kind yet.
+	Silent bool
+	PID    proc.PID
+
+	keeper *keeper.Keeper
+	kept   bool
+}
+
+func (c *Channel) identify() error {
+	var first [4]byte
+	for have := copy(first[:], c.Head); have < len(first); {
+		n, err := c.read(first[have:])
+		have += max(n, 0)
+		if c.Head = first[:have]; err != nil {
+			return err
+		}
+	}
+	c.Kind = stream.Identify(first)
+	return nil
+}
+
+// read also notes the writer, if the listener passes credentials. Under libvirt
+// that is not the process that connected.
+func (c *Channel) read(p []byte) (int, error) {
+	conn, local := c.Conn.(*net.UnixConn)
+	if !local {
+		return c.Conn.Read(p)
+	}
+	control := make([]byte, unix.CmsgSpace(unix.SizeofUcred)) // no room for a descriptor
+	n, size, _, _, err := conn.ReadMsgUnix(p, control)
+	if messages, _ := unix.ParseSocketControlMessage(control[:size]); n > 0 && len(messages) > 0 {
+		if credentials, err := unix.ParseUnixCredentials(&messages[0]); err == nil {
+			c.PID = proc.PID(credentials.Pid)
+		}
+	}
+	if n == 0 && err == nil {
+		err = io.EOF
+	}
+	return n, err
+}
+
+// widen lets QEMU write whole packets without waiting. Where that is not allowed,
+// the migration is only slower.
+func (c *Channel) widen() {
+	const size = 1 << 20
+	if conn, local := c.Conn.(*net.UnixConn); local {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = c.PID.GrowSendBuffer(int(fd), size) })
+		}
+	}
+}
+
+// HungUp says whether QEMU has closed the connection, even with bytes unread.
+func (c *Channel) HungUp() (closed bool) {
+	if socket, ok := c.Conn.(syscall.Conn); ok {
+		raw, err := socket.SyscallConn()
+		return err != nil || raw.Control(func(fd uintptr) {
+			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
+			closed = n > 0
+		}) != nil || closed
+	}
+	return false
+}
+
+// Keep makes the connection outlive this process. That is for all but a main channel.
+func (c *Channel) Keep() {
+	if socket, ok := c.Conn.(syscall.Conn); ok && !c.kept {
+		c.keeper.Hold(socket)
+		c.kept = true
+	}
+}
+
+// Close ends the connection, even if a keeper has it too.
+func (c *Channel) Close() {
+	if socket, ok := c.Conn.(syscall.Conn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
+		}
+	}
+	_ = c.Conn.Close()
+}
