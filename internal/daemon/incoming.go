@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -40,8 +41,28 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 		Ended: func(result error) {
 			listener.Close()
 			d.record(m, d.lastWord(result, domain, s.awaitArrival))
+			if fed := m.tracker.Relayed.Load() > 0; fed && !m.recovers && result != nil && !errors.As(result, new(*report.Unknown)) {
+				d.workers.Go(func() { d.endStuckQEMU(s.libvirt, domain) })
+			}
 		},
 	}), nil
+}
+
+// endStuckQEMU is for a QEMU that has had part of a guest, which is certain to stay
+// the source's. It should exit. But 7.2 may wait for a multifd channel for ever with
+// its monitor blocked, and libvirt's job with it.
+func (d *Daemon) endStuckQEMU(host virt.Host, domain virt.Domain) {
+	const exitTimeout = 5 * time.Second
+	for began := time.Now(); time.Since(began) < exitTimeout; time.Sleep(50 * time.Millisecond) {
+		if !domain.PID.Alive() {
+			return
+		}
+	}
+	if ended, err := host.DestroyIncoming(context.Background(), domain); ended {
+		d.log.Warn("destroyed a destination QEMU that was stuck after its migration had failed", "domain", domain.Name)
+	} else if err != nil && !errors.Is(err, virt.ErrNoDomain) {
+		d.log.Error("a destination QEMU is stuck after its migration has failed; destroy it on this host", "domain", domain.Name, "cause", err)
+	}
 }
 
 func (s *settings) waitingDomain(ctx context.Context, uuid string) (virt.Domain, *virt.Listener, error) {

@@ -43,12 +43,18 @@ func (m *Migration) watchMain(ctx context.Context, conn net.Conn, mute bool) err
 		}
 		_, _ = replies.Write(data)
 		reported, loaded := replies.Result()
-		if loaded {
-			return m.noteLoaded(!managed)
-		} else if reported {
+		if !loaded && reported {
 			return m.afterQMP(ctx, errors.New("it could not load the guest"))
+		} else if !loaded {
+			return nil
 		}
-		return nil
+		// With this word the source gives the guest up, unless a finish is to follow.
+		if !managed {
+			if err := m.memory.settle(); err != nil {
+				return err
+			}
+		}
+		return m.noteLoaded(!managed)
 	})
 	_, loaded := replies.Result()
 	switch {

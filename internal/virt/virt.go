@@ -100,6 +100,8 @@ type Domain struct {
 	PID        proc.PID
 	Phase      Phase
 	Running    bool
+
+	handle libvirt.Domain
 }
 
 // Domain looks up an active domain by its UUID.
@@ -114,7 +116,7 @@ func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
 			return err
 		}
 		state, reason, err := l.DomainGetState(domain, 0)
-		d = Domain{Name: domain.Name, UUID: uuid, Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning)}
+		d = Domain{Name: domain.Name, UUID: uuid, Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning), handle: domain}
 		if err == nil && state == int32(libvirt.DomainShutoff) {
 			return ErrNoDomain
 		}
@@ -143,6 +145,17 @@ func (h Host) AwaitSettled(ctx context.Context, d Domain) (Domain, error) {
 		}
 	}
 	return d, context.Cause(ctx)
+}
+
+// DestroyIncoming ends a domain that still waits for its guest in the same process,
+// and says whether it has.
+func (h Host) DestroyIncoming(ctx context.Context, d Domain) (bool, error) {
+	now, err := h.Domain(ctx, d.UUID)
+	if err != nil || now.PID != d.PID || now.Phase != Migrating {
+		return false, err
+	}
+	err = h.ask(ctx, func(l *libvirt.Libvirt) error { return l.DomainDestroy(now.handle) })
+	return err == nil, err
 }
 
 func phaseOf(state, reason int32) Phase {

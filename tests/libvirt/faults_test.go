@@ -33,14 +33,13 @@ type fault struct {
 	repair func(scene)
 	// harmless means that the migration must complete.
 	harmless bool
-	// plain means that the fault is not tried with --parallel. When a multifd channel
-	// fails first, libvirt may turn multifd off before QEMU 7.2 has cleaned up, and
-	// QEMU then aborts. A daemon that is killed cannot order its channels' ends.
-	plain bool
 	// command means that qrdma-proxy migrate starts the migration, and not virsh.
 	command bool
 	// storage means that the fault hits the destination's backing file.
 	storage bool
+	// fatal means that the fault kills any guest, also one that has just arrived. So
+	// it strikes before the final acknowledgement is given, and not behind it.
+	fatal bool
 }
 
 func restart(h func(scene) *host) func(scene) {
@@ -64,7 +63,7 @@ func destination(s scene) *host { return s.b }
 const filler = "/dev/shm/filler"
 
 var faults = []fault{
-	{name: "the source daemon is killed", strike: func(s scene) { s.a.daemon.Kill() }, repair: restart(source), plain: true},
+	{name: "the source daemon is killed", strike: func(s scene) { s.a.daemon.Kill() }, repair: restart(source)},
 	{name: "the destination daemon is killed", strike: func(s scene) { s.b.daemon.Kill() }, repair: restart(destination)},
 	{name: "the destination QEMU is killed", strike: func(s scene) { s.guest.kill(s.b) }},
 	{name: "the source daemon freezes", strike: func(s scene) { s.a.daemon.Signal(syscall.SIGSTOP) }, repair: thaw(source)},
@@ -90,7 +89,7 @@ var faults = []fault{
 		s.client.Wait()
 		lab.Check(s.t, os.Remove(s.b.path(filler)))
 	}},
-	{name: "the backing file shrinks", storage: true, strike: func(s scene) {
+	{name: "the backing file shrinks", storage: true, fatal: true, strike: func(s scene) {
 		lab.Check(s.t, os.Truncate(s.guest.backingFile(s.b), noiseAt+noiseSize/2))
 	}},
 }
@@ -116,29 +115,25 @@ func (h *host) fill() {
 
 // quickCells are those that CI has time for.
 var quickCells = []string{
-	"the source daemon is killed/the first pass",
-	"the destination QEMU is killed/the final acknowledgement",
-	"the link is reset/a later pass",
-	"the backing file shrinks/the first pass",
+	"the source daemon is killed/a later pass/parallel",
+	"the destination QEMU is killed/the final acknowledgement/one channel",
+	"the link is reset/a later pass/parallel",
+	"the backing file shrinks/the first pass/parallel",
+	"the backing file shrinks/the final acknowledgement/one channel",
 }
 
 func TestNoFaultLosesTheGuest(t *testing.T) {
-	for i, f := range faults {
+	for _, f := range faults {
 		for phase, p := range lab.Phases {
-			cell := f.name + "/" + p.Name
-			if cell == "the backing file shrinks/the final acknowledgement" {
-				continue // the daemons are done with the file, so this is the loss of a running guest's
+			for way, name := range []string{"one channel", "parallel"} {
+				cell := f.name + "/" + p.Name + "/" + name
+				t.Run(cell, func(t *testing.T) {
+					if !slices.Contains(quickCells, cell) {
+						lab.Long(t)
+					}
+					f.test(t, phase, ways(way))
+				})
 			}
-			t.Run(cell, func(t *testing.T) {
-				if !slices.Contains(quickCells, cell) {
-					lab.Long(t)
-				}
-				options := ways(i + phase)
-				if f.plain {
-					options = nil
-				}
-				f.test(t, phase, options)
-			})
 		}
 	}
 }
@@ -166,9 +161,12 @@ func (f fault) test(t *testing.T, phase int, options []string) {
 
 	s.wire.At(lab.Message("prepare"), func() {}) // a check of the link may come first
 	var hold lab.Hold
-	if phase == last {
+	switch {
+	case phase == last && f.fatal:
+		hold = s.wire.HoldAt(lab.DeviceState)
+	case phase == last:
 		hold = s.wire.HoldLoaded()
-	} else {
+	default:
 		hold = s.wire.HoldAt(lab.Phases[phase].Cue)
 	}
 	if g.hurry(); phase < switchover {
@@ -232,19 +230,44 @@ func (f fault) test(t *testing.T, phase int, options []string) {
 // QEMU 7.2 waits at a sync marker for its multifd channels with its monitor blocked,
 // and for ever if they close instead. libvirt's job then never ends.
 func TestALinkThatFailsBetweenChannelsDoesNotHangLibvirt(t *testing.T) {
-	a, _ := idleHosts(t)
-	wire := a.wire("resume-timeout: 0")
+	for name, backing := range map[string]string{"placed directly": memfd, "relayed": private} {
+		t.Run(name, func(t *testing.T) {
+			a, _ := idleHosts(t)
+			wire := a.wire("resume-timeout: 0")
+			g := a.boot(spec{backing: backing})
+			hold := wire.HoldAt(func(next []byte, carried int) bool { return carried > MiB && len(next) > 64<<10 })
+			g.prolong()
+			virsh := g.startMigration("--parallel")
+			hold.Do(t, func() {
+				for range 3 { // meanwhile the main channel goes as far as it may
+					lab.AwaitGuest(t, a.path(g.serial()))
+				}
+				wire.SetDown(true)
+			})
+			g.stays(virsh)
+			wire.SetDown(false)
+			g.migrate("--parallel")
+		})
+	}
+}
+
+// Without a keeper, one kill in some dozens leaves QEMU 7.2 unable to migrate again.
+func TestASourceDaemonThatIsKilledAgainAndAgainNeverHarmsQEMU(t *testing.T) {
+	lab.Long(t)
+	a, _ := hosts(t, "resume-timeout: 0")
 	g := a.boot(spec{})
-	hold := wire.HoldAt(func(next []byte, carried int) bool { return carried > MiB && len(next) > 64<<10 })
-	g.prolong()
-	virsh := g.startMigration("--parallel")
-	hold.Do(t, func() {
-		for range 3 { // meanwhile the main channel goes as far as it may
+	for i := range 40 {
+		virsh := g.startSlowly("--parallel")
+		g.prolong()
+		for range i % 4 {
 			lab.AwaitGuest(t, a.path(g.serial()))
 		}
-		wire.SetDown(true)
-	})
-	g.stays(virsh)
+		a.daemon.Kill()
+		virsh.Expect(1)
+		g.runsOn(a)
+		a.restart()
+	}
+	g.migrate("--parallel")
 }
 
 // countResumes counts how often libvirt lets the guest run on a host from now on.

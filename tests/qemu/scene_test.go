@@ -1,7 +1,6 @@
 package qemu_test
 
 import (
-	"bytes"
 	"slices"
 	"testing"
 
@@ -92,7 +91,7 @@ func (s *scene) hold(at phase) lab.Hold {
 		laterPass:   lab.LaterPass,
 		lastPass:    lab.AfterBytes(8 * MiB),
 		switchover:  lab.Message("seal"),
-		deviceState: func(next []byte, _ int) bool { return bytes.Contains(next, []byte("cpu_common")) },
+		deviceState: lab.DeviceState,
 		finish:      lab.Message("finish"),
 	}[at])
 }

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 // Wire is the TCP link between two proxies. It fails on cue. Under TLS, only
@@ -60,6 +62,16 @@ var laterPass = regexp.MustCompile(`^[^{]*\{"type":"progress","body":\{"pass":([
 
 // LaterPass is the cue of the third pass.
 func LaterPass(next []byte, _ int) bool { return laterPass.Match(next) }
+
+// DeviceState is the cue of what follows the commit point.
+func DeviceState(next []byte, _ int) bool { return bytes.Contains(next, []byte("cpu_common")) }
+
+// HoldLoaded is HoldAt for the destination QEMU's word that it has loaded the
+// guest, which is the last that libvirt waits for.
+func (w *Wire) HoldLoaded() Hold {
+	w.At(Message("seal"), func() {})
+	return w.hold(func(next []byte, _ int) bool { return bytes.HasSuffix(next, stream.AppendLoaded(nil)) }, true)
+}
 
 // NewWire leads from a port on loopback to a peer.
 func NewWire(t testing.TB, peer string) *Wire {
