@@ -31,6 +31,7 @@ type backing struct {
 	file       *os.File
 	fileSystem string
 	unit       uint64 // the file system's block size
+	untouched  bool   // the file had no page at all when it was opened
 	taken      bool   // a Block owns the file
 }
 
@@ -58,7 +59,9 @@ func (bs *backings) get(m Mapping) (*backing, error) {
 	if bs.open == nil {
 		bs.open = map[Mapping]*backing{}
 	}
-	bs.open[m] = &backing{Mapping: m, file: file, fileSystem: name, unit: uint64(fs.Bsize)}
+	var stat unix.Stat_t
+	untouched := unix.Fstat(int(file.Fd()), &stat) == nil && stat.Blocks == 0
+	bs.open[m] = &backing{Mapping: m, file: file, fileSystem: name, unit: uint64(fs.Bsize), untouched: untouched}
 	return bs.open[m], nil
 }
 
@@ -68,6 +71,13 @@ func (bs *backings) close() {
 			_ = b.file.Close()
 		}
 	}
+}
+
+// punchProbe makes the page that the probe has filled a hole again, and says whether
+// it has. In a file that had pages, that one might be preallocated or pinned.
+func (b *backing) punchProbe(pageSize int) bool {
+	return b.untouched && b.fileSystem == "tmpfs" &&
+		unix.Fallocate(int(b.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(b.Offset), int64(pageSize)) == nil
 }
 
 // extents returns where the first size bytes of the mapping have data.

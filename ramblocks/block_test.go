@@ -50,6 +50,15 @@ func TestExtentsCoverOldContentAndHolesStayHoles(t *testing.T) {
 	}
 }
 
+func TestTheProbeLeavesAnEmptyFileEmpty(t *testing.T) {
+	q := start(t)
+	q.addShared("ram", 4*mib)
+	// A huge page would be split, and most of it stay.
+	if block := probe(t, q.request())[0].Block; covers(block.Extents, 0) || block.Memory[0] != 0 {
+		t.Errorf("the first page is still there; extents: %x", block.Extents)
+	}
+}
+
 func TestPreallocatedMemoryIsResidentAndStaysSo(t *testing.T) {
 	q := start(t)
 	soil(q.addShared("ram", 4*mib))

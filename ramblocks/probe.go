@@ -122,6 +122,7 @@ func candidates(request Request, block stream.Block, mappings []Mapping, files *
 func mapMatches(qemu io.Writer, probes []*probe) error {
 	var records []byte
 	for _, p := range probes {
+		punched := p.match != nil && p.match.punchProbe(len(p.nonce))
 		if p.match != nil {
 			if block, err := p.match.mapBlock(p.Size); err != nil {
 				p.result.Reason = fmt.Sprintf("%s cannot be mapped: %v", p.match.Path, err)
@@ -131,8 +132,10 @@ func mapMatches(qemu io.Writer, probes []*probe) error {
 		}
 		if p.result.Block == nil {
 			records = stream.AppendZero(records, p.Name, 0)
-		} else if err := fault.Guard(func() error { clear(p.result.Block.Memory[:len(p.nonce)]); return nil }); err != nil {
-			return fmt.Errorf("block %q: %w", p.Name, err)
+		} else if !punched {
+			if err := fault.Guard(func() error { clear(p.result.Block.Memory[:len(p.nonce)]); return nil }); err != nil {
+				return fmt.Errorf("block %q: %w", p.Name, err)
+			}
 		}
 	}
 	_, err := qemu.Write(records)

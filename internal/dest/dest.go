@@ -65,6 +65,7 @@ type Migration struct {
 	session *session.Destination
 	log     *slog.Logger
 	held    bool // QEMU does not run the guest by itself
+	stays   bool // nor may the proxy, since QEMU has -S
 	inbox   chan session.Incoming
 	group   *errgroup.Group
 	memory  memory
@@ -74,10 +75,11 @@ type Migration struct {
 	fault context.Context
 	fail  context.CancelCauseFunc
 
-	opening sync.Mutex // one step of the set-up at a time; guards the next three
-	source  *rdmaproto.Prepare
-	pid     proc.PID
-	probed  bool
+	opening      sync.Mutex // one step of the set-up at a time; guards the next four
+	source       *rdmaproto.Prepare
+	onSourceHost bool // or it may be
+	pid          proc.PID
+	probed       bool
 
 	state notify.Cond // guards the fields below
 	standing
@@ -100,7 +102,8 @@ type standing struct {
 // New returns the handler for an admitted session.
 func New(s *session.Destination, options Options) *Migration {
 	m := &Migration{Options: options, session: s, log: s.Log, inbox: make(chan session.Incoming, maxRequests)}
-	m.held = m.Target.Incoming != nil || m.Target.PID.StartsPaused()
+	m.stays = m.Target.PID.StartsPaused()
+	m.held = m.Target.Incoming != nil || m.stays
 	m.postcopy, m.pid = m.Target.Postcopy, m.Target.PID
 	m.fault, m.fail = context.WithCancelCause(context.Background())
 	m.memory.init(s, options.Budget, options.Tracker)

@@ -66,7 +66,7 @@ func (m *Migration) release(ctx context.Context) error {
 		return context.Cause(ctx)
 	}
 	m.state.Lock()
-	wanted := m.Target.Incoming != nil && !m.paused && !m.released && !m.Target.PID.StartsPaused()
+	wanted := m.Target.Incoming != nil && !m.paused && !m.released && !m.stays
 	m.released = m.released || wanted
 	m.state.Unlock()
 	if !wanted {

@@ -17,10 +17,9 @@ import (
 
 // checkSizes names a block that QEMU would refuse, since QEMU says so only in its
 // own log. Without QMP that is a guess, and is kept in case QEMU does fail.
-func (m *Migration) checkSizes(ctx context.Context, probe ramblocks.Request) error {
+func (m *Migration) checkSizes(ctx context.Context, probe ramblocks.Request, shared []ramblocks.Mapping) error {
 	if m.Target.Incoming == nil {
 		sizes := proc.PID(probe.PID).LikelyBlockSizes()
-		shared, _ := ramblocks.SharedMappings(probe.PID)
 		for _, mapping := range shared {
 			sizes = append(sizes, mapping.Size)
 		}

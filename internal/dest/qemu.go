@@ -42,12 +42,14 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, erro
 	}
 	m.state.Update(func() { m.mute, m.mayPostcopy = request.Mute, request.Postcopy })
 	m.group.Go(func() error { return m.watchMain(ctx, conn, request.Mute) })
-	if m.Target.Incoming == nil {
-		if pid := proc.Peer(conn); pid != 0 {
-			m.pid = pid
-		}
+	if m.Target.Incoming != nil {
+		return nil, nil
 	}
-	return nil, m.refuseSourceFiles()
+	if pid := proc.Peer(conn); pid != 0 && pid != m.pid {
+		m.pid = pid
+		return nil, m.refuseSourceFiles()
+	}
+	return nil, nil
 }
 
 // dial waits out a full accept queue, which a unix socket reports as an error.

@@ -22,7 +22,7 @@ func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare) (any
 	if m.source != nil {
 		return nil, errOutOfTurn(request)
 	}
-	m.source = &request
+	m.source, m.onSourceHost = &request, request.BootID == "" || request.BootID == proc.BootID()
 	m.log.Info("migration started", "peer", m.session.Hello.Host, "transport", m.session.Status().Transport)
 	if err := m.refuseSourceFiles(); err != nil || m.Target.Incoming == nil {
 		return nil, err
@@ -38,7 +38,14 @@ func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare) (any
 
 // refuseSourceFiles fails if QEMU has the source guest's own memory mapped.
 func (m *Migration) refuseSourceFiles() error {
+	if !m.onSourceHost {
+		return nil
+	}
 	mappings, _ := ramblocks.SharedMappings(int(m.pid))
+	return m.refuseAmong(mappings)
+}
+
+func (m *Migration) refuseAmong(mappings []ramblocks.Mapping) error {
 	if i := slices.IndexFunc(mappings, m.isSources); i >= 0 && !m.source.Capabilities["x-ignore-shared"] {
 		return fmt.Errorf("both QEMUs keep guest memory in the same file, %s; give the destination its own mem-path", mappings[i].Path)
 	}
@@ -48,36 +55,36 @@ func (m *Migration) refuseSourceFiles() error {
 // exclude keeps the probe from what may be the source guest's memory. No other
 // process can have opened a file that has no name.
 func (m *Migration) exclude(mapping ramblocks.Mapping) (reason string) {
-	if m.isSources(mapping) || m.onSourceHost() && !m.source.FilesKnown && !strings.HasSuffix(mapping.Path, " (deleted)") {
+	if m.isSources(mapping) || m.onSourceHost && !m.source.FilesKnown && !strings.HasSuffix(mapping.Path, " (deleted)") {
 		return "the source QEMU might be using the same file"
 	}
 	return ""
 }
 
 func (m *Migration) isSources(mapping ramblocks.Mapping) bool {
-	return m.onSourceHost() && slices.ContainsFunc(m.source.Files, func(f rdmaproto.FileRange) bool {
+	return m.onSourceHost && slices.ContainsFunc(m.source.Files, func(f rdmaproto.FileRange) bool {
 		return mapping.Overlaps(ramblocks.Mapping{Device: f.Device, Inode: f.Inode, Offset: f.Offset, Size: f.Size})
 	})
-}
-
-func (m *Migration) onSourceHost() bool {
-	return m.source.BootID == "" || m.source.BootID == proc.BootID()
 }
 
 // agree passes the block list on to QEMU, and answers with the placements.
 func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, error) {
 	probe, err := m.probeRequest(request)
-	if err == nil {
-		err = m.checkSizes(ctx, probe)
-	}
 	if err != nil {
+		return nil, err
+	}
+	mappings, unseen := ramblocks.SharedMappings(probe.PID)
+	if err := m.refuseAmong(mappings); err != nil {
+		return nil, err
+	}
+	if err := m.checkSizes(ctx, probe, mappings); err != nil {
 		return nil, err
 	}
 	if _, err := probe.QEMU.Write(request.Record); err != nil {
 		return nil, err
 	}
 	m.Tracker.Relayed.Add(uint64(len(request.Record)))
-	found, err := m.find(ctx, request.Relay, probe)
+	found, err := m.find(ctx, request.Relay, probe, unseen)
 	if err != nil {
 		return nil, err
 	}
@@ -107,17 +114,19 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 		slices.ContainsFunc(probe.Blocks, func(b stream.Block) bool { return len(b.Name) > maxName }) {
 		return probe, errors.New("the peer's block list is malformed")
 	}
-	return probe, m.refuseSourceFiles()
+	return probe, nil
 }
 
-func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Request) ([]ramblocks.Result, error) {
+// find probes the blocks, unless relay says why not, or unseen why QEMU's mappings
+// cannot be read.
+func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Request, unseen error) ([]ramblocks.Result, error) {
 	if m.Target.Probe != nil && relay == "" {
 		return m.Target.Probe(ctx, probe)
 	}
-	if _, err := ramblocks.SharedMappings(probe.PID); relay == "" && probe.PID == 0 {
+	if relay == "" && probe.PID == 0 {
 		relay = "the destination QEMU is not a process that the proxy can see"
-	} else if relay == "" && err != nil {
-		relay = fmt.Sprintf("the destination QEMU cannot be inspected (run the proxy as its user, or as root): %v", err)
+	} else if relay == "" && unseen != nil {
+		relay = fmt.Sprintf("the destination QEMU cannot be inspected (run the proxy as its user, or as root): %v", unseen)
 	}
 	if relay != "" {
 		return slices.Repeat([]ramblocks.Result{{Reason: relay}}, len(probe.Blocks)), nil

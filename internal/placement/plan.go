@@ -29,6 +29,8 @@ const (
 	// MinChunk is the smallest chunk, and a divisor of every chunk size.
 	MinChunk     = 64 << 10
 	defaultChunk = 1 << 20
+	// residentChunk is larger, since pinning what is resident allocates nothing.
+	residentChunk = 4 << 20
 	// chunksPerBlock is what a resident block's chunks grow to keep under.
 	chunksPerBlock = 1024
 	// lookahead is how much is registered before the stream gets there, where
@@ -131,7 +133,7 @@ func chunkSize(f facts) uint64 {
 	}
 	size := uint64(defaultChunk)
 	if f.resident {
-		size = max(size, f.size/chunksPerBlock)
+		size = max(residentChunk, f.size/chunksPerBlock)
 	}
 	size = max(min(size, f.budget/8), MinChunk)
 	return 1 << (bits.Len64(size) - 1)

@@ -31,7 +31,7 @@ func TestThePlacementOfABlock(t *testing.T) {
 	}{
 		{"TCP", func(f *facts) { f.rdma = false }, rdmaproto.Staged, "the transport is TCP", 0, 0},
 		{"a block with holes", func(*facts) {}, rdmaproto.Pinned, "where densely filled", mib, 0},
-		{"a small resident block", func(f *facts) { f.resident, f.size = true, gib/4 }, rdmaproto.Pinned, "chunks of 1.0 MiB", mib, 32},
+		{"a small resident block", func(f *facts) { f.resident, f.size = true, gib/4 }, rdmaproto.Pinned, "chunks of 4.0 MiB", 4 * mib, 8},
 		{"a large resident block", func(f *facts) { f.resident, f.size = true, 1024*gib }, rdmaproto.Pinned, "chunks of 1.0 GiB", gib, 2},
 		{"a small budget", func(f *facts) { f.budget = 4 * mib }, rdmaproto.Pinned, "max-pinned allows only 4.0 MiB at a time", mib / 2, 0},
 		{"no budget", func(f *facts) { f.budget = 0 }, rdmaproto.ODP, "max-pinned allows only 0 B", mib, 0},

@@ -52,6 +52,7 @@ func (c *channel) startPlacing() {
 	m := c.migration
 	if p := m.placing; p != nil {
 		c.strips, c.router, c.lag = p.direct, p.router, p.router.Lag()
+		c.byNIC = m.session.Status().Transport == session.RDMA
 		c.lane.CarryPages(lane.Pages{Router: p.router, Ring: c.ring.mem, Verify: m.session.Verify, Log: m.log})
 	}
 }

@@ -11,7 +11,9 @@ import (
 )
 
 const (
-	maxBatch = 512 << 10
+	// A batch that the CPU sends on should still be in its cache. One that a NIC sends
+	// only costs the peer a wake-up, so in the first pass fewer are better.
+	maxBatch, maxFirstBatch = 512 << 10, 2 << 20
 	// A page of zeros has no payload, but the destination may have to read it.
 	zeroDiscount = 8
 )
@@ -25,6 +27,7 @@ type outbox struct {
 	tracker *report.Tracker
 	pass    func() int
 	lag     int // bytes to keep unsent in the first pass
+	byNIC   bool
 
 	batch                 *lane.Batch // the open one, or nil
 	direct, zero, relayed int         // bytes in it
@@ -76,11 +79,15 @@ func (o *outbox) relayCopy(data []byte) {
 
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
-	if o.batch == nil || o.direct+o.relayed+o.zero/zeroDiscount < min(maxBatch, len(o.ring.mem)/8) && !o.batch.Full() {
+	size, limit := o.direct+o.relayed+o.zero/zeroDiscount, min(maxBatch, len(o.ring.mem)/8)
+	if o.batch == nil || size < limit && !o.batch.Full() {
 		return nil
 	}
-	if o.pass() > 1 {
+	switch {
+	case o.pass() > 1:
 		return o.send(ctx, 0)
+	case o.byNIC && o.lag == 0 && size < min(maxFirstBatch, len(o.ring.mem)/4) && !o.batch.Full():
+		return nil
 	}
 	return o.send(ctx, min(o.lag, len(o.ring.mem)/2))
 }

@@ -53,8 +53,11 @@ func check(call string, failed bool, errno error) error {
 	if !failed {
 		return nil
 	}
-	if errno == nil {
+	switch errno { //nolint:errorlint // cgo gives a bare Errno
+	case nil:
 		errno = unix.EIO
+	case unix.EAGAIN: // it comes before each wait, so it must be cheap
+		return errno
 	}
 	return fmt.Errorf("%s: %w", call, errno)
 }

@@ -48,10 +48,11 @@ var (
 
 	proxyThatDiscards = contender{name: "proxy", channels: 2, discards: true, prepare: func(t *trial) func() {
 		t.proxy = t.startPart(discardingProxies, t.to.Path("out"), t.listenOnSocket())
+		t.calls = t.countCalls(t.proxy)
 		return t.migrateTo("unix:" + t.to.Path("out"))
 	}}
 	bareSink = contender{name: "sink", channels: 2, discards: true, prepare: func(t *trial) func() {
-		t.startPart(sink, t.to.Path("out"), "3")
+		t.calls = t.countCalls(t.startPart(sink, t.to.Path("out"), "3"))
 		return t.migrateTo("unix:" + t.to.Path("out"))
 	}}
 )

@@ -3,14 +3,12 @@ package bench
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"log"
 	"log/slog"
 	"net"
 	"os"
 	"runtime"
 	"strconv"
-	"strings"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -68,7 +66,7 @@ func discardAll(listener net.Listener, connections string) error {
 // counts is what a discarding run adds to its report.
 type counts struct {
 	report.Report
-	Allocations, ReadsAndWrites uint64
+	Allocations uint64
 }
 
 // discardWrites runs the source proxy over a fabric that drops each WRITE, to a peer
@@ -97,13 +95,7 @@ func discardWrites(fromQEMU net.Listener, toQEMU string) error {
 		return err
 	}
 	runtime.ReadMemStats(&after)
-	var reads, writes uint64
-	text, _ := os.ReadFile("/proc/self/io")
-	_, calls, _ := strings.Cut(string(text), "syscr:")
-	if _, err := fmt.Sscanf(calls, "%d\nsyscw: %d", &reads, &writes); err != nil {
-		return fmt.Errorf("count system calls: %w", err)
-	}
-	return json.NewEncoder(os.Stdout).Encode(counts{options.Tracker.Report(), after.Mallocs - before.Mallocs, reads + writes})
+	return json.NewEncoder(os.Stdout).Encode(counts{options.Tracker.Report(), after.Mallocs - before.Mallocs})
 }
 
 // scratchBlocks stands in for preallocated RAM, with memory that costs nothing to map.
@@ -126,8 +118,7 @@ func (s sample) addCounts(t *trial) {
 	if t.proxy != nil {
 		var c counts
 		lab.Check(t, json.Unmarshal([]byte(t.proxy.Output()), &c))
-		gibibytes := float64(c.BytesDirect) / gib
-		s[allocations], s[readsAndWrites] = float64(c.Allocations)/gibibytes, float64(c.ReadsAndWrites)/gibibytes
+		s[allocations] = float64(c.Allocations) * gib / float64(c.BytesDirect)
 	}
 }
 

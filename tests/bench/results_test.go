@@ -25,12 +25,12 @@ const (
 	registrationWait  metric = "waiting for registration, ms"
 	cgoCalls          metric = "cgo calls/GiB"
 	workRequests      metric = "work requests/GiB"
-	readsAndWrites    metric = "read and write calls/GiB"
+	systemCalls       metric = "system calls/GiB"
 	allocations       metric = "allocations/GiB"
 )
 
 var metrics = []metric{totalTime, downtime, sourceQEMU, sourceHelper, destinationHelper, destinationQEMU, wire, pinned,
-	resident, ownMemory, registrationWait, cgoCalls, workRequests, readsAndWrites, allocations}
+	resident, ownMemory, registrationWait, cgoCalls, workRequests, systemCalls, allocations}
 
 // sample is what one migration measured.
 type sample map[metric]float64

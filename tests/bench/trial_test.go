@@ -6,8 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -24,6 +22,8 @@ type trial struct {
 	forks              bool // they serve each connection in a child
 	// proxy, if set, prints a report.
 	proxy *lab.Process
+	// calls, if set, returns the sidecar's system calls so far.
+	calls func() float64
 }
 
 func (t *trial) Cleanup(f func()) { t.cleanups = append(t.cleanups, f) }
@@ -91,54 +91,6 @@ func (t *trial) configure(channels, downtimeLimit int) {
 		vm.SetCapabilities(channels > 1, "multifd")
 		vm.Enable("events")
 	}
-}
-
-// startMeter watches processor time and memory, until its result is called.
-func (t *trial) startMeter() func(gibibytes float64) sample {
-	before := map[*lab.Process]time.Duration{}
-	var pins, own []func() uint64
-	helpers := slices.Concat(t.sending, t.receiving)
-	for _, p := range append(helpers, t.from.Process, t.to.Process) {
-		before[p], pins = cpu(p), append(pins, p.Peak("VmPin"))
-	}
-	for _, p := range helpers {
-		own = append(own, p.Peak("RssAnon"))
-	}
-	return func(gibibytes float64) sample {
-		result := sample{}
-		used := func(processes ...*lab.Process) (perGiB float64) {
-			for _, p := range processes {
-				perGiB += (cpu(p) - before[p]).Seconds() / gibibytes
-			}
-			return perGiB
-		}
-		result[sourceQEMU], result[destinationQEMU] = used(t.from.Process), used(t.to.Process)
-		if t.forks {
-			t.awaitForks()
-		}
-		for _, p := range slices.Concat(t.sending, t.receiving) {
-			p.Wait()
-		}
-		result[sourceHelper], result[destinationHelper] = used(t.sending...), used(t.receiving...)
-		for _, peak := range pins {
-			result[pinned] += float64(peak()) / mib
-		}
-		for _, peak := range own {
-			result[ownMemory] = max(result[ownMemory], float64(peak())/mib)
-		}
-		return result
-	}
-}
-
-// cpu is finer than the ticks in /proc.
-func cpu(p *lab.Process) time.Duration {
-	const schedulerClock = 2
-	var used unix.Timespec
-	if p.Exited() || unix.ClockGettime(int32(^p.PID()<<3|schedulerClock), &used) != nil {
-		p.Wait()
-		return p.CPU()
-	}
-	return time.Duration(used.Nano())
 }
 
 func (s sample) addReport(r report.Report) {

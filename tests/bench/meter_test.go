@@ -1,0 +1,124 @@
+package bench
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// startMeter watches processor time, memory and system calls, until its result is called.
+func (t *trial) startMeter() func(gibibytes float64) sample {
+	sidecars := slices.Concat(t.sending, t.receiving)
+	all := append(slices.Clone(sidecars), t.from.Process, t.to.Process)
+	before := map[*lab.Process]time.Duration{}
+	for _, p := range all {
+		before[p] = cpu(p)
+	}
+	peaks := watchMemory(all, len(sidecars))
+	return func(gibibytes float64) sample {
+		result := peaks()
+		used := func(processes ...*lab.Process) (perGiB float64) {
+			for _, p := range processes {
+				perGiB += (cpu(p) - before[p]).Seconds() / gibibytes
+			}
+			return perGiB
+		}
+		result[sourceQEMU], result[destinationQEMU] = used(t.from.Process), used(t.to.Process)
+		if t.forks {
+			t.awaitForks()
+		}
+		for _, p := range slices.Concat(t.sending, t.receiving) {
+			p.Wait()
+		}
+		result[sourceHelper], result[destinationHelper] = used(t.sending...), used(t.receiving...)
+		if t.calls != nil {
+			result[systemCalls] = t.calls() / gibibytes
+		}
+		return result
+	}
+}
+
+// cpu is finer than the ticks in /proc.
+func cpu(p *lab.Process) time.Duration {
+	const schedulerClock = 2
+	var used unix.Timespec
+	if p.Exited() || unix.ClockGettime(int32(^p.PID()<<3|schedulerClock), &used) != nil {
+		p.Wait()
+		return p.CPU()
+	}
+	return time.Duration(used.Nano())
+}
+
+// watchMemory samples the processes, of which the first few are sidecars. It takes a
+// hundredth of a core at most, since the contenders need both.
+func watchMemory(processes []*lab.Process, sidecars int) (peaks func() sample) {
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	pins, own := make([]uint64, len(processes)), uint64(0)
+	look := func() {
+		for i, p := range processes {
+			if pins[i] = max(pins[i], p.Memory("VmPin")); i < sidecars {
+				own = max(own, p.Memory("RssAnon"))
+			}
+		}
+	}
+	go func() {
+		defer close(stopped)
+		for quickest := time.Hour; ; {
+			began := time.Now()
+			look()
+			quickest = min(quickest, time.Since(began))
+			select {
+			case <-stop:
+				return
+			case <-time.After(max(20*time.Millisecond, 100*quickest)):
+			}
+		}
+	}()
+	return func() sample {
+		close(stop)
+		<-stopped
+		result := sample{ownMemory: float64(own) / mib}
+		for _, peak := range pins {
+			result[pinned] += float64(peak) / mib
+		}
+		return result
+	}
+}
+
+// countCalls counts the system calls of a process and of the threads that it starts.
+// Unlike strace, a counter on the kernel's tracepoint hardly slows it. That takes root.
+func (t *trial) countCalls(p *lab.Process) (total func() float64) {
+	var counters []*os.File
+	if os.Geteuid() == 0 {
+		id, err := os.ReadFile(lab.Mount(t, "-t", "tracefs", "tracefs") + "/events/raw_syscalls/sys_enter/id")
+		lab.Check(t, err)
+		event := unix.PerfEventAttr{Type: unix.PERF_TYPE_TRACEPOINT, Bits: unix.PerfBitInherit}
+		event.Config, err = strconv.ParseUint(strings.TrimSpace(string(id)), 10, 64)
+		lab.Check(t, err)
+		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", p.PID()))
+		lab.Check(t, err)
+		for _, thread := range threads {
+			number, _ := strconv.Atoi(thread.Name())
+			fd, err := unix.PerfEventOpen(&event, number, -1, -1, unix.PERF_FLAG_FD_CLOEXEC)
+			lab.Check(t, err)
+			counters = append(counters, os.NewFile(uintptr(fd), "counter"))
+		}
+	}
+	return func() (sum float64) {
+		for _, counter := range counters {
+			var count uint64
+			lab.Check(t, errors.Join(binary.Read(counter, binary.NativeEndian, &count), counter.Close()))
+			sum += float64(count)
+		}
+		return sum
+	}
+}
