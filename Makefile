@@ -27,7 +27,7 @@ demo:
 demo-rdma:
 	@scripts/install-deps vm
 	@$(MAKE) --no-print-directory build
-	tests/lab/rdma-vm --kernel "$$(tests/lab/prepare kernel-odp)/kernel-odp" -- '$(PROXY)' demo --transport rdma
+	tests/lab/rdma-vm --kernel "$$(tests/lab/prepare kernel-odp)/kernel-odp" --cpus 1 -- '$(PROXY)' demo --transport rdma
 
 lab:
 	@scripts/install-deps test

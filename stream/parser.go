@@ -11,6 +11,7 @@ type Kind uint8
 // The kinds of record.
 const (
 	Preamble  Kind = iota + 1 // the header, the configuration, or a command before the first section
+	Command                   // a later command, to which the destination may reply
 	Framing                   // anything else that is understood and is not about RAM
 	BlockList                 // the list of RAM blocks, now in [Parser.Blocks]
 	Page                      // one page, in Data
@@ -162,7 +163,7 @@ func (p *Parser) command(c *cursor) Record {
 	if p.bodies == nil {
 		return Record{Kind: Preamble}
 	}
-	return Record{Kind: Framing}
+	return Record{Kind: Command}
 }
 
 func (p *Parser) firstSection(c *cursor, typ uint8) Record {

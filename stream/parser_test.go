@@ -21,7 +21,7 @@ func TestEachRecordOfAShortMigration(t *testing.T) {
 		{Kind: stream.BlockList, Raw: twoBlocks},
 		{Kind: stream.Pause, Sync: true, Raw: cat(uint64(eos))},
 		{Kind: stream.Framing, Raw: footer(ramID)},
-		{Kind: stream.Framing, Raw: command(11)},
+		{Kind: stream.Command, Raw: command(11)},
 		{Kind: stream.Framing, Raw: cat(end, uint32(ramID))},
 		{Kind: stream.Page, Block: 1, Offset: 4096, Raw: cat(uint64(4096|page), str8("rom"), filled(1)), Data: filled(1)},
 		{Kind: stream.Zero, Block: 1, Raw: cat(uint64(zero|same), 0), Data: []byte{0}},

@@ -19,7 +19,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-const surveyInterval = 50 * time.Millisecond
+// The survey slows down for as long as the stream skips no page.
+const minSurveyPause, maxSurveyPause = 50 * time.Millisecond, 400 * time.Millisecond
 
 // memory is the guest's RAM, for as long as the peer may write to it.
 type memory struct {
@@ -162,10 +163,13 @@ func (mem *memory) eachMapped(visit func(*block) error) error {
 func (mem *memory) survey(ctx context.Context) (err error) {
 	ctx, cancel := notify.Join(ctx, mem.ended)
 	defer cancel(nil)
-	for err == nil && notify.Sleep(ctx, surveyInterval) == nil {
+	for pause := minSurveyPause; err == nil && notify.Sleep(ctx, pause) == nil; {
+		pause = min(2*pause, maxSurveyPause)
 		mem.access.RLock()
 		err = mem.eachMapped(func(b *block) error {
-			b.Survey(ctx)
+			if b.Survey(ctx) {
+				pause = minSurveyPause
+			}
 			return nil
 		})
 		mem.access.RUnlock()

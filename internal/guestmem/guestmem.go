@@ -109,19 +109,21 @@ func (m *Memory) advance(to uint64) {
 
 // Survey takes work off Sweep, which runs while the guest is stopped. It reads
 // the pages that the stream has skipped so far, and forgets those that are zero
-// already. It stores nothing, so pages may arrive meanwhile.
-func (m *Memory) Survey(ctx context.Context) {
+// already. It stores nothing, so pages may arrive meanwhile. It says whether it
+// has found any.
+func (m *Memory) Survey(ctx context.Context) (found bool) {
 	const inFlight, step = 128 << 20, 4096 // pages this near the front are still to come
 	front := m.front.Load()
 	for end := (front - min(front, inFlight)) / m.pageSize; m.checked < end && ctx.Err() == nil; {
 		next := min(m.checked+step, end)
 		m.stale.each(m.checked, next, func(n uint64) {
-			if isZero(m.page(n)) {
+			if found = true; isZero(m.page(n)) {
 				m.stale.update(n, n+1, unset)
 			}
 		})
 		m.checked = next
 	}
+	return found
 }
 
 // Sweep clears the old content of the pages that never came. No page may be on

@@ -27,7 +27,9 @@ type Channel struct {
 	Kind stream.Channel
 	// Silent means that the connection has not shown its kind yet.
 	Silent bool
-	PID    proc.PID
+	// Local means that it came through a unix socket.
+	Local bool
+	PID   proc.PID
 
 	keeper *keeper.Keeper
 	kept   bool
@@ -66,27 +68,43 @@ func (c *Channel) read(p []byte) (int, error) {
 	return n, err
 }
 
-// widen lets QEMU write whole packets without waiting. Where that is not allowed,
-// the migration is only slower.
-func (c *Channel) widen() {
-	const size = 1 << 20
-	if conn, local := c.Conn.(*net.UnixConn); local {
-		if raw, err := conn.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { _ = c.PID.GrowSendBuffer(int(fd), size) })
+// control calls do with the descriptor of a connection that is an open socket.
+func control(conn Conn, do func(fd int)) {
+	if socket, ok := conn.(syscall.Conn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { do(int(fd)) })
 		}
 	}
 }
 
-// HungUp says whether QEMU has closed the connection, even with bytes unread.
-func (c *Channel) HungUp() (closed bool) {
-	if socket, ok := c.Conn.(syscall.Conn); ok {
-		raw, err := socket.SyscallConn()
-		return err != nil || raw.Control(func(fd uintptr) {
-			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
-			closed = n > 0
-		}) != nil || closed
+// widen lets QEMU write whole packets without waiting. Where that is not allowed,
+// the migration is only slower.
+func (c *Channel) widen() {
+	const size = 1 << 20
+	if !c.Local {
+		return
 	}
-	return false
+	var err error
+	control(c.Conn, func(fd int) { err = c.PID.GrowSendBuffer(fd, size) })
+	if q, ok := c.Conn.(*quietConn); ok {
+		q.roomy.Store(err == nil)
+	}
+}
+
+// Roomy says whether QEMU can write a mebibyte without waiting, or waking the reader.
+func (c *Channel) Roomy() bool {
+	q, ok := c.Conn.(*quietConn)
+	return ok && q.roomy.Load()
+}
+
+// HungUp says whether either end has closed the connection, even with bytes unread.
+func (c *Channel) HungUp() bool {
+	_, closed := c.Conn.(syscall.Conn)
+	control(c.Conn, func(fd int) {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
+		closed = n > 0
+	})
+	return closed
 }
 
 // Keep makes the connection outlive this process. That is for all but a main channel.
@@ -99,10 +117,6 @@ func (c *Channel) Keep() {
 
 // Close ends the connection, even if a keeper has it too.
 func (c *Channel) Close() {
-	if socket, ok := c.Conn.(syscall.Conn); ok {
-		if raw, err := socket.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
-		}
-	}
+	control(c.Conn, func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
 	_ = c.Conn.Close()
 }

@@ -62,7 +62,8 @@ func Serve(ctx context.Context, listener net.Listener, k *keeper.Keeper, log *sl
 
 func (c *Channel) offer(ctx context.Context, conn net.Conn, take func(Channel) bool) bool {
 	peer := sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
-	_, local := conn.(*net.UnixConn)
+	socket, local := conn.(*net.UnixConn)
+	c.Local = local
 	for began := time.Now(); ctx.Err() == nil && time.Since(began) < maxSilence; {
 		_ = c.Conn.SetDeadline(time.Now().Add(silenceInterval))
 		err := c.identify()
@@ -74,6 +75,11 @@ func (c *Channel) offer(ctx context.Context, conn net.Conn, take func(Channel) b
 		// that, since they are counted as soon as the main channel has spoken.
 		if c.PID == 0 && (local || c.Kind != stream.ChannelMultifd) {
 			c.PID = peer()
+		}
+		if c.Kind == stream.ChannelMultifd && local {
+			if q, err := quieten(socket); err == nil {
+				c.Conn = q
+			}
 		}
 		if c.Silent = errors.Is(err, os.ErrDeadlineExceeded); !c.Silent {
 			taken := len(c.Head) > 0 && take(*c) // one that closes without a byte was a port check

@@ -10,6 +10,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/numa"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -77,14 +78,10 @@ func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
 
 // watch sends heartbeats, and returns when the peer's have stopped.
 func (r *run) watch(ctx context.Context) error {
-	ticker := time.NewTicker(heartbeat)
-	defer ticker.Stop()
 	var heard uint64
 	for silent := 0; silent < silentBeats; silent++ {
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			return nil
+		if err := notify.Tick(ctx, heartbeat); err != nil {
+			return err
 		}
 		r.state.Update(func() { r.ackDue = true })
 		if now := r.conn.Progress(); now != heard || r.applying.Load() {

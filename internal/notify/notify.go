@@ -81,3 +81,10 @@ func Sleep(ctx context.Context, d time.Duration) error {
 		return context.Cause(ctx)
 	}
 }
+
+// Tick is Sleep until the clock's next multiple of d. Periodic work that waits so
+// shares its wake-ups.
+func Tick(ctx context.Context, d time.Duration) error {
+	now := time.Now()
+	return Sleep(ctx, now.Truncate(d).Add(d).Sub(now))
+}

@@ -36,10 +36,13 @@ func (p PID) GrowSendBuffer(fd, size int) error {
 	if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has >= size {
 		return nil
 	}
-	if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) == nil {
-		return nil
+	if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+		_ = unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
 	}
-	return unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size) // within net.core.wmem_max
+	if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has < size {
+		return fmt.Errorf("net.core.wmem_max allows only %d bytes", has)
+	}
+	return nil
 }
 
 // unixPeerInode asks the kernel for the other end of a socket: see sock_diag(7).

@@ -20,6 +20,7 @@ type channel struct {
 	intake.Channel
 	migration *Migration
 	lanes     session.Lanes
+	pace      pacer // belongs to the channel's goroutine
 
 	// idle holds a token while the channel's goroutine waits between two records.
 	// Whoever has taken it owns the fields below.
@@ -107,8 +108,10 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) (err error) {
 	if betweenRecords {
 		c.give()
 	}
-	n, err := c.read(room[:min(len(room), maxRead)])
-	if betweenRecords {
+	c.rest(ctx)
+	room = room[:min(len(room), maxRead)]
+	n, err := c.read(room)
+	if c.pace.drained = n < len(room); betweenRecords {
 		if err := c.take(ctx); err != nil {
 			return err
 		}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"sync"
 	"time"
 
@@ -59,8 +58,7 @@ func (m *Migration) isLaterAttempt(in intake.Channel) bool {
 	if m.main == nil || !m.main.HungUp() {
 		return false
 	}
-	_, local := in.Conn.(*net.UnixConn)
-	return in.Kind != stream.ChannelMultifd || local && !in.HungUp()
+	return in.Kind != stream.ChannelMultifd || in.Local && !in.HungUp()
 }
 
 // expects says whether a connection can be one beside the main channel.

@@ -10,10 +10,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// zerosPause lets packets of zero pages pile up in the first pass. They are so small
-// that waking up for each one costs more than QEMU spends on making it.
-const zerosPause = 2 * time.Millisecond
-
 var zeros [64 << 10]byte
 
 // pumpMultifd carries one multifd channel.
@@ -34,13 +30,10 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 	}
 	c.startPlacing()
 	parser := stream.NewPacketParser(m.placing.parser)
-	for onlyZeros := false; ; {
+	for {
 		packet, err := parser.Next(c.ring.unread())
 		switch {
 		case errors.Is(err, stream.ErrShort):
-			if onlyZeros {
-				time.Sleep(zerosPause)
-			}
 			if err = c.fill(ctx, true); isEnd(err) && len(c.ring.unread()) == 0 {
 				return c.endAfterSeal(ctx)
 			}
@@ -49,7 +42,6 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 		default:
 			c.ring.consume(len(packet.Raw))
 			err = c.carryPacket(ctx, parser, packet)
-			onlyZeros = packet.Payload == 0 && !packet.Sync && c.passes == 1
 		}
 		if err != nil {
 			return err
@@ -61,6 +53,11 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 	hasPages := packet.Normal+packet.Zero > 0
 	if hasPages {
 		c.turnsBack(packet.Block, packet.Offset(0))
+	}
+	if c.pass() == 1 {
+		c.pace.note(packet, c.migration.placing.pageSize, c.Roomy(), time.Now())
+	} else {
+		c.pace = pacer{}
 	}
 	if hasPages && c.isDirect(packet.Block) {
 		if err = c.placePacket(ctx, packet); packet.Sync {

@@ -21,11 +21,7 @@ func (c *channel) pumpRecords(ctx context.Context, parser *stream.Parser) error 
 			return c.carryLast(ctx, encoder, r, parser.Facts().Opaque)
 		default:
 			m.progress.noteFacts(parser.Facts())
-			if r.Sync {
-				err = c.carryMarker(ctx, encoder, r)
-			} else {
-				c.keep(encoder, r)
-			}
+			err = c.carryFraming(ctx, encoder, r)
 		}
 		if err != nil {
 			return err
@@ -55,6 +51,18 @@ func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stre
 		c.migration.placing.noteData(r.Block, r.Offset)
 	}
 	c.ring.consume(len(r.Raw))
+	return c.step(ctx)
+}
+
+// carryFraming lets a record wait for the next batch, unless QEMU may wait for it.
+// Beside multifd channels, the main one has an empty section every few milliseconds.
+func (c *channel) carryFraming(ctx context.Context, encoder *stream.Encoder, r stream.Record) error {
+	if r.Sync {
+		return c.carryMarker(ctx, encoder, r)
+	}
+	urgent := c.urgent || r.Kind == stream.Command
+	c.keep(encoder, r)
+	c.urgent = urgent
 	return c.step(ctx)
 }
 

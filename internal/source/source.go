@@ -233,7 +233,7 @@ func (m *Migration) announce(ctx context.Context) error {
 		r.Pass, r.DirtyRate = n.Pass, n.DirtyRate
 	})
 	var sent rdmaproto.Progress
-	for notify.Sleep(ctx, noticeInterval) == nil {
+	for notify.Tick(ctx, noticeInterval) == nil {
 		notice := m.progress.notice(m.Stopped != nil && m.session.Broken() && m.Stopped(ctx))
 		m.session.SetSwitchover(notice.Switchover)
 		// While the link is down, notices must not pile up and block this loop.
