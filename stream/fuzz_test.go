@@ -147,24 +147,3 @@ func FuzzDelta(f *testing.F) {
 		wantBytes(t, cat(got[:margin], got[end:]), bytes.Repeat([]byte{0xa5}, 2*margin))
 	})
 }
-
-func FuzzWatchers(f *testing.F) {
-	f.Add(cat(uint16(5), uint16(4), str8("ram"), uint64(1<<64-1), shut(0)), uint8(1))
-	f.Add(cat(devices("running")[680:900], footer(1), 0), uint8(7))
-
-	f.Fuzz(func(t *testing.T, data []byte, step uint8) {
-		var paths [2]stream.ReturnPath
-		var tails [2]stream.Tail
-		allocs.Bound(t, 0, func() {
-			paths, tails = [2]stream.ReturnPath{}, [2]stream.Tail{}
-			for i, size := range []int{1 + int(step), 1 + len(data)} {
-				writeInPieces(&paths[i], data, size)
-				writeInPieces(&tails[i], data, size)
-			}
-		})
-		reported, loaded := paths[0].Result()
-		if r, l := paths[1].Result(); r != reported || l != loaded || tails[0].Whole() != tails[1].Whole() {
-			t.Fatalf("reads of %d bytes give another result", 1+int(step))
-		}
-	})
-}

@@ -243,3 +243,10 @@ func BenchmarkPageRecords(b *testing.B) {
 		_, _ = p.Next(record)
 	}
 }
+
+func TestAppendedRecords(t *testing.T) {
+	wantBytes(t, stream.AppendPage([]byte("x"), "ram", 4096, filled(1)), cat("x", uint64(4096|page), str8("ram"), filled(1)))
+	wantBytes(t, stream.AppendZero(nil, "ram", 4096), cat(uint64(4096|zero), str8("ram"), 0))
+	wantBytes(t, stream.AppendDelta(nil, "ram", 4096, cat(0, 1, 2)), cat(uint64(4096|delta), str8("ram"), 1, uint16(3), 0, 1, 2))
+	wantBytes(t, stream.AppendOpenReturnPath(nil), command(1))
+}

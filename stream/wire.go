@@ -26,7 +26,6 @@ const (
 
 // Section types.
 const (
-	sectionEOF        = 0x00
 	sectionStart      = 0x01
 	sectionPart       = 0x02
 	sectionEnd        = 0x03

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -95,7 +96,7 @@ var keys = []key{
 		onto(func(c *Config) *[]string { return &c.RDMA.Devices }, verbatim)},
 	{"rdma-address", list, "", "use these local `ADDRESSES` for RDMA, one link each",
 		onto(func(c *Config) *[]netip.Addr { return &c.RDMA.Addresses }, parseIP)},
-	{"rdma-ports", single, "49301-49555", "the `RANGE` of ports to listen on for RDMA",
+	{"rdma-ports", single, fmt.Sprint(rdma.DefaultFirstPort, "-", rdma.DefaultLastPort), "the `RANGE` of ports to listen on for RDMA",
 		func(c *Config, text string) (err error) {
 			c.RDMA.FirstPort, c.RDMA.LastPort, err = parsePorts(text)
 			return err

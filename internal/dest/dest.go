@@ -5,11 +5,9 @@ package dest
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"sync"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,14 +20,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
-)
-
-const (
-	// maxRequests bounds the control messages that wait or are being handled.
-	maxRequests = 64
-	// doneTimeout bounds the wait for the source's last word. It lets the source find a
-	// silent link and reconnect, since without the reply to finish it must exit with 3.
-	doneTimeout = 10 * time.Second
 )
 
 // Target is the destination QEMU.
@@ -77,7 +67,7 @@ type Migration struct {
 
 	opening      sync.Mutex // one step of the set-up at a time; guards the next four
 	source       *rdmaproto.Prepare
-	onSourceHost bool // or it may be
+	onSourceHost bool // true also if the source does not say
 	pid          proc.PID
 	probed       bool
 
@@ -119,22 +109,7 @@ func (m *Migration) Describe(w *rdmaproto.Welcome) {
 // Sink implements [session.Handler].
 func (m *Migration) Sink(channel int) lane.Sink { return &sink{m, channel} }
 
-// Handle implements [session.Handler].
-func (m *Migration) Handle(in session.Incoming) {
-	if in.Type == (rdmaproto.Done{}).Type() {
-		m.session.ExpectEnd()
-	}
-	select {
-	case m.inbox <- in:
-	default:
-		m.fail(errTooManyRequests)
-	}
-}
-
-var (
-	errTooManyRequests = fmt.Errorf("the peer has more than %d requests out at once", maxRequests)
-	errDone            = errors.New("done")
-)
+var errDone = errors.New("done")
 
 // Run implements [session.Handler].
 func (m *Migration) Run(ctx context.Context) {
@@ -194,23 +169,6 @@ func (m *Migration) serve() error {
 	return err
 }
 
-// dispatch handles notices in order, and requests side by side.
-func (m *Migration) dispatch(ctx context.Context, in session.Incoming, busy chan struct{}) error {
-	if in.ID == 0 {
-		return m.handle(ctx, in)
-	}
-	select {
-	case busy <- struct{}{}:
-	default:
-		return errTooManyRequests
-	}
-	m.group.Go(func() error {
-		defer func() { <-busy }()
-		return m.handle(ctx, in)
-	})
-	return nil
-}
-
 // handle lists the steps of a migration, in their order.
 func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
 	switch in.Type {
@@ -232,22 +190,6 @@ func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
 		return answer(ctx, in, m.done)
 	}
 	return in.Decline(ctx)
-}
-
-func answer[Request any](ctx context.Context, in session.Incoming, step func(context.Context, Request) (reply any, err error)) error {
-	var request Request
-	if err := in.Decode(&request); err != nil {
-		return err
-	}
-	reply, err := step(ctx, request)
-	if err != nil {
-		return err
-	}
-	return in.Reply(ctx, reply)
-}
-
-func errOutOfTurn(message rdmaproto.Message) error {
-	return fmt.Errorf("the peer sent %q out of turn", message.Type())
 }
 
 func (m *Migration) noteProgress(_ context.Context, p rdmaproto.Progress) (any, error) {

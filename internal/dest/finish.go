@@ -4,11 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
+
+// doneTimeout bounds the wait for the source's last word. It lets the source find a
+// silent link and reconnect, since without the reply to finish it must exit with 3.
+const doneTimeout = 10 * time.Second
 
 func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error) {
 	if s := m.now(); request.Commit && request.Relay == "" && !s.mayPostcopy {

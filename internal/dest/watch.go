@@ -9,7 +9,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/proc"
-	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/internal/watch"
 )
 
 const (
@@ -35,7 +35,7 @@ func (m *Migration) loadFailure(cause error) error {
 
 // watchMain passes the return path back, and learns from it how QEMU has fared.
 func (m *Migration) watchMain(ctx context.Context, conn net.Conn, mute bool) error {
-	var replies stream.ReturnPath
+	var replies watch.ReturnPath
 	managed := m.Target.Incoming != nil
 	err := m.passReplies(ctx, 0, conn, func(data []byte) error {
 		if mute {

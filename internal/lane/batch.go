@@ -22,12 +22,6 @@ type op struct {
 	pieces int
 }
 
-// Size returns the bytes of data in the batch.
-func (b *Batch) Size() int { return b.size }
-
-// Empty says whether the batch has no operation.
-func (b *Batch) Empty() bool { return len(b.ops) == 0 }
-
 // Full says whether the batch should be sent before more is added.
 func (b *Batch) Full() bool { return len(b.ops) >= maxOps || len(b.pieces) >= 4*maxOps }
 

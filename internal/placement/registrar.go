@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fault"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -219,8 +220,7 @@ func (r *Registrar) pin(chunk rdmaproto.Chunk, memory []byte, resident bool) ([]
 		return nil, nil
 	}
 	if resident {
-		// Pinning would take a fault for each page. Reading maps them many at a time.
-		_ = unix.Madvise(memory, unix.MADV_POPULATE_READ)
+		_ = fault.MapResident(memory) // if the file has failed, so does pinning
 	}
 	held, err := r.register(memory, fabric.Pinned)
 	r.mu.Lock()

@@ -26,8 +26,8 @@ type outbox struct {
 	router  *placement.Router // nil until pages may be placed
 	tracker *report.Tracker
 	pass    func() int
-	lag     int // bytes to keep unsent in the first pass
-	byNIC   bool
+	lag     int  // bytes to keep unsent in the first pass
+	byNIC   bool // the lane is on RDMA
 
 	batch                 *lane.Batch // the open one, or nil
 	direct, zero, relayed int         // bytes in it

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/watch"
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
-	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 const (
@@ -93,7 +93,7 @@ func (m *Migration) knowsGuestIsOurs() bool {
 // resume the guest, while one that completes leaves it paused.
 func (m *Migration) letComplete(s standing) {
 	if m.Driver != nil && s.returnPath && !s.mute && !s.told {
-		_, _ = m.main.Conn.Write(stream.AppendLoaded(nil))
+		_, _ = m.main.Conn.Write(watch.AppendLoaded(nil))
 	}
 	discard(m.channels(), verdictTimeout)
 }

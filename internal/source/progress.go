@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/watch"
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -18,12 +19,12 @@ type progress struct {
 	passes  atomic.Int64
 
 	replying     sync.Mutex // held while QEMU is given a reply; guards the next two
-	replies      stream.ReturnPath
+	replies      watch.ReturnPath
 	repliesEnded bool
 
 	mu sync.Mutex // guards the fields below
 	standing
-	tail stream.Tail
+	tail watch.Tail
 	// When the last two passes began, and how much had been sent by the last.
 	passBegan [2]time.Time
 	passBytes uint64

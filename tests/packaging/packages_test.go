@@ -83,7 +83,7 @@ func TestAFreshClone(t *testing.T) {
 	t.Run("builds a deb whose service migrates over RDMA under systemd", func(t *testing.T) {
 		lab.NeedRoot(t)
 		p := slow(t, "/", lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--timeout", "1700", "--", script("run-under-systemd"), deb)
-		lab.Contains(t, p.Output(), "Seccomp:\t2", "msg=reloaded", "msg=draining", "Result=success")
+		lab.Contains(t, p.Output(), "Seccomp:\t2", "qrdma-keeper", "msg=reloaded", "msg=draining", "Result=success")
 		var status daemon.Status
 		lab.Check(t, json.Unmarshal([]byte(regexp.MustCompile(`(?m)^\{.*`).FindString(p.Output())), &status))
 		if len(status.Migrations) != 2 {

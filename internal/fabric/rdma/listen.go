@@ -14,11 +14,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/verbs"
 )
 
-const (
-	backlog = 128
-	// The ports to try when none are configured.
-	defaultFirstPort, defaultLastPort = 49301, 49555
-)
+const backlog = 128
 
 type listener struct {
 	provider *Provider
@@ -85,7 +81,7 @@ func (l *listener) listenOn(addr netip.Addr) error {
 func (p *Provider) bind(addr netip.Addr) (*verbs.Endpoint, netip.AddrPort, error) {
 	first, last := int(p.FirstPort), int(p.LastPort)
 	if first == 0 {
-		first, last = defaultFirstPort, defaultLastPort
+		first, last = DefaultFirstPort, DefaultLastPort
 	}
 	for number := first; number <= last; number++ {
 		bound := netip.AddrPortFrom(addr, uint16(number))

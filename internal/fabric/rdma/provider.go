@@ -14,12 +14,15 @@ import (
 
 const sysfs = "/sys/class/infiniband"
 
+// The ports to listen on when none are configured.
+const DefaultFirstPort, DefaultLastPort = 49301, 49555
+
 // Provider is a fabric.Provider. The zero value leaves all choices to the system.
 type Provider struct {
 	// Devices and Addresses pin the local ends. Each one makes a link.
 	Devices   []string
 	Addresses []netip.Addr
-	// FirstPort and LastPort bound the listeners' ports. 0 means any.
+	// FirstPort and LastPort bound the listeners' ports. 0 means the default ones.
 	FirstPort, LastPort uint16
 	TypeOfService       uint8
 	// Completion is "event", "poll", or anything else for a choice by CPU count.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/internal/watch"
 )
 
 // Wire is the TCP link between two proxies. It fails on cue. Under TLS, only
@@ -70,7 +70,7 @@ func DeviceState(next []byte, _ int) bool { return bytes.Contains(next, []byte("
 // guest, which is the last that libvirt waits for.
 func (w *Wire) HoldLoaded() Hold {
 	w.At(Message("seal"), func() {})
-	return w.hold(func(next []byte, _ int) bool { return bytes.HasSuffix(next, stream.AppendLoaded(nil)) }, true)
+	return w.hold(func(next []byte, _ int) bool { return bytes.HasSuffix(next, watch.AppendLoaded(nil)) }, true)
 }
 
 // NewWire leads from a port on loopback to a peer.

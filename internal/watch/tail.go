@@ -1,4 +1,4 @@
-package stream
+package watch
 
 import "bytes"
 
@@ -9,9 +9,11 @@ var runStateMark = []byte("\x0bglobalstate\x00\x00\x00\x00\x00\x00\x00\x01")
 const (
 	runStateField = 4 + 100
 	tailWindow    = 256
+
+	sectionFooter, sectionEOF = 0x7e, 0x00
 )
 
-// Tail watches the device state that follows the [End] record. That cannot be
+// Tail watches the device state that follows the RAM section. That cannot be
 // parsed, so Tail only recognises landmarks in it. The zero value is ready.
 type Tail struct {
 	window   []byte

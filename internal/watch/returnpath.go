@@ -1,4 +1,5 @@
-package stream
+// Package watch learns how a migration stands from the bytes that are only passed on.
+package watch
 
 import "encoding/binary"
 

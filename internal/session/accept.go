@@ -1,0 +1,136 @@
+package session
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// accepted is a lane and its connections. The fields are guarded by state.
+type accepted struct {
+	lane    *lane.Lane
+	attempt uint32
+	latest  fabric.Conn // nil before the first
+	domain  int
+	taken   bool // the lane's goroutine has taken latest, and will close it
+	running bool
+}
+
+func (s *Destination) acceptRDMA() {
+	for {
+		request, err := s.listener.Accept()
+		if err != nil {
+			return
+		}
+		answered := false
+		join, err := rdmaproto.ParseJoin(request.Greeting())
+		if err == nil {
+			err = s.join(join, request.Domain(), func(domain int) (fabric.Conn, error) {
+				answered = true
+				return request.Accept(binary.BigEndian.AppendUint16(nil, uint16(domain)))
+			})
+		}
+		if err != nil {
+			s.Log.Warn("refused an RDMA connection", "cause", err)
+			if !answered {
+				request.Reject(err.Error())
+			}
+		}
+	}
+}
+
+// join checks a token, fences the lane's old connection, and only then accepts
+// the new one. rdma is the domain of an RDMA connection, and nil for TCP.
+func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(domain int) (fabric.Conn, error)) error {
+	id := int(join.Lane)
+	if join.Session != s.id || !join.SignedBy(s.secret) {
+		return errors.New("the token is not this migration's")
+	}
+	if channelOf(id) >= rdmaproto.MaxChannels || rdma != nil && !isBulk(id) || rdma == nil && isBulk(id) && s.Config.Transport == RDMA {
+		return fmt.Errorf("lane %d is not allowed on this fabric", id)
+	}
+	s.joining.Lock()
+	defer s.joining.Unlock()
+	if s.needless(id) {
+		return errNoSession
+	}
+	a := s.accepted(id)
+	s.state.Lock()
+	replayed := join.Attempt <= a.attempt
+	old, untaken := a.latest, !a.taken
+	if !replayed {
+		a.attempt, a.latest = join.Attempt, nil
+	}
+	domain := s.number(rdma)
+	s.state.Unlock()
+	switch {
+	case replayed:
+		return errors.New("the token has been used before")
+	case old != nil && untaken:
+		old.Close()
+	case old != nil:
+		old.Abort()
+	}
+
+	conn, err := accept(domain)
+	if err != nil {
+		return err
+	}
+	if isBulk(id) && rdma == nil {
+		s.setTransport(TCP, fellBack)
+	} else if isBulk(id) && s.Status().Reason != fellBack {
+		s.setTransport(RDMA, "")
+	}
+	s.attach(id, conn, domain)
+	return nil
+}
+
+// number returns a domain's number. The caller holds state.
+func (s *Destination) number(rdma fabric.Domain) int {
+	if rdma == nil {
+		return 0
+	}
+	if !slices.Contains(s.domains, rdma) {
+		s.domains = append(s.domains, rdma)
+	}
+	return slices.Index(s.domains, rdma)
+}
+
+func (s *Destination) accepted(id int) *accepted {
+	s.state.Lock()
+	defer s.state.Unlock()
+	if s.lanes[id] == nil {
+		s.lanes[id] = &accepted{lane: lane.New(s.handler.Sink(channelOf(id)))}
+	}
+	return s.lanes[id]
+}
+
+// attach hands a connection to the lane's goroutine, which the first one starts.
+func (s *Destination) attach(id int, conn fabric.Conn, domain int) {
+	a := s.accepted(id)
+	s.state.Lock()
+	defer s.state.Unlock()
+	a.latest, a.domain, a.taken = conn, domain, !a.running
+	s.state.Broadcast()
+	if a.running {
+		return
+	}
+	a.running = true
+	s.workers.Go(func() {
+		s.keep(id, a.lane, conn, domain, func(ctx context.Context, _ bool) (fabric.Conn, int, error) {
+			s.state.Lock()
+			defer s.state.Unlock()
+			if err := s.state.Await(ctx, func() bool { return a.latest != nil && !a.taken }); err != nil {
+				return nil, 0, err
+			}
+			a.taken = true
+			return a.latest, a.domain, nil
+		})
+	})
+}
