@@ -94,6 +94,7 @@ var scenes = []scene{
 	busy(512*mib, tightLimit),
 	busy(5*gib, tightLimit),
 	busy(512*mib, defaultLimit),
+	busy(5*gib, defaultLimit),
 	{"mostly-zero", guest{size: 8 * gib, data: 256 * mib}, loopback,
 		[]contender{proxies(2), qemuTCP(2)}, []row{
 			{"8 GiB, mostly zero", totalTime, "proxy", "qemu", 1.1, false},
