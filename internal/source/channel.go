@@ -43,6 +43,9 @@ func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) 
 		return err
 	}
 	c.lane, c.tracker, c.pass = c.lanes.Bulk, m.Tracker, m.progress.pass
+	if c.limit = min(maxBatch, ringSize/8); m.session.Status().Transport == session.RDMA {
+		c.limit = min(maxRDMABatch, ringSize/8)
+	}
 	c.lanes.Rest.CarryPages(lane.Pages{Ring: c.ring.mem})
 	c.lanes.Bulk.CarryPages(lane.Pages{Ring: c.ring.mem})
 	return nil
@@ -53,7 +56,6 @@ func (c *channel) startPlacing() {
 	m := c.migration
 	if p := m.placing; p != nil {
 		c.strips, c.router, c.lag = p.direct, p.router, p.router.Lag()
-		c.byNIC = m.session.Status().Transport == session.RDMA
 		c.lane.CarryPages(lane.Pages{Router: p.router, Ring: c.ring.mem, Verify: m.session.Verify, Log: m.log})
 	}
 }

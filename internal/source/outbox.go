@@ -12,8 +12,8 @@ import (
 
 const (
 	// A batch that the CPU sends on should still be in its cache. One that a NIC sends
-	// only costs the peer a wake-up, so in the first pass fewer are better.
-	maxBatch, maxFirstBatch = 512 << 10, 2 << 20
+	// only costs the peer a wake-up, but the peer hears no heartbeat while it crosses.
+	maxBatch, maxRDMABatch = 512 << 10, 1 << 20
 	// A page of zeros has no payload, but the destination may have to read it.
 	zeroDiscount = 8
 )
@@ -26,8 +26,8 @@ type outbox struct {
 	router  *placement.Router // nil until pages may be placed
 	tracker *report.Tracker
 	pass    func() int
-	lag     int  // bytes to keep unsent in the first pass
-	byNIC   bool // the lane is on RDMA
+	lag     int // bytes to keep unsent in the first pass
+	limit   int // bytes in a batch
 
 	batch                 *lane.Batch // the open one, or nil
 	direct, zero, relayed int         // bytes in it
@@ -79,15 +79,11 @@ func (o *outbox) relayCopy(data []byte) {
 
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
-	size, limit := o.direct+o.relayed+o.zero/zeroDiscount, min(maxBatch, len(o.ring.mem)/8)
-	if o.batch == nil || size < limit && !o.batch.Full() {
+	if o.batch == nil || o.direct+o.relayed+o.zero/zeroDiscount < o.limit && !o.batch.Full() {
 		return nil
 	}
-	switch {
-	case o.pass() > 1:
+	if o.pass() > 1 {
 		return o.send(ctx, 0)
-	case o.byNIC && o.lag == 0 && size < min(maxFirstBatch, len(o.ring.mem)/4) && !o.batch.Full():
-		return nil
 	}
 	return o.send(ctx, min(o.lag, len(o.ring.mem)/2))
 }

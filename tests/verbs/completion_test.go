@@ -34,7 +34,10 @@ func TestVerbsCompletions(t *testing.T) {
 		t.Run(mode, func(t *testing.T) {
 			noLeaks(t)
 			const count = 2048
-			port := fabrictest.Listen(t, &rdma.Provider{Completion: mode}, d.addr)
+			port := fabrictest.Listen(t, new(rdma.Provider), d.addr)
+			links, err := (&rdma.Provider{Completion: mode}).Links(port.Addrs(), port.Dialled) // this machine has room for one poller
+			lab.Check(t, err)
+			port.Link = links[0]
 			pair, calls := port.Connect(t), port.Dialled.CgoCalls.Load
 			data := pair.Expose(t, count)
 			mem, region := pair.Register(t, count, fabric.Pinned)

@@ -6,18 +6,26 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"math"
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/verbs"
 )
+
+const forever = time.Duration(math.MaxInt64)
+
+// pollers counts the connections that never sleep. They get half of the CPUs at most:
+// more would starve the heartbeats, and break the link.
+var pollers atomic.Int32
 
 // spinTime returns how long to poll an empty queue before sleeping on it.
 func (p *Provider) spinTime() time.Duration {
 	const coresToSpare = 8
 	switch {
 	case p.Completion == "poll":
-		return 1<<63 - 1
+		return forever
 	case p.Completion == "event" || runtime.GOMAXPROCS(0) < coresToSpare:
 		return 0
 	}
@@ -27,6 +35,14 @@ func (p *Provider) spinTime() time.Duration {
 func (c *conn) takeCompletions() error {
 	c.node.Enter()
 	spin, busy := c.provider.spinTime(), time.Now()
+	if spin == forever {
+		if pollers.Add(1) <= int32(max(1, runtime.GOMAXPROCS(0)/2)) {
+			defer pollers.Add(-1)
+		} else {
+			pollers.Add(-1)
+			spin = 0
+		}
+	}
 	batch := make([]verbs.Completion, 2*slots)
 	for err := c.complete(nil); ; {
 		if err != nil {
