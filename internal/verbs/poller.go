@@ -53,10 +53,9 @@ func check(call string, failed bool, errno error) error {
 	if !failed {
 		return nil
 	}
-	switch errno { //nolint:errorlint // cgo gives a bare Errno
-	case nil:
+	if errno == nil {
 		errno = unix.EIO
-	case unix.EAGAIN: // it comes before each wait, so it must be cheap
+	} else if errors.Is(errno, unix.EAGAIN) { // it comes before each wait, so it must be cheap
 		return errno
 	}
 	return fmt.Errorf("%s: %w", call, errno)
