@@ -41,15 +41,16 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 		Ended: func(result error) {
 			listener.Close()
 			d.record(m, d.lastWord(result, domain, s.awaitArrival))
-			if fed := m.tracker.Relayed.Load() > 0; fed && !m.recovers && result != nil && !errors.As(result, new(*report.Unknown)) {
+			mayHaveLoaded := result == nil || errors.As(result, new(*report.Unknown)) || errors.As(result, new(*report.Leftover))
+			if fed := m.tracker.Relayed.Load() > 0; fed && !mayHaveLoaded && !m.recovers {
 				d.workers.Go(func() { d.endStuckQEMU(s.libvirt, domain) })
 			}
 		},
 	}), nil
 }
 
-// endStuckQEMU is for a QEMU that has had part of a guest, which is certain to stay
-// the source's. It should exit. But 7.2 may wait for a multifd channel for ever with
+// endStuckQEMU is for a QEMU that has had part of a guest, and can never have it
+// whole. It should exit. But 7.2 may wait for a multifd channel for ever with
 // its monitor blocked, and libvirt's job with it.
 func (d *Daemon) endStuckQEMU(host virt.Host, domain virt.Domain) {
 	const exitTimeout = 5 * time.Second

@@ -55,9 +55,9 @@ func (c *Channel) read(p []byte) (int, error) {
 	if !local {
 		return c.Conn.Read(p)
 	}
-	control := make([]byte, unix.CmsgSpace(unix.SizeofUcred)) // no room for a descriptor
-	n, size, _, _, err := conn.ReadMsgUnix(p, control)
-	if messages, _ := unix.ParseSocketControlMessage(control[:size]); n > 0 && len(messages) > 0 {
+	extra := make([]byte, unix.CmsgSpace(unix.SizeofUcred)) // no room for a descriptor
+	n, size, _, _, err := conn.ReadMsgUnix(p, extra)
+	if messages, _ := unix.ParseSocketControlMessage(extra[:size]); n > 0 && len(messages) > 0 {
 		if credentials, err := unix.ParseUnixCredentials(&messages[0]); err == nil {
 			c.PID = proc.PID(credentials.Pid)
 		}
