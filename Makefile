@@ -67,7 +67,7 @@ soak: lab
 # ROWS picks rows by a pattern. Without it, the plot in docs is drawn anew.
 bench: lab
 	$(GO_TEST) -timeout 2h ./tests/bench -run '^$$' -bench 'Migration/$(ROWS)' -benchtime 1x -v \
-		$(if $(ROWS),,-args -plot '$(CURDIR)/docs/performance.svg')
+		$(if $(ROWS),,-args -plot '$(CURDIR)/docs/performance.png')
 
 lint:
 	@scripts/install-deps lint

@@ -13,7 +13,7 @@ import (
 
 var (
 	rounds   = flag.Int("rounds", 5, "how often each contender runs")
-	plotFile = flag.String("plot", "", "draw the ratios into this SVG `file`")
+	plotFile = flag.String("plot", "", "draw the ratios into this PNG `file`")
 	saveFile = flag.String("save", "", "write the last scene's samples to this `file`")
 )
 

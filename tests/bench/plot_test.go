@@ -12,7 +12,8 @@ import (
 	"gonum.org/v1/plot/vg/draw"
 )
 
-// plotComparisons draws each ratio as a bar, with a mark at its target.
+// plotComparisons draws each ratio as a bar, with a mark at its target. In an SVG, the
+// labels would run into the bars wherever the font is missing.
 func plotComparisons(path string, all []comparison) error {
 	const rowHeight = 20
 	p := plot.New()
