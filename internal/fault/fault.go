@@ -4,24 +4,11 @@ package fault
 
 import (
 	"errors"
-	"runtime"
 	"runtime/debug"
 )
 
 // ErrBackingFile is the cause of any fault in guest memory.
 var ErrBackingFile = errors.New("guest memory cannot be written: its file system is full, or its backing file has shrunk")
-
-// MapResident maps pages that a tmpfs or hugetlbfs file has already. Each load maps
-// its neighbours too, and writable, which beats a fault for each page and madvise.
-func MapResident(mem []byte) error {
-	const faultAround = 64 << 10
-	return Guard(func() error {
-		for at := 0; at < len(mem); at += faultAround {
-			runtime.KeepAlive(mem[at])
-		}
-		return nil
-	})
-}
 
 // Guard runs access, and returns [ErrBackingFile] if it faults.
 func Guard(access func() error) (err error) {

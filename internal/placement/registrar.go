@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fault"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -220,7 +219,9 @@ func (r *Registrar) pin(chunk rdmaproto.Chunk, memory []byte, resident bool) ([]
 		return nil, nil
 	}
 	if resident {
-		_ = fault.MapResident(memory) // if the file has failed, so does pinning
+		// Pinning would take a fault for each page. Reading maps them many at a time.
+		// The kernel does that, since loads here would race with pages being staged.
+		_ = unix.Madvise(memory, unix.MADV_POPULATE_READ)
 	}
 	held, err := r.register(memory, fabric.Pinned)
 	r.mu.Lock()

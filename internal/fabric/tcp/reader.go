@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -155,8 +156,15 @@ func (r *reader) readInto(fd int, mem []byte) (int, error) {
 
 // populate maps a range in few steps, which beats a fault for each page.
 func populate(mem []byte, access fabric.Access) (int, error) {
+	const faultAround = 64 << 10
 	if access == fabric.Pinned {
-		return 0, fault.MapResident(mem)
+		// The pages exist. A load maps its neighbours as well, and writable too.
+		return 0, fault.Guard(func() error {
+			for at := 0; at < len(mem); at += faultAround {
+				runtime.KeepAlive(mem[at])
+			}
+			return nil
+		})
 	}
 	if len(mem) >= directSize {
 		_ = unix.Madvise(mem, unix.MADV_POPULATE_WRITE)
