@@ -16,9 +16,8 @@ import (
 type accepted struct {
 	lane    *lane.Lane
 	attempt uint32
-	latest  fabric.Conn // nil before the first
-	domain  int
-	taken   bool // the lane's goroutine has taken latest, and will close it
+	latest  connection // its conn is nil before the first
+	taken   bool       // the lane's goroutine has taken latest, and will close it
 	running bool
 }
 
@@ -63,9 +62,9 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	a := s.accepted(id)
 	s.state.Lock()
 	replayed := join.Attempt <= a.attempt
-	old, untaken := a.latest, !a.taken
+	old, untaken := a.latest.conn, !a.taken
 	if !replayed {
-		a.attempt, a.latest = join.Attempt, nil
+		a.attempt, a.latest.conn = join.Attempt, nil
 	}
 	domain := s.number(rdma)
 	s.state.Unlock()
@@ -87,7 +86,7 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	} else if isBulk(id) && s.Status().Reason != fellBack {
 		s.setTransport(RDMA, "")
 	}
-	s.attach(id, conn, domain)
+	s.attach(id, s.newConnection(conn, domain))
 	return nil
 }
 
@@ -112,25 +111,25 @@ func (s *Destination) accepted(id int) *accepted {
 }
 
 // attach hands a connection to the lane's goroutine, which the first one starts.
-func (s *Destination) attach(id int, conn fabric.Conn, domain int) {
+func (s *Destination) attach(id int, c connection) {
 	a := s.accepted(id)
 	s.state.Lock()
 	defer s.state.Unlock()
-	a.latest, a.domain, a.taken = conn, domain, !a.running
+	a.latest, a.taken = c, !a.running
 	s.state.Broadcast()
 	if a.running {
 		return
 	}
 	a.running = true
 	s.workers.Go(func() {
-		s.keep(id, a.lane, conn, domain, func(ctx context.Context, _ bool) (fabric.Conn, int, error) {
+		s.keep(id, a.lane, c, func(ctx context.Context, _ bool) (connection, error) {
 			s.state.Lock()
 			defer s.state.Unlock()
-			if err := s.state.Await(ctx, func() bool { return a.latest != nil && !a.taken }); err != nil {
-				return nil, 0, err
+			if err := s.state.Await(ctx, func() bool { return a.latest.conn != nil && !a.taken }); err != nil {
+				return connection{}, err
 			}
 			a.taken = true
-			return a.latest, a.domain, nil
+			return a.latest, nil
 		})
 	})
 }

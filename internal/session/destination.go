@@ -87,7 +87,7 @@ func (s *Destination) negotiate(local net.Addr) (rdmaproto.Welcome, error) {
 
 func (s *Destination) start(control fabric.Conn) {
 	s.state.Update(func() { s.deaf = false })
-	s.attach(controlLane, control, 0)
+	s.attach(controlLane, s.newConnection(control, 0))
 	if s.listener != nil {
 		s.accepting.Go(s.acceptRDMA)
 	}
@@ -123,8 +123,8 @@ func (s *Destination) Close() {
 	s.joining.Unlock()
 	s.hangUp()
 	for _, a := range s.lanes {
-		if a.latest != nil && !a.taken {
-			a.latest.Close()
+		if a.latest.conn != nil && !a.taken {
+			a.latest.conn.Close()
 		}
 	}
 	if s.listener != nil {

@@ -67,7 +67,7 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	}
 	s.Welcome, s.id, s.secret, s.deaf = welcome, [rdmaproto.SessionSize]byte(welcome.Session), welcome.Secret, false
 	s.Verify = s.config.Verify || slices.Contains(welcome.Requires, rdmaproto.FeatureVerify)
-	s.run(&dialled{id: controlLane, conn: tcp.New(stream, nil, &s.Counters)}, s.control.lane)
+	s.run(&dialled{id: controlLane, connection: s.newConnection(tcp.New(stream, nil, &s.Counters), 0)}, s.control.lane)
 
 	if transport == TCP {
 		s.setTransport(TCP, reason)

@@ -31,8 +31,7 @@ type dialled struct {
 	link      int // counts from the lane's own link
 	onTCP     bool
 	fruitless int
-	conn      fabric.Conn
-	domain    int
+	connection
 }
 
 // Lanes are the lanes of one QEMU channel.
@@ -72,7 +71,7 @@ func (s *Source) RetireBulk() { s.state.Update(func() { s.bulkRetired = true }) 
 
 func (s *Source) run(d *dialled, l *lane.Lane) {
 	s.workers.Go(func() {
-		s.keep(d.id, l, d.conn, d.domain, func(ctx context.Context, fruitless bool) (fabric.Conn, int, error) {
+		s.keep(d.id, l, d.connection, func(ctx context.Context, fruitless bool) (connection, error) {
 			if fruitless {
 				d.fruitless, d.link = d.fruitless+1, d.link+1
 				_ = notify.Sleep(ctx, maxBackoff) // redial sees the end of ctx
@@ -80,7 +79,7 @@ func (s *Source) run(d *dialled, l *lane.Lane) {
 				d.fruitless = 0
 			}
 			err := s.redial(ctx, d, false)
-			return d.conn, d.domain, err
+			return d.connection, err
 		})
 	})
 }
@@ -136,7 +135,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 	defer cancel()
 	stream, _, err := s.greet(ctx, rdmaproto.Hello{Offer: s.config.offer(), Join: s.join(d)})
 	if err == nil {
-		d.conn, d.domain = tcp.New(stream, nil, &s.Counters), 0
+		d.connection = s.newConnection(tcp.New(stream, nil, &s.Counters), 0)
 	}
 	return err
 }
@@ -167,7 +166,7 @@ func (s *Source) dialLink(ctx context.Context, d *dialled, link fabric.Link) err
 		conn.Close()
 		return rdmaproto.ErrNotProxy
 	}
-	d.conn, d.domain = conn, int(binary.BigEndian.Uint16(answer))
+	d.connection = s.newConnection(conn, int(binary.BigEndian.Uint16(answer)))
 	return nil
 }
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -11,16 +13,30 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
 
-// connector gives a lane its next connection and the domain of that. It is told
-// whether the last one was of no use.
-type connector func(ctx context.Context, fruitless bool) (fabric.Conn, int, error)
+// connection is what a lane runs on.
+type connection struct {
+	conn   fabric.Conn
+	domain int
+	// outages is how many came before it. If more have been counted when it breaks,
+	// its break is part of those: a lane can notice one long after the others.
+	outages int
+}
 
-// keep runs a lane, on conn and then on whatever next brings, until the session ends.
-func (s *Session) keep(id int, l *lane.Lane, conn fabric.Conn, domain int, next connector) {
+func (s *Session) newConnection(conn fabric.Conn, domain int) connection {
+	s.state.Lock()
+	defer s.state.Unlock()
+	return connection{conn, domain, s.outages}
+}
+
+// connector gives a lane its next connection. It is told whether the last one was of no use.
+type connector func(ctx context.Context, fruitless bool) (connection, error)
+
+// keep runs a lane, on c and then on whatever next brings, until the session ends.
+func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
 	var since time.Time
 	for {
 		began, acked, hadWork := time.Now(), l.Acked(), !l.Idle()
-		err := l.Run(s.life, conn, domain)
+		err := l.Run(s.life, c.conn, c.domain)
 		if errors.Is(err, lane.ErrBroken) && !s.needless(id) {
 			// Connections that break without carrying anything must not earn more
 			// time, or a fault that each of them meets would go on for ever.
@@ -28,7 +44,7 @@ func (s *Session) keep(id int, l *lane.Lane, conn fabric.Conn, domain int, next 
 			if !fruitless {
 				since = time.Now()
 			}
-			if conn, domain, err = s.resume(id, began, since, err, fruitless, next); err == nil {
+			if c, err = s.resume(id, c, since, err, fruitless, next); err == nil {
 				continue
 			}
 		}
@@ -62,14 +78,16 @@ func (s *Session) needless(id int) bool {
 	return s.closing || isBulk(id) && s.bulkRetired
 }
 
-func (s *Session) resume(id int, connected, since time.Time, cause error, fruitless bool, next connector) (fabric.Conn, int, error) {
+func (s *Session) resume(id int, last connection, since time.Time, cause error, fruitless bool, next connector) (connection, error) {
 	if s.resumeTimeout == 0 {
-		return nil, 0, fmt.Errorf("lost the peer proxy: %w", cause)
+		return connection{}, fmt.Errorf("lost the peer proxy: %w", cause)
 	}
+	// The source may have given up on a slow dial that this side did accept.
+	abandoned := last.outages > 0 && last.conn.Progress() == 0 && (errors.Is(cause, io.EOF) || errors.Is(cause, net.ErrClosed))
 	s.state.Update(func() {
 		// One outage counts once, even if some lanes are back before the last notices it.
 		s.broken++
-		if !s.outage && (connected.After(s.outageBegan) || time.Since(s.outageBegan) > noticeTime) && s.ctx.Err() == nil {
+		if !s.outage && (last.outages == s.outages && !abandoned || time.Since(s.outageBegan) > noticeTime) && s.ctx.Err() == nil {
 			s.outage, s.outageBegan, s.outages = true, time.Now(), s.outages+1
 			s.Log.Warn("lost the peer proxy; waiting for the link to come back", "cause", cause, "timeout", s.resumeTimeout)
 		}
@@ -77,10 +95,11 @@ func (s *Session) resume(id int, connected, since time.Time, cause error, fruitl
 	ctx, stop := context.WithCancelCause(s.life)
 	defer stop(nil)
 	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, cause)) })
-	conn, domain, err := next(ctx, fruitless)
+	c, err := next(ctx, fruitless)
 	s.state.Update(func() {
 		if err == nil {
-			s.reconnects = s.outages
+			// The peer may have made it before this side noticed the outage.
+			c.outages, s.reconnects = min(max(c.outages, last.outages+1), s.outages), s.outages
 		}
 		if s.broken--; s.broken > 0 || !s.outage {
 			return
@@ -89,7 +108,7 @@ func (s *Session) resume(id int, connected, since time.Time, cause error, fruitl
 			s.Log.Info("the link is back")
 		}
 	})
-	return conn, domain, err
+	return c, err
 }
 
 // awaitDeadline polls, because the limit can shrink while the link is down.
