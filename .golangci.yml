@@ -17,7 +17,7 @@ linters:
           files: ["**/stream/*.go", "**/ramblocks/*.go", "**/rdmaproto/*.go", "**/qmp/*.go", "!$test"]
           list-mode: lax
           allow:
-            - github.com/qrdma/qrdma-proxy/internal/fault
+            - github.com/qrdma/qrdma-proxy/internal/ram/fault
             - github.com/qrdma/qrdma-proxy/stream
           deny:
             - pkg: github.com/qrdma/qrdma-proxy
@@ -32,24 +32,24 @@ linters:
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/fabric
-            - github.com/qrdma/qrdma-proxy/internal/fault
-            - github.com/qrdma/qrdma-proxy/internal/guestmem
-            - github.com/qrdma/qrdma-proxy/internal/memlock
+            - github.com/qrdma/qrdma-proxy/internal/ram/fault
+            - github.com/qrdma/qrdma-proxy/internal/ram
+            - github.com/qrdma/qrdma-proxy/internal/fabric/memlock
             - github.com/qrdma/qrdma-proxy/internal/notify
-            - github.com/qrdma/qrdma-proxy/internal/numa
-            - github.com/qrdma/qrdma-proxy/internal/verbs
+            - github.com/qrdma/qrdma-proxy/internal/fabric/numa
+            - github.com/qrdma/qrdma-proxy/internal/fabric/verbs
           deny:
             - pkg: github.com/qrdma/qrdma-proxy
               desc: a fabric knows nothing of the layers above it
         verbs:
-          files: ["**/internal/verbs/*.go"]
+          files: ["**/internal/fabric/verbs/*.go"]
           deny:
             - pkg: github.com/qrdma/qrdma-proxy
               desc: the cgo layer is the lowest
         cgo:
-          files: ["!**/internal/verbs/*.go", "!**/internal/fabric/rdma/*.go", "!$test"]
+          files: ["!**/internal/fabric/verbs/*.go", "!**/internal/fabric/rdma/*.go", "!$test"]
           deny:
             - pkg: C
-              desc: all cgo is in internal/verbs
-            - pkg: github.com/qrdma/qrdma-proxy/internal/verbs
+              desc: all cgo is in internal/fabric/verbs
+            - pkg: github.com/qrdma/qrdma-proxy/internal/fabric/verbs
               desc: only the RDMA fabric calls verbs

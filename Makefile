@@ -10,8 +10,8 @@ PROXY := $(CURDIR)/bin/qrdma-proxy
 LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
 GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
 
-WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|verbs)$$')
-WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -v /tests/) ./tests/simulation
+WITH_GUESTS = $(filter-out $(WITHOUT_GUESTS) %/tests/verbs,$(shell $(GO) list ./tests/...))
+WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -v /tests/) $(shell $(GO) list ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest)
 
 .PHONY: build demo demo-rdma lab test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
 

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/internal/ram/fault"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/allocs"
-	"github.com/qrdma/qrdma-proxy/internal/guestmem"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/allocs"
 )
 
 // FuzzFrame also applies the frame to a block, with the checks that the destination makes.
@@ -37,7 +37,7 @@ func FuzzFrame(f *testing.F) {
 		const pageSize, size = 1024, 4096
 		margin := bytes.Repeat([]byte{0xa5}, pageSize)
 		memory := slices.Concat(margin, make([]byte, size), margin)
-		block, payload := guestmem.New(memory[pageSize:][:size], pageSize, nil), frame.Payload
+		block, payload := ram.New(memory[pageSize:][:size], pageSize, nil), frame.Payload
 		for _, op := range frame.Ops {
 			data := payload[:op.PayloadSize()]
 			payload = payload[len(data):]

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/allocs"
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/allocs"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 func inBlock(blocks []stream.Block, block int, offset uint64, pageSize int) bool {

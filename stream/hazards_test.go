@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 func TestHazard01AnUnknownSectionHidesAllThatFollows(t *testing.T) {

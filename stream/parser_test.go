@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 func TestEachRecordOfAShortMigration(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/qrdma/qrdma-proxy/internal/command/demo"
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/demo"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 

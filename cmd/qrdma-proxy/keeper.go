@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/qrdma/qrdma-proxy/internal/keeper"
+	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 )
 
 func newKeeper() *cobra.Command {

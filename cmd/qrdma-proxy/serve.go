@@ -11,7 +11,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/keeper"
+	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 )
 
 func newServe() *cobra.Command {

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/internal/virt"
 )
 
 // admit ties a session to the domain that it names. A peer chooses nothing else:

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
-	"github.com/qrdma/qrdma-proxy/internal/virt"
 )
 
 // advice replaces that of the pipelines, which is for somebody who controls the

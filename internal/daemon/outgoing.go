@@ -7,11 +7,11 @@ import (
 	"io"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
-	"github.com/qrdma/qrdma-proxy/internal/virt"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 

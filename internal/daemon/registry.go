@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/proc"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
-	"github.com/qrdma/qrdma-proxy/internal/virt"
 )
 
 // maxRecent is how many ended migrations the status shows.

@@ -8,11 +8,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/fault"
-	"github.com/qrdma/qrdma-proxy/internal/guestmem"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
+	"github.com/qrdma/qrdma-proxy/internal/ram/fault"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
@@ -44,7 +44,7 @@ type memory struct {
 type block struct {
 	name   string
 	mapped *ramblocks.Block // nil if the block is relayed
-	*guestmem.Memory
+	*ram.Memory
 }
 
 func (mem *memory) init(s *session.Destination, budget *placement.Budget, tracker *report.Tracker) {
@@ -67,7 +67,7 @@ func (mem *memory) plan(request rdmaproto.Blocks, found []ramblocks.Result) (rdm
 	for i, f := range found {
 		b := block{name: request.Blocks[i].Name, mapped: f.Block}
 		if f.Block != nil {
-			b.Memory = guestmem.New(f.Block.Memory, request.PageSize, f.Block.Extents)
+			b.Memory = ram.New(f.Block.Memory, request.PageSize, f.Block.Extents)
 		}
 		mem.blocks = append(mem.blocks, b)
 	}

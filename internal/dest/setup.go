@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/qrdma/qrdma-proxy/internal/guestmem"
-	"github.com/qrdma/qrdma-proxy/internal/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
@@ -109,7 +109,7 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 		probe.Blocks = append(probe.Blocks, stream.Block{Name: b.Name, Size: b.Size})
 	}
 	const minPageSize, maxName = 1024, 255
-	validPages := request.PageSize >= minPageSize && request.PageSize <= guestmem.MaxPageSize && request.PageSize&(request.PageSize-1) == 0
+	validPages := request.PageSize >= minPageSize && request.PageSize <= ram.MaxPageSize && request.PageSize&(request.PageSize-1) == 0
 	if len(probe.Blocks) > stream.MaxBlocks || !validPages && request.Relay == "" ||
 		slices.ContainsFunc(probe.Blocks, func(b stream.Block) bool { return len(b.Name) > maxName }) {
 		return probe, errors.New("the peer's block list is malformed")

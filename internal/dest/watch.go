@@ -7,9 +7,9 @@ import (
 	"net"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/proc"
-	"github.com/qrdma/qrdma-proxy/internal/watch"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"github.com/qrdma/qrdma-proxy/internal/numa"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/qrdma/qrdma-proxy/internal/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 )
 
 // pipes is the connection that QEMU's exec: transport gives its command.

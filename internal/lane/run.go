@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/numa"
+	"github.com/qrdma/qrdma-proxy/internal/ram/fault"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 

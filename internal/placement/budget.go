@@ -3,7 +3,7 @@ package placement
 import (
 	"sync"
 
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 )
 
 // Budget counts the guest memory that all of a process's migrations have pinned.

@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/guestmem"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -84,7 +84,7 @@ func whyRelay(facts stream.Facts, settings rdmaproto.Prepare) string {
 	switch {
 	case facts.IgnoreShared:
 		return "x-ignore-shared is on"
-	case facts.PageSize > guestmem.MaxPageSize:
+	case facts.PageSize > ram.MaxPageSize:
 		return fmt.Sprintf("the guest's pages have %d bytes", facts.PageSize)
 	case settings.Capabilities["multifd"] && compression != "" && compression != "none":
 		return "multifd compression is enabled"

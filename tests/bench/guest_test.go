@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 

@@ -10,9 +10,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )

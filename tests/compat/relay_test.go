@@ -7,7 +7,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 

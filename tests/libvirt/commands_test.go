@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )

@@ -15,8 +15,8 @@ import (
 	"github.com/digitalocean/go-libvirt"
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/internal/report"
-	"github.com/qrdma/qrdma-proxy/internal/testguest"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )

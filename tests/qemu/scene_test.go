@@ -4,7 +4,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/certs"
-	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )

@@ -34,13 +34,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 // busy returns a guest with a shared and a private block, whose pages go by RDMA WRITE.

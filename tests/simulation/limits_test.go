@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 // atOnce is virtual time: far more than any round trip, and less than any timeout.

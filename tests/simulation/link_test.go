@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memory"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/memory"
 )
 
 // link is the network between the proxies: pipes for TCP, and the in-memory fabric

@@ -15,7 +15,7 @@ import (
 	"net"
 	"sync"
 
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 const (

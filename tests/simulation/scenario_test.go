@@ -6,9 +6,9 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 // scenario is one migration and all that befalls it. Only Guest must be set.

@@ -11,8 +11,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 const seedsInCI = 2000

@@ -16,8 +16,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 //go:embed testdata/version1.txt

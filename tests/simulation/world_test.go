@@ -12,11 +12,11 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
-	"github.com/qrdma/qrdma-proxy/internal/qemusim"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 const (

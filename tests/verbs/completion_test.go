@@ -10,11 +10,11 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/fabrictest"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
-	"github.com/qrdma/qrdma-proxy/internal/numa"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/tests/internal/fabrictest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 

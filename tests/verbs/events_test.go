@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/fabrictest"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
+	"github.com/qrdma/qrdma-proxy/tests/internal/fabrictest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 

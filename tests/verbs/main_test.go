@@ -14,8 +14,8 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 

@@ -14,10 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/numa"
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
 const resolveTimeout = 2 * time.Second

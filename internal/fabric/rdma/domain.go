@@ -11,7 +11,7 @@ import (
 	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
 var errRevoked = errors.New("remote access has been revoked")

@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
 // Built says whether this build has RDMA.

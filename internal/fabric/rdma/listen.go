@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
 const backlog = 128

@@ -9,7 +9,7 @@ import (
 	"fmt"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
 // A request's ID is its number with this bit, which no buffer's address has.

@@ -7,7 +7,7 @@ import (
 	"errors"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 )
 
 // Each end posts this many receive buffers, or slots. A message begins with the

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/verbs"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
 const forever = time.Duration(math.MaxInt64)

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fault"
+	"github.com/qrdma/qrdma-proxy/internal/ram/fault"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/testguest"
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 )
 
 // OddSize is added to a running guest's RAM, because QEMU 7.2 without KVM loses

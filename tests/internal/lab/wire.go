@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/watch"
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
 )
 
 // Wire is the TCP link between two proxies. It fails on cue. Under TLS, only

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/qrdma/qrdma-proxy/internal/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 )
 
 // siocUnixFile opens the file that a unix socket is bound to.

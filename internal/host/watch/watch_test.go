@@ -7,8 +7,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/allocs"
-	"github.com/qrdma/qrdma-proxy/internal/watch"
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
+	"github.com/qrdma/qrdma-proxy/tests/allocs"
 )
 
 var pieceSizes = []int{1, 3, 100, 255, 256, 257, 1000, 1 << 20}

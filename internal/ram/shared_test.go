@@ -1,4 +1,4 @@
-package guestmem
+package ram
 
 import (
 	"bytes"

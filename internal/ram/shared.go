@@ -1,9 +1,9 @@
-// Package guestmem stores pages in a mapped RAM block. It sees to it that old
+// Package ram stores pages in a mapped RAM block. It sees to it that old
 // content never shows through, and that a hole stays one unless data comes for it.
 //
 // Its methods may fault if the backing file fails, so call them under fault.Guard.
 // Different goroutines may work on different pages at once.
-package guestmem
+package ram
 
 import (
 	"bytes"

@@ -16,11 +16,11 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
-	"github.com/qrdma/qrdma-proxy/internal/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
-	"github.com/qrdma/qrdma-proxy/internal/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 

@@ -13,9 +13,9 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/fabrictest"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memory"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
+	"github.com/qrdma/qrdma-proxy/tests/internal/fabrictest"
+	"github.com/qrdma/qrdma-proxy/tests/internal/memory"
 )
 
 // The verbs fabric needs a device, so it runs the suite in tests/verbs.

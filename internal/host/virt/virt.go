@@ -20,8 +20,8 @@ import (
 	"github.com/digitalocean/go-libvirt"
 	"github.com/digitalocean/go-libvirt/socket/dialers"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/proc"
 )
 
 const callTimeout = 5 * time.Second
