@@ -49,6 +49,8 @@ listen: "[::]:49300"
 transport: auto
 
 # How long a broken link may take to come back. 0 fails the migration at once.
+# Left unset, it is 5 minutes, and less where the peer is gone or the guest would
+# suffer. A value that is set here or on the peer holds as it is, for example:
 #resume-timeout: 30s
 
 # Check each batch of pages in the destination's memory, at the cost of CPU time.

@@ -82,6 +82,9 @@ type Hello struct {
 	Transport       string  `json:"transport,omitempty"`
 	ResumeTimeoutMS int64   `json:"resume_timeout_ms,omitempty"`
 	Pinning         Pinning `json:"pinning,omitzero"`
+	// ResumeTimeoutIsDefault means that no operator chose the timeout, so it gives
+	// way to one that the peer's operator did choose.
+	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
 }
 
 // Pinning says how guest memory is to be registered. Zero fields leave the
@@ -114,6 +117,13 @@ type Welcome struct {
 	Managed bool `json:"managed,omitempty"`
 	// Held means that the destination will not run the guest before [Finish].
 	Held bool `json:"held,omitempty"`
+	// HoldsPostcopy means that in postcopy too, the destination runs the guest only
+	// after the source's notice that its QEMU has given the guest up.
+	HoldsPostcopy bool `json:"holds_postcopy,omitempty"`
+	// OneChannel means that the destination QEMU can take no channel but the main one.
+	OneChannel bool `json:"one_channel,omitempty"`
+	// ResumeTimeoutIsDefault means that neither side's operator chose the timeout.
+	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
 }
 
 // WriteGreeting writes a [Hello] or a [Welcome].

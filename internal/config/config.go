@@ -40,12 +40,14 @@ type Config struct {
 	RequireEncryption bool
 	Transport         string
 	ResumeTimeout     time.Duration
-	Verify            bool
-	Pinning           rdmaproto.Pinning
-	RDMA              rdma.Provider
-	LogLevel          slog.Level
-	LogFormat         string
-	JSON              bool
+	// ResumeTimeoutIsDefault is false once the key is given, even with the default's value.
+	ResumeTimeoutIsDefault bool
+	Verify                 bool
+	Pinning                rdmaproto.Pinning
+	RDMA                   rdma.Provider
+	LogLevel               slog.Level
+	LogFormat              string
+	JSON                   bool
 
 	Listen, Peer, QMP string
 	From, To          Endpoint
@@ -162,6 +164,9 @@ func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 			return nil, Errorf("%s: %w", where, err)
 		}
 	}
+	// An empty value is the default, wherever it is given.
+	rank, _ := from.of("resume-timeout")
+	c.ResumeTimeoutIsDefault = rank == 0 || strings.TrimSpace(v.GetString("resume-timeout")) == ""
 	return c, from.settleSecurity(c)
 }
 

@@ -99,22 +99,30 @@ func TestAFileOfVersion1KeepsItsMeaning(t *testing.T) {
 
 func defaults() *Config {
 	return &Config{
-		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", Transport: "auto", ResumeTimeout: 30 * time.Second,
+		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", Transport: "auto", ResumeTimeout: 5 * time.Minute, ResumeTimeoutIsDefault: true,
 		Pinning: rdmaproto.Pinning{Registration: "auto"}, RDMA: rdma.Provider{FirstPort: 49301, LastPort: 49555, Completion: "auto"},
 		LogFormat: "text", Listen: "[::]:49300", SocketDir: "/run/qrdma", SocketMode: 0o600, MaxMigrations: 16, LibvirtRunDir: "/run/libvirt/qemu",
 	}
 }
 
-func TestWhatIsMissingOrEmptyHasTheDefaultOfVersion1(t *testing.T) {
+func TestWhatIsMissingOrEmptyHasItsDefault(t *testing.T) {
 	for name, g := range map[string]given{
 		"nothing":       {},
 		"only comments": {file: "---\n# none\n"},
 		"bare keys":     {file: strings.Join(Keys(), ":\n") + ":\n"},
 		"empty texts":   {file: strings.Join(Keys(), ": ''\n") + ": ''\n"},
-		"empty flags":   {flags: "--listen= --tls-dir= --socket-mode= --name= --peers="},
+		"empty flags":   {flags: "--listen= --tls-dir= --socket-mode= --name= --peers= --resume-timeout="},
 	} {
 		t.Run(name, func(t *testing.T) { same(t, g.mustLoad(t), defaults()) })
 	}
+}
+
+func TestAResumeTimeoutThatIsGivenIsExplicitEvenIfItEqualsTheDefault(t *testing.T) {
+	for _, g := range []given{{flags: "--resume-timeout 5m"}, {env: "QRDMA_RESUME_TIMEOUT=5m"}, {file: "resume-timeout: 5m"}} {
+		s := g.mustLoad(t).session()
+		same(t, []any{s.ResumeTimeout, s.ResumeTimeoutIsDefault}, []any{5 * time.Minute, false})
+	}
+	same(t, given{}.mustLoad(t).session().ResumeTimeoutIsDefault, true)
 }
 
 func TestAFlagBeatsAVariableWhichBeatsTheFile(t *testing.T) {

@@ -82,7 +82,7 @@ var keys = []key{
 		func(c *Config) *bool { return &c.RequireEncryption }),
 	{"transport", single, session.Auto, "`auto`, rdma or tcp",
 		to(func(c *Config) *string { return &c.Transport }, oneOf(session.Auto, session.RDMA, session.TCP))},
-	{"resume-timeout", single, "30s", "the `DURATION` that a broken link may take to come back; 0 fails at once",
+	{"resume-timeout", single, "5m", "the `DURATION` that a broken link may take to come back; 0 fails at once. Unless it is set, the wait is shorter where the peer is gone or the guest would suffer",
 		func(c *Config, text string) (err error) { c.ResumeTimeout, err = parseDuration(text); return err }},
 	flag("verify", "check each batch of pages in the destination's memory", func(c *Config) *bool { return &c.Verify }),
 	{"registration", single, placement.Auto, "how guest memory is registered: `auto`, whole, chunk, odp or staged",

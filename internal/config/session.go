@@ -12,7 +12,8 @@ import (
 
 func (c *Config) session() session.Config {
 	return session.Config{
-		Host: c.Name, Transport: c.Transport, RequireEncryption: c.RequireEncryption, ResumeTimeout: c.ResumeTimeout,
+		Host: c.Name, Transport: c.Transport, RequireEncryption: c.RequireEncryption,
+		ResumeTimeout: c.ResumeTimeout, ResumeTimeoutIsDefault: c.ResumeTimeoutIsDefault,
 		Verify: c.Verify, Pinning: c.Pinning, RDMA: &c.RDMA,
 	}
 }

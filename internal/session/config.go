@@ -22,9 +22,12 @@ type Config struct {
 	Transport         string
 	RequireEncryption bool
 	ResumeTimeout     time.Duration
-	Verify            bool
-	Pinning           rdmaproto.Pinning
-	RDMA              fabric.Provider
+	// ResumeTimeoutIsDefault means that no operator chose ResumeTimeout. It then gives
+	// way to the peer's explicit one, and is shortened where waiting is useless or harmful.
+	ResumeTimeoutIsDefault bool
+	Verify                 bool
+	Pinning                rdmaproto.Pinning
+	RDMA                   fabric.Provider
 	// Dial, if set, replaces TCP.
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 }
@@ -43,6 +46,10 @@ func (c *Config) allowedTransport() (transport, reason string, err error) {
 		return "", "", errPlainRDMA
 	}
 	return TCP, errPlainRDMA.Error(), nil
+}
+
+func (c *Config) timeout() resumeTimeout {
+	return resumeTimeout{c.ResumeTimeout, c.ResumeTimeoutIsDefault}
 }
 
 func (c *Config) offer() rdmaproto.Offer {

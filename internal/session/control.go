@@ -146,8 +146,9 @@ func (c *control) dispatch(in Incoming) error {
 		if err := in.Decode(failure); err != nil {
 			return err
 		}
+		failure.Cause = Printable(failure.Cause)
 		s.state.Update(func() { s.peerFailure = failure })
-		s.fail(&PeerFailed{Printable(failure.Cause)})
+		s.fail(&PeerFailed{failure.Cause})
 	default:
 		c.handle(in)
 	}

@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -52,11 +51,11 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 
 func (s *Destination) negotiate(local net.Addr) (rdmaproto.Welcome, error) {
 	w := rdmaproto.Welcome{Host: s.Config.Host, Session: s.id[:], Secret: s.secret}
-	timeout := time.Duration(max(0, min(s.Hello.ResumeTimeoutMS, s.Config.ResumeTimeout.Milliseconds()))) * time.Millisecond
+	timeout := s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	if err := s.agree(s.Config.offer(), s.Hello.Offer, timeout); err != nil {
 		return w, err
 	}
-	w.ResumeTimeoutMS = s.resumeTimeout.Milliseconds()
+	w.ResumeTimeoutMS, w.ResumeTimeoutIsDefault = s.timeout.limit.Milliseconds(), s.timeout.isDefault
 
 	var err error
 	if w.Transport, w.NoRDMA, err = s.Config.allowedTransport(); err != nil {

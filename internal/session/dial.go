@@ -10,7 +10,6 @@ import (
 	"net"
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
@@ -52,12 +51,12 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 		return err
 	}
 	hello.Offer, hello.Host, hello.Transport, hello.Pinning = s.config.offer(), s.config.Host, transport, s.config.Pinning
-	hello.ResumeTimeoutMS = s.config.ResumeTimeout.Milliseconds()
+	hello.ResumeTimeoutMS, hello.ResumeTimeoutIsDefault = s.config.ResumeTimeout.Milliseconds(), s.config.ResumeTimeoutIsDefault
 	stream, welcome, err := s.greet(ctx, hello)
 	if err != nil {
 		return err
 	}
-	err = s.agree(hello.Offer, welcome.Offer, min(s.config.ResumeTimeout, time.Duration(max(0, welcome.ResumeTimeoutMS))*time.Millisecond))
+	err = s.agree(hello.Offer, welcome.Offer, s.config.timeout().agree(welcome.ResumeTimeoutMS, welcome.ResumeTimeoutIsDefault))
 	if err == nil && (len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize) {
 		err = errors.New("its welcome names no session")
 	}

@@ -97,7 +97,7 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 		if err == nil {
 			return nil
 		}
-		if errors.As(err, new(*fabric.Rejected)) || first && time.Since(began) >= s.resumeTimeout {
+		if errors.As(err, new(*fabric.Rejected)) || first && time.Since(began) >= s.allowedWait().limit {
 			return fmt.Errorf("connect to the peer proxy: %w", err)
 		}
 		if ended := notify.Sleep(ctx, backoff); ended != nil {

@@ -61,12 +61,10 @@ func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
 // explain prefers the peer's own account. A peer that fails drops its other lanes,
 // or refuses them, sooner than its notice arrives on the control lane.
 func (s *Session) explain(id int, err error) error {
-	dropped := errors.As(err, new(*fabric.Rejected)) || errors.Is(err, lane.ErrBroken) && s.resumeTimeout == 0
-	if id != controlLane && dropped {
-		if _, heard := s.PeerVerdict(farewellTimeout); heard {
-			<-s.ctx.Done()
-			return context.Cause(s.ctx)
-		}
+	dropped := errors.As(err, new(*fabric.Rejected)) || errors.Is(err, lane.ErrBroken) && s.timeout.limit == 0
+	if id != controlLane && dropped && s.PeerFailure(farewellTimeout) != nil {
+		<-s.ctx.Done()
+		return context.Cause(s.ctx)
 	}
 	return err
 }
@@ -79,7 +77,7 @@ func (s *Session) needless(id int) bool {
 }
 
 func (s *Session) resume(id int, last connection, since time.Time, cause error, fruitless bool, next connector) (connection, error) {
-	if s.resumeTimeout == 0 {
+	if s.timeout.limit == 0 {
 		return connection{}, fmt.Errorf("lost the peer proxy: %w", cause)
 	}
 	// The source may have given up on a slow dial that this side did accept.
@@ -89,7 +87,7 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 		s.broken++
 		if !s.outage && (last.outages == s.outages && !abandoned || time.Since(s.outageBegan) > noticeTime) && s.ctx.Err() == nil {
 			s.outage, s.outageBegan, s.outages = true, time.Now(), s.outages+1
-			s.Log.Warn("lost the peer proxy; waiting for the link to come back", "cause", cause, "timeout", s.resumeTimeout)
+			s.Log.Warn("lost the peer proxy; waiting for the link to come back", "cause", cause, "timeout", s.timeout.limit)
 		}
 	})
 	ctx, stop := context.WithCancelCause(s.life)
@@ -114,14 +112,8 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 // awaitDeadline polls, because the limit can shrink while the link is down.
 func (s *Session) awaitDeadline(ctx context.Context, id int, since time.Time, cause error) error {
 	for notify.Sleep(ctx, 20*time.Millisecond) == nil && !s.needless(id) {
-		limit, when := s.resumeTimeout, ""
-		s.state.Lock()
-		if s.switchover && limit > switchoverTimeout {
-			limit, when = switchoverTimeout, " of switchover"
-		}
-		s.state.Unlock()
-		if time.Since(since) >= limit {
-			return fmt.Errorf("lost the peer proxy, and it did not come back within %v%s: %w", limit, when, cause)
+		if allowed := s.allowedWait(); time.Since(since) >= allowed.limit {
+			return allowed.expired(cause)
 		}
 	}
 	return cause

@@ -24,8 +24,6 @@ const (
 
 const (
 	handshakeTimeout = 8 * time.Second
-	// switchoverTimeout replaces the resume timeout while the guest is stopped.
-	switchoverTimeout = 3 * time.Second
 	// noticeTime is how much later than another lane one may notice an outage.
 	noticeTime = 5 * time.Second
 	// farewellTimeout bounds the wait for the peer to take the last message.
@@ -53,16 +51,17 @@ type Session struct {
 	endLife context.CancelFunc
 	workers sync.WaitGroup
 
-	id            [rdmaproto.SessionSize]byte
-	secret        []byte
-	secure        bool
-	resumeTimeout time.Duration
-	control       *control
+	id      [rdmaproto.SessionSize]byte
+	secret  []byte
+	secure  bool
+	timeout resumeTimeout
+	control *control
 
 	state       notify.Cond // guards the fields below, and those of the two ends
 	transport   string
 	reason      string
 	switchover  bool
+	limited     wait // by LimitWait
 	bulkRetired bool
 	closing     bool
 	deaf        bool // the control lane has ended
@@ -81,10 +80,10 @@ func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
 	s.control = newControl(s, handle)
 }
 
-func (s *Session) agree(own, peer rdmaproto.Offer, timeout time.Duration) error {
+func (s *Session) agree(own, peer rdmaproto.Offer, timeout resumeTimeout) error {
 	_, features, err := own.Agree(peer)
 	if slices.Contains(features, rdmaproto.FeatureResume) {
-		s.resumeTimeout = timeout
+		s.timeout = timeout
 	}
 	return err
 }
@@ -112,10 +111,6 @@ func (s *Session) setTransport(transport, reason string) {
 	s.state.Update(func() { s.transport, s.reason = transport, reason })
 }
 
-// SetSwitchover says whether the guest is stopped, which shortens the time that a
-// broken link gets to come back.
-func (s *Session) SetSwitchover(stopped bool) { s.state.Update(func() { s.switchover = stopped }) }
-
 // Broken says whether a lane is waiting for the link to come back.
 func (s *Session) Broken() bool {
 	s.state.Lock()
@@ -138,15 +133,21 @@ func (s *Session) Abort(failure rdmaproto.Failure) {
 	_ = s.Notify(ctx, failure) // if it cannot be told, it finds out by the link
 }
 
-// PeerVerdict waits up to limit for the peer's own failure notice, and says
-// whether that leaves the guest with the source.
+// PeerVerdict says whether [Session.PeerFailure] leaves the guest with the source.
 func (s *Session) PeerVerdict(limit time.Duration) (sourceKeepsGuest, heard bool) {
+	failure := s.PeerFailure(limit)
+	return failure != nil && failure.SourceKeepsGuest, failure != nil
+}
+
+// PeerFailure waits up to limit for the peer's own failure notice, and returns nil
+// if none was heard. Its cause is printable.
+func (s *Session) PeerFailure(limit time.Duration) *rdmaproto.Failure {
 	ctx, cancel := context.WithTimeout(s.life, limit)
 	defer cancel()
 	s.state.Lock()
 	defer s.state.Unlock()
 	_ = s.state.Await(ctx, func() bool { return s.peerFailure != nil || s.deaf })
-	return s.peerFailure != nil && s.peerFailure.SourceKeepsGuest, s.peerFailure != nil
+	return s.peerFailure
 }
 
 // hangUp gives the peer a moment to take the last messages, and stops the lanes.
