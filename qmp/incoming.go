@@ -9,15 +9,20 @@ import (
 	"strings"
 )
 
+const lateActivation = "late-block-activate"
+
 // Incoming is a migration to the monitor's QEMU.
-type Incoming struct{ monitor *Monitor }
+type Incoming struct {
+	monitor *Monitor
+	undo    Settings
+}
 
 // Incoming checks that QEMU was started with -incoming defer, and still waits.
 func (m *Monitor) Incoming(ctx context.Context) (*Incoming, error) {
 	if err := m.checkDeferred(ctx); err != nil {
 		return nil, err
 	}
-	return &Incoming{m}, nil
+	return &Incoming{monitor: m}, nil
 }
 
 func (m *Monitor) checkDeferred(ctx context.Context) error {
@@ -43,7 +48,7 @@ func (in *Incoming) Listen(ctx context.Context, source Settings, uri string) err
 	if err := m.checkDeferred(ctx); err != nil {
 		return err
 	}
-	own, err := m.settings(ctx)
+	own, err := m.Settings(ctx)
 	if err != nil {
 		return err
 	}
@@ -54,7 +59,9 @@ func (in *Incoming) Listen(ctx context.Context, source Settings, uri string) err
 		}
 	}
 	source = source.only(own.names())
-	source.Capabilities["events"], source.Capabilities["late-block-activate"] = true, true
+	// QEMU must not lock the disks while the source may yet resume the guest.
+	source.Capabilities["events"], source.Capabilities[lateActivation] = true, true
+	in.undo = own.only(source.names())
 	if err := m.apply(ctx, source); err != nil {
 		return err
 	}
@@ -64,8 +71,8 @@ func (in *Incoming) Listen(ctx context.Context, source Settings, uri string) err
 	return m.Execute(ctx, "migrate-incoming", map[string]string{"uri": uri}, nil)
 }
 
-// Wait returns when QEMU has loaded the guest or cannot. If postcopy begins, it
-// calls postcopy once: the source has given up the guest by then.
+// Wait returns when QEMU has loaded the guest or cannot. If postcopy begins, it calls
+// postcopy once. The guest may run only when the source's [Progress] says Postcopy too.
 func (in *Incoming) Wait(ctx context.Context, postcopy func() error) error {
 	return in.monitor.watch(ctx, func() (bool, error) {
 		info, err := in.monitor.migration(ctx)
@@ -85,6 +92,43 @@ func (in *Incoming) Resume(ctx context.Context) error {
 		return err
 	}
 	return in.monitor.Execute(ctx, "cont", nil, nil)
+}
+
+// Restore comes after a migration that has completed on both sides. It leaves QEMU as
+// it would be without what Listen has set, so that the guest can do all that it could.
+func (in *Incoming) Restore(ctx context.Context) error {
+	m := in.monitor
+	if err := m.awaitCleanUp(ctx); err != nil {
+		return err
+	}
+	if err := m.apply(ctx, in.undo); err != nil {
+		return err
+	}
+	state, err := m.runState(ctx)
+	if err != nil || state == "running" || in.undo.Capabilities[lateActivation] || m.client.Version.QEMU.Major >= 10 {
+		return err
+	}
+	return in.activateDisks(ctx)
+}
+
+// activateDisks is for a QEMU before 10.0, which aborts if it is to send a guest whose
+// disks are inactive. It has no command for this but cont. Adding an export activates a
+// disk before anything else, so each gets one that is then refused for its name.
+func (in *Incoming) activateDisks(ctx context.Context) error {
+	const tooLong = 4097
+	var nodes []struct {
+		Name string `json:"node-name"`
+	}
+	if err := in.monitor.Execute(ctx, "query-named-block-nodes", map[string]bool{"flat": true}, &nodes); err != nil {
+		return err
+	}
+	for _, node := range nodes {
+		export := map[string]string{"type": "nbd", "id": "qrdma", "node-name": node.Name, "name": strings.Repeat("-", tooLong)}
+		if err := in.monitor.Execute(ctx, "block-export-add", export, nil); errors.Is(err, ErrClosed) || errors.Is(err, errBusy) {
+			return err
+		}
+	}
+	return context.Cause(ctx)
 }
 
 // BlockSizes returns the size of each memory backend, by its id.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -19,6 +20,8 @@ const (
 	connectTimeout = 5 * time.Second
 	commandTimeout = 20 * time.Second
 	pollInterval   = 250 * time.Millisecond
+
+	postcopyDevice = "postcopy-device"
 )
 
 var (
@@ -30,77 +33,91 @@ var (
 
 // Monitor is a connection to a QMP socket. Any goroutine may use it.
 type Monitor struct {
-	socket  *goqemu.SocketMonitor
+	socket  *socket
+	client  *goqemu.SocketMonitor
 	turn    chan struct{} // holds a token while a command is out
 	changed chan struct{} // holds a token after an event
 	closed  chan struct{}
 
 	patience time.Duration // with each command
 
-	mu        sync.Mutex // guards stoppedAt
+	mu        sync.Mutex // guards the fields below
 	stoppedAt time.Time  // zero if the guest has not been stopped since it last resumed
+	stops     int
 }
 
 // Dial connects to a QMP unix socket.
 func Dial(ctx context.Context, path string) (*Monitor, error) {
-	socket, err := goqemu.NewSocketMonitor("unix", path, connectTimeout)
+	conn, err := (&net.Dialer{Timeout: connectTimeout}).DialContext(context.WithoutCancel(ctx), "unix", path)
 	if err != nil {
 		return nil, fmt.Errorf("connect to QMP: %w; start QEMU with -qmp unix:PATH,server=on,wait=off", err)
 	}
+	return Open(ctx, conn)
+}
+
+// Open speaks QMP on a new connection, which it takes over.
+func Open(ctx context.Context, conn net.Conn) (*Monitor, error) {
+	m := &Monitor{turn: make(chan struct{}, 1), changed: make(chan struct{}, 1), closed: make(chan struct{}), patience: commandTimeout}
+	m.socket = &socket{Conn: conn, messages: json.NewDecoder(conn), event: m.noteEvent, ended: sync.OnceFunc(func() { close(m.closed) })}
+	m.client = m.socket.client()
 	ctx, cancel := context.WithTimeoutCause(ctx, connectTimeout,
 		errors.New("no greeting; a QMP socket serves one client at a time, so give QEMU a second -qmp"))
 	defer cancel()
-	stop := context.AfterFunc(ctx, func() { _ = socket.Disconnect() })
-	if err = socket.Connect(); !stop() {
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	err := m.client.Connect()
+	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		_ = socket.Disconnect()
-		return nil, fmt.Errorf("connect to QMP at %s: %w", path, err)
+		m.Close()
+		return nil, fmt.Errorf("connect to QMP at %s: %w", conn.RemoteAddr(), err)
 	}
-	m := &Monitor{socket: socket, turn: make(chan struct{}, 1), changed: make(chan struct{}, 1), closed: make(chan struct{}), patience: commandTimeout}
-	events, _ := socket.Events(ctx) // it cannot fail, and ignores ctx
-	go m.drain(events)
 	return m, nil
 }
 
-// drain must never block: go-qemu delivers no reply while an event is unread.
-func (m *Monitor) drain(events <-chan goqemu.Event) {
-	defer close(m.closed)
-	for event := range events {
-		m.mu.Lock()
-		switch event.Event {
-		case "STOP":
-			m.stoppedAt = time.Unix(event.Timestamp.Seconds, event.Timestamp.Microseconds*1000)
-		case "RESUME":
-			m.stoppedAt = time.Time{}
-		}
-		m.mu.Unlock()
-		select {
-		case m.changed <- struct{}{}:
-		default:
-		}
+func (m *Monitor) noteEvent(event goqemu.Event) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	switch event.Event {
+	case "STOP":
+		m.stoppedAt = time.Unix(event.Timestamp.Seconds, event.Timestamp.Microseconds*1000)
+		m.stops++
+	case "RESUME":
+		m.stoppedAt = time.Time{}
+	}
+	select {
+	case m.changed <- struct{}{}:
+	default:
 	}
 }
 
-// Close disconnects.
-func (m *Monitor) Close() {
-	_ = m.socket.Disconnect()
-	<-m.closed
+func (m *Monitor) stopCount() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.stops
 }
+
+// Close disconnects.
+func (m *Monitor) Close() { _ = m.client.Disconnect() }
 
 // Execute runs a command, and decodes what it returns into result unless that is
 // nil. If ctx ends first, or QEMU takes too long, the command may still run, and
 // the monitor stays usable.
 func (m *Monitor) Execute(ctx context.Context, command string, arguments, result any) error {
-	caller := ctx
-	ctx, cancel := context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("%w within %v", errBusy, m.patience))
+	return m.execute(ctx, command, arguments, result, nil)
+}
+
+// Give hands QEMU a descriptor, which the URI "fd:" and the name then stands for.
+func (m *Monitor) Give(ctx context.Context, name string, file *os.File) error {
+	return m.execute(ctx, "getfd", map[string]string{"fdname": name}, nil, file)
+}
+
+func (m *Monitor) execute(caller context.Context, command string, arguments, result any, file *os.File) error {
+	ctx, cancel := context.WithTimeoutCause(caller, m.patience, fmt.Errorf("%w within %v", errBusy, m.patience))
 	defer cancel()
-	err := m.execute(ctx, command, arguments, result)
-	// go-qemu reads on into the buffer that holds a reply, so an event can
-	// overwrite a long one. Only queries have those, and they can be asked again.
-	for tries := 0; result != nil && errors.As(err, new(*json.SyntaxError)) && tries < 3; tries++ {
-		err = m.execute(ctx, command, arguments, result)
+	reply, err := m.exchange(ctx, goqemu.Command{Execute: command, Args: arguments}, file)
+	if err == nil && result != nil {
+		err = json.Unmarshal(reply, &struct{ Return any }{result})
 	}
 	if err == nil || errors.Is(err, context.Cause(caller)) { // the command is not to blame for that
 		return err
@@ -108,24 +125,25 @@ func (m *Monitor) Execute(ctx context.Context, command string, arguments, result
 	return fmt.Errorf("QMP %s: %w", command, err)
 }
 
-func (m *Monitor) execute(ctx context.Context, command string, arguments, result any) error {
-	request, err := json.Marshal(goqemu.Command{Execute: command, Args: arguments})
+func (m *Monitor) exchange(ctx context.Context, command goqemu.Command, file *os.File) ([]byte, error) {
+	request, err := json.Marshal(command)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	select {
 	case m.turn <- struct{}{}:
 	case <-ctx.Done():
-		return context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
 	if ctx.Err() != nil { // select picks either if both are ready
 		<-m.turn
-		return context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
 	var reply []byte
 	done := make(chan error, 1)
 	go func() {
-		raw, err := m.socket.Run(request)
+		m.socket.file = file
+		raw, err := m.client.Run(request)
 		reply = bytes.Clone(raw)
 		<-m.turn
 		done <- err
@@ -133,16 +151,12 @@ func (m *Monitor) execute(ctx context.Context, command string, arguments, result
 	select {
 	case err = <-done:
 	case <-ctx.Done():
-		return context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
-	var syntax *json.SyntaxError
-	if errors.As(err, new(*net.OpError)) || errors.As(err, &syntax) && syntax.Offset == 0 { // no reply at all
-		return ErrClosed
+	if errors.As(err, new(*json.SyntaxError)) { // go-qemu has decoded the lack of a reply
+		return nil, ErrClosed
 	}
-	if err != nil || result == nil {
-		return err
-	}
-	return json.Unmarshal(reply, &struct{ Return any }{result})
+	return reply, err
 }
 
 // watch calls look after each event and at intervals, until it says to stop. QEMU
@@ -186,7 +200,11 @@ func (m *Monitor) migration(ctx context.Context) (info migrationInfo, err error)
 	return info, err
 }
 
-func (i migrationInfo) postcopy() bool { return strings.HasPrefix(i.Status, "postcopy-") }
+// postcopy says whether postcopy has begun for good. In postcopy-device, a failure
+// still makes the source resume the guest.
+func (i migrationInfo) postcopy() bool {
+	return strings.HasPrefix(i.Status, "postcopy-") && i.Status != postcopyDevice
+}
 
 func (i migrationInfo) idle() bool {
 	return slices.Contains([]string{"", "none", "completed", "failed", "cancelled"}, i.Status)

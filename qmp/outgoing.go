@@ -33,7 +33,7 @@ type Progress struct {
 	Paused bool
 	// Switchover means that QEMU has stopped the guest for the last pass.
 	Switchover bool
-	// Postcopy means that the destination has the guest.
+	// Postcopy means that QEMU has given the guest up to the destination.
 	Postcopy bool
 }
 
@@ -43,6 +43,7 @@ type Outgoing struct {
 	current  Settings
 	undo     Settings
 	started  bool
+	stops    int // how often the guest had been stopped at the start
 	progress Progress
 }
 
@@ -64,7 +65,7 @@ func (m *Monitor) Outgoing(ctx context.Context) (*Outgoing, error) {
 		return nil, fmt.Errorf("the source QEMU has no guest to send: its state is %s", state)
 	}
 	o.noteState(state)
-	if o.current, err = m.settings(ctx); err != nil {
+	if o.current, err = m.Settings(ctx); err != nil {
 		return nil, err
 	}
 	if o.current.Capabilities["background-snapshot"] {
@@ -113,7 +114,7 @@ func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 
 // Start starts the migration to a URI.
 func (o *Outgoing) Start(ctx context.Context, uri string) error {
-	o.started = true
+	o.started, o.stops = true, o.monitor.stopCount()
 	return o.monitor.Execute(ctx, "migrate", map[string]string{"uri": uri}, nil)
 }
 
@@ -150,6 +151,10 @@ func (o *Outgoing) look(ctx context.Context) (migrationInfo, error) {
 	if info.Status == "completed" {
 		p.Switchover = true
 		return info, nil
+	}
+	// A QEMU that has failed and resumed the guest shows no sign of how far it had come.
+	if info.failure() != nil && o.monitor.stopCount() > o.stops && o.StoppedAt().IsZero() {
+		p.Switchover, p.Paused = true, false
 	}
 	state, err := o.monitor.runState(ctx)
 	if err == nil {
@@ -192,6 +197,8 @@ func (o *Outgoing) Undo(ctx context.Context, resume bool) error {
 				return false, err
 			case o.progress.Postcopy:
 				return true, ErrPostcopy
+			case info.Status == postcopyDevice: // it cannot be cancelled, and fails once its stream does
+				return false, nil
 			case !info.idle():
 				return false, m.Execute(ctx, "migrate_cancel", nil, nil)
 			}
@@ -210,20 +217,24 @@ func (o *Outgoing) Undo(ctx context.Context, resume bool) error {
 	}
 	if o.started {
 		if busy := m.awaitCleanUp(ctx); busy != nil {
-			return errors.Join(err, fmt.Errorf("it has not let go of the migration, so its settings stay: %w", busy))
+			return errors.Join(err, busy)
 		}
 	}
 	return errors.Join(err, m.apply(ctx, o.undo))
 }
 
-// awaitCleanUp waits for the true end of an outgoing migration, whose status says
-// failed earlier. If multifd is turned off in between, QEMU skips a part of its
+// awaitCleanUp waits for the true end of a migration, whose status says so
+// earlier. If multifd is turned off in between, QEMU skips a part of its
 // clean-up and aborts, with the guest. The last step takes it off the yank list.
 func (m *Monitor) awaitCleanUp(ctx context.Context) error {
-	return m.watch(ctx, func() (bool, error) {
+	err := m.watch(ctx, func() (bool, error) {
 		type instance struct{ Type string }
 		var instances []instance
 		err := m.Execute(ctx, "query-yank", nil, &instances)
 		return err == nil && !slices.Contains(instances, instance{"migration"}), err
 	})
+	if err != nil {
+		return fmt.Errorf("QEMU has not let go of the migration, so its settings stay: %w", err)
+	}
+	return nil
 }

@@ -19,8 +19,6 @@ var (
 		"multifd", "xbzrle", "compress", "block", "zero-blocks", "postcopy-ram", "postcopy-preempt", "return-path",
 		"switchover-ack", "dirty-bitmaps", "x-ignore-shared", "validate-uuid", "x-colo",
 	}
-	// The destination keeps multifd for its own next migration, so it gets the
-	// zero-page-detection that goes with it.
 	sharedParameters = []string{"multifd-channels", "multifd-compression", "zero-page-detection"}
 )
 
@@ -29,7 +27,8 @@ type capability struct {
 	State bool   `json:"state"`
 }
 
-func (m *Monitor) settings(ctx context.Context) (Settings, error) {
+// Settings returns all of QEMU's migration settings.
+func (m *Monitor) Settings(ctx context.Context) (Settings, error) {
 	s := Settings{Capabilities: map[string]bool{}}
 	var list []capability
 	if err := m.Execute(ctx, "query-migrate-capabilities", nil, &list); err != nil {

@@ -30,6 +30,9 @@ type Request struct {
 	// Exclude returns why a mapping must not be written to, or "". It has to rule
 	// out each one that the source guest might be running on. Nil excludes none.
 	Exclude func(Mapping) (reason string)
+	// Fence returns once QEMU has loaded all that it has been given, however long that
+	// takes. Without one, a QEMU that is busy for 10 s seems to share no memory.
+	Fence func(context.Context) error
 }
 
 // Result is the outcome for one block: a Block, or the Reason why there is none.
@@ -77,7 +80,7 @@ func Probe(ctx context.Context, request Request) ([]Result, error) {
 	if len(probes) == 0 {
 		return results, nil
 	}
-	if err = identify(ctx, request.QEMU, probes); err == nil {
+	if err = identify(ctx, request, probes); err == nil {
 		err = mapMatches(request.QEMU, probes)
 	}
 	if err != nil {
@@ -143,14 +146,25 @@ func mapMatches(qemu io.Writer, probes []*probe) error {
 }
 
 // identify sends the nonces and matches each to its file.
-func identify(ctx context.Context, qemu io.Writer, probes []*probe) error {
+func identify(ctx context.Context, request Request, probes []*probe) error {
 	var nonces []byte
 	for _, p := range probes {
 		nonces = stream.AppendPage(nonces, p.Name, 0, p.nonce)
 	}
-	if _, err := qemu.Write(nonces); err != nil {
-		return err
+	_, err := request.QEMU.Write(nonces)
+	if err == nil && request.Fence != nil {
+		err = request.Fence(ctx)
+	} else if err == nil {
+		err = fenceInMemory(ctx, request.QEMU, probes)
 	}
+	for _, p := range probes {
+		p.look()
+	}
+	return err
+}
+
+// fenceInMemory finds out through a block that matches when QEMU has loaded the nonces.
+func fenceInMemory(ctx context.Context, qemu io.Writer, probes []*probe) error {
 	var first *probe
 	if found, err := poll(ctx, func() bool {
 		i := slices.IndexFunc(probes, (*probe).look)
@@ -176,9 +190,6 @@ func identify(ctx context.Context, qemu io.Writer, probes []*probe) error {
 		return err
 	} else if !found {
 		return fmt.Errorf("the destination QEMU has stopped loading for %v", probeTimeout)
-	}
-	for _, p := range probes {
-		p.look()
 	}
 	return nil
 }

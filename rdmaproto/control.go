@@ -4,7 +4,7 @@ package rdmaproto
 // main channel and postcopy's preempt channel.
 const MaxChannels = 257
 
-// Prepare is the first request. It readies the destination QEMU.
+// Prepare is the first request. It readies the destination QEMU, and the reply is [Prepared].
 type Prepare struct {
 	// Capabilities and Parameters are QEMU's migration settings, as far as the
 	// source knows them.
@@ -15,6 +15,15 @@ type Prepare struct {
 	BootID     string      `json:"boot_id,omitempty"`
 	Files      []FileRange `json:"files,omitempty"`
 	FilesKnown bool        `json:"files_known,omitempty"`
+	// SwitchoverAck means that the source QEMU understands that message, and may be
+	// set to wait for it.
+	SwitchoverAck bool `json:"switchover_ack,omitempty"`
+}
+
+// Prepared gives the settings of a destination QEMU that the proxy has configured.
+type Prepared struct {
+	Capabilities map[string]bool `json:"capabilities,omitempty"`
+	Parameters   map[string]any  `json:"parameters,omitempty"`
 }
 
 // FileRange is a shared mapping of the source QEMU.
@@ -44,6 +53,15 @@ type Blocks struct {
 	Record []byte `json:"record"`
 	// Relay, if set, says why no block may be placed directly.
 	Relay string `json:"relay,omitempty"`
+	// Fence, if set, lets the destination ask its QEMU how far it has loaded.
+	Fence *Fence `json:"fence,omitempty"`
+}
+
+// Fence says how to end the RAM section that holds the block list, and to open it again.
+type Fence struct {
+	Section uint32 `json:"section"`
+	// Sync means that the end of the section takes a SYNC from each multifd channel.
+	Sync bool `json:"sync,omitempty"`
 }
 
 // Placement says who writes a block's pages.
@@ -124,6 +142,8 @@ type Seal struct {
 	Relay string `json:"relay,omitempty"`
 	// Commit means that what follows may complete the guest at the destination.
 	Commit bool `json:"commit,omitempty"`
+	// Postcopy means that what follows begins postcopy.
+	Postcopy bool `json:"postcopy,omitempty"`
 }
 
 // Sealed gives each block's final placement.
@@ -140,7 +160,7 @@ type Progress struct {
 	Paused bool `json:"paused,omitempty"`
 	// Switchover means that the guest is stopped until the migration ends.
 	Switchover bool `json:"switchover,omitempty"`
-	// Postcopy means that the destination has the guest.
+	// Postcopy means that the source QEMU has given the guest up, and will not resume it.
 	Postcopy bool `json:"postcopy,omitempty"`
 }
 
@@ -164,6 +184,8 @@ type Failure struct {
 	// SourceKeepsGuest means that the sender knows that the destination has not
 	// run the guest and will not.
 	SourceKeepsGuest bool `json:"source_keeps_guest,omitempty"`
+	// SourceDied means that the source QEMU is gone.
+	SourceDied bool `json:"source_died,omitempty"`
 }
 
 // Type implements [Message].

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/ram"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/allocs"
 )
@@ -37,21 +38,11 @@ func FuzzFrame(f *testing.F) {
 		const pageSize, size = 1024, 4096
 		margin := bytes.Repeat([]byte{0xa5}, pageSize)
 		memory := slices.Concat(margin, make([]byte, size), margin)
-		block, payload := ram.New(memory[pageSize:][:size], pageSize, nil), frame.Payload
+		block, payload := ram.NewShared(&ramblocks.Block{Memory: memory[pageSize:][:size]}, pageSize), frame.Payload
 		for _, op := range frame.Ops {
 			data := payload[:op.PayloadSize()]
 			payload = payload[len(data):]
-			pages, err := block.Range(op.Offset, uint64(op.Length))
-			switch {
-			case op.Kind == rdmaproto.OpDelta:
-				_ = block.Patch(op.Offset, data)
-			case err != nil:
-			case op.Kind == rdmaproto.OpZero:
-				block.Zero(op.Offset, uint64(op.Length))
-			default:
-				copy(pages, data)
-				block.Written(op.Offset, uint64(op.Length))
-			}
+			_, _ = ram.Apply(block, op, data)
 		}
 		if len(payload) > 0 || !bytes.HasPrefix(memory, margin) || !bytes.HasSuffix(memory, margin) {
 			t.Fatalf("%+v leaves payload over, or writes outside the block", frame.Ops)

@@ -31,6 +31,9 @@ const (
 	packetOffsetsAt = 320
 )
 
+// ErrCompressed is the error at a packet whose pages are compressed.
+var ErrCompressed = errors.New("multifd compression is enabled")
+
 // Packet is the header of a multifd packet. Payload bytes follow it: the Normal
 // pages in order, or device state.
 type Packet struct {
@@ -73,7 +76,7 @@ func (p *PacketParser) Next(buf []byte) (Packet, error) {
 	case magic != multifdMagic || version != multifdVersion:
 		return Packet{}, fmt.Errorf("a multifd packet has magic %#x and version %d", magic, version)
 	case flags&multifdCompression != 0:
-		return Packet{}, errors.New("multifd compression is enabled")
+		return Packet{}, ErrCompressed
 	case flags == multifdDeviceState:
 		if len(buf) < deviceStateHeader {
 			return Packet{}, ErrShort

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 )
 
@@ -21,6 +22,7 @@ const (
 	Pause                     // the end of one part of the RAM section; more follow
 	End                       // the end of the RAM section; device state follows
 	Opaque                    // nothing from here on can be parsed; Raw is empty
+	Package                   // postcopy begins; the devices follow as Framing, and then all is Opaque
 )
 
 // Record is one piece of the main channel. Its slices alias the parsed buffer.
@@ -49,6 +51,7 @@ type Facts struct {
 	IgnoreShared bool   // x-ignore-shared: shared blocks are listed but not sent
 	ReturnPath   bool   // the source reads replies
 	Postcopy     bool   // the source may switch to postcopy, for RAM or for dirty bitmaps
+	PostcopyRAM  bool   // it may for RAM, so the destination must load each page itself
 	Stopped      bool   // the source has stopped the guest for switchover
 	Opaque       string // why parsing has ended, once it has
 }
@@ -62,11 +65,16 @@ const (
 	inBitmaps
 	inData
 	atFooter
+	afterPackage
 	opaque
 )
 
 // Parser reads the main channel. The zero value is at the start of a stream.
 type Parser struct {
+	// FollowPostcopy makes the parser go on until postcopy begins. Without it, a
+	// stream is opaque from where it says that RAM may come by postcopy.
+	FollowPostcopy bool
+
 	facts  Facts
 	blocks blockList
 	state  state
@@ -77,7 +85,7 @@ type Parser struct {
 	lastBlock   int  // 1 + the block that CONTINUE refers to
 	syncByFlush bool // START had a FLUSH, so EOS is no sync point
 	ramEnded    bool
-	dataBytes   uint64 // of a bitmap, yet to pass
+	dataBytes   uint64 // of a bitmap or a package, yet to pass
 	afterData   state
 }
 
@@ -105,6 +113,11 @@ func (p *Parser) Next(buf []byte) (Record, error) {
 		r = p.data(&c)
 	case atFooter:
 		r = p.footer(&c)
+	case afterPackage:
+		// The next byte shows that the source has got past sending the package.
+		if c.peek(); !c.short {
+			r = p.giveUp("postcopy has begun")
+		}
 	case opaque:
 		r.Kind = Opaque
 	}
@@ -146,17 +159,22 @@ func (p *Parser) command(c *cursor) Record {
 	if c.short {
 		return Record{}
 	}
-	switch number {
-	case cmdOpenReturnPath:
+	switch {
+	case number == cmdOpenReturnPath:
 		p.facts.ReturnPath = true
-	case cmdPing:
-	case cmdSwitchoverStart:
+	case number == cmdPing:
+	case number == cmdSwitchoverStart, number == cmdPostcopyDiscard && p.followsPostcopy():
 		p.facts.Stopped = true
-	case cmdPostcopyAdvise:
+	case number == cmdPostcopyAdvise:
 		// An empty one concerns dirty bitmaps only, and discards no RAM.
-		if p.facts.Postcopy = true; len(data) > 0 {
+		p.facts.Postcopy, p.facts.PostcopyRAM = true, len(data) > 0
+		if p.facts.PostcopyRAM && (!p.FollowPostcopy || p.facts.IgnoreShared) {
 			return p.giveUp("postcopy is enabled, so QEMU must load each page itself")
 		}
+	case number == cmdPackaged && len(data) == 4 && p.followsPostcopy():
+		p.facts.Stopped = true
+		p.state, p.dataBytes, p.afterData = inData, uint64(binary.BigEndian.Uint32(data)), afterPackage
+		return Record{Kind: Package}
 	default:
 		return p.giveUp("the stream has command %d", number)
 	}
@@ -165,6 +183,8 @@ func (p *Parser) command(c *cursor) Record {
 	}
 	return Record{Kind: Command}
 }
+
+func (p *Parser) followsPostcopy() bool { return p.FollowPostcopy && p.facts.Postcopy }
 
 func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 	id, name, instance, version := c.u32(), c.str8(), c.u32(), c.u32()
@@ -214,7 +234,7 @@ func (p *Parser) laterSection(c *cursor, typ uint8) Record {
 }
 
 func (p *Parser) footer(c *cursor) Record {
-	if p.ramEnded {
+	if p.ramEnded && !p.followsPostcopy() { // postcopy for dirty bitmaps begins after RAM's end
 		return p.giveUp("device state has no lengths")
 	}
 	typ, id := c.u8(), c.u32()

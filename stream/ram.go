@@ -52,6 +52,9 @@ func (p *Parser) blockList(c *cursor, total uint64) Record {
 		if p.facts.IgnoreShared {
 			c.u64() // the region's address
 		}
+		if p.facts.PostcopyRAM {
+			c.skipPageSize()
+		}
 		if c.short {
 			return Record{}
 		}
@@ -70,6 +73,16 @@ func (p *Parser) blockList(c *cursor, total uint64) Record {
 	}
 	p.blocks = list
 	return Record{Kind: BlockList}
+}
+
+// skipPageSize passes over the field that only a block of huge pages has. What may
+// stand in its place is a name, which is not empty, or a record of flags alone.
+func (c *cursor) skipPageSize() {
+	const smallest, lengthOfName = 4096, 56
+	ahead := *c
+	if word := ahead.u64(); ahead.short || word >= smallest && word>>lengthOfName == 0 {
+		*c = ahead
+	}
 }
 
 func (p *Parser) pageRecord(c *cursor, flags, offset uint64) Record {

@@ -41,6 +41,8 @@ const (
 	cmdOpenReturnPath  = 1
 	cmdPing            = 2
 	cmdPostcopyAdvise  = 3
+	cmdPostcopyDiscard = 6
+	cmdPackaged        = 7
 	cmdPostcopyResume  = 9
 	cmdRecvBitmap      = 10
 	cmdSwitchoverStart = 11

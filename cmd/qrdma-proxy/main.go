@@ -17,7 +17,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 )
 
 // The exit codes are a promise to users.
@@ -41,7 +41,7 @@ func main() {
 	}
 	fmt.Fprintf(screen, "qrdma-proxy: %v\n", err)
 	switch {
-	case errors.As(err, new(*report.Unknown)):
+	case handover.IsUnknown(err):
 		os.Exit(exitUnknown)
 	case !errors.As(err, new(failure)):
 		fmt.Fprintf(screen, "Usage: %s\nSee `%s --help`.\n", usageLine(cmd), cmd.CommandPath())

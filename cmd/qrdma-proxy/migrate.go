@@ -16,9 +16,10 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
-	"github.com/qrdma/qrdma-proxy/internal/source"
 )
 
 func newMigrate() *cobra.Command {
@@ -54,7 +55,7 @@ func migrate(ctx context.Context, in invocation) error {
 		err = virt.Host{Socket: in.LibvirtSocket}.Migrate(ctx, virt.Migration{
 			Domain: domain, Destination: cmp.Or(in.DestinationURI, peer.LibvirtURI, sshURI(peer.Address)),
 			URI:      (&url.URL{Scheme: "unix", Path: daemon.SocketPath(in.Config, peer.Name)}).String(),
-			Channels: cmp.Or(in.Channels, source.DefaultChannels()), AutoConverge: in.AutoConverge,
+			Channels: cmp.Or(in.Channels, host.DefaultChannels()), AutoConverge: in.AutoConverge,
 			Persistent: in.Persistent, UndefineSource: in.UndefineSource,
 		})
 		stop()
@@ -69,7 +70,7 @@ func migrate(ctx context.Context, in invocation) error {
 		err = fmt.Errorf("%w; the daemon says: %s", err, final.Error)
 	}
 	if errors.Is(err, virt.ErrUnsettled) {
-		err = &report.Unknown{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain here only if the peer does not have it"}
+		err = handover.Verdict{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain here only if the peer does not have it"}
 	}
 	final.SetResult(err) // libvirt has the last word
 	printReport(os.Stdout, final, in.JSON)

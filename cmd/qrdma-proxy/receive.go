@@ -9,6 +9,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -38,15 +39,14 @@ func receive(ctx context.Context, in invocation) error {
 		in.log.Warn("transport rdma cannot be used, so sources will be refused", "reason", err)
 	}
 	receiver := dest.Receiver{Session: server, Log: in.log, Tracker: report.NewTracker("", report.Destination, "", "")}
-	receiver.Target = func() dest.Target { return dest.Listening(in.To.Network, in.To.Address) }
+	receiver.Host = func() host.Incoming { return host.Listening(in.To.Network, in.To.Address) }
 	return track(receiver.Tracker, os.Stdout, in.JSON, func() error {
 		if in.QMP != "" {
-			target, release, err := dest.Managed(ctx, in.QMP)
+			release, err := receiver.ByQMP(ctx, in.QMP)
 			if err != nil {
 				return err
 			}
 			defer release()
-			receiver.Target = func() dest.Target { return target }
 		}
 		listener, err := net.Listen("tcp", in.Listen)
 		if err != nil {

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -45,18 +46,19 @@ func send(ctx context.Context, in invocation) error {
 	if err != nil {
 		return err
 	}
-	options := source.Options{Session: client(peer), Peer: peer, Log: in.log, Tracker: report.NewTracker(report.NewID(), report.Source, peer, "")}
+	options := source.Options{Session: client(peer), Peer: peer, Host: host.BareSource{}, Log: in.log, Tracker: report.NewTracker(report.NewID(), report.Source, peer, "")}
 	out := os.Stdout
+	var k *keeper.Keeper
 	if in.From.Network == "stdio" {
 		out = os.Stderr
 	} else {
-		options.Keeper = keeper.Start(in.log)
-		defer options.Keeper.Close()
+		k = keeper.Start(in.log)
+		defer k.Close()
 	}
 	return track(options.Tracker, out, in.JSON, func() error {
 		switch {
 		case in.QMP != "":
-			return source.FromQMP(ctx, options, in.QMP, in.Channels)
+			return source.FromQMP(ctx, options, in.QMP, in.Channels, k)
 		case in.From.Network == "stdio":
 			return source.FromStdio(ctx, options)
 		}
@@ -65,7 +67,8 @@ func send(ctx context.Context, in invocation) error {
 			return fmt.Errorf("--from: %w", err)
 		}
 		in.log.Info("listening for QEMU", "uri", in.From.Network+":"+listener.Addr().String())
-		return source.FromListener(ctx, options, listener)
+		options.Port = &intake.Port{Listener: listener, Keeper: k}
+		return source.FromPort(ctx, options, 0)
 	})
 }
 

@@ -48,8 +48,6 @@ type Daemon struct {
 	registry registry
 	budget   placement.Budget
 	dir      *socketDir
-	// refusals tells the multifd channels of a QEMU, by its pid, when its main one was refused.
-	refusals sync.Map
 
 	// migrations ends to abort them, and serving to close the listeners.
 	migrations context.Context

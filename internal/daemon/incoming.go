@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
@@ -32,38 +32,12 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 		d.refuse(m, err)
 		return nil, err
 	}
-	return dest.New(peer, dest.Options{
-		Target: dest.Target{
-			PID: domain.PID, Dial: listener.Dial, Postcopy: m.recovers,
-			Confirm: func(ctx context.Context) error { return s.awaitArrival(ctx, domain) },
-		},
-		Budget: &d.budget, Tracker: m.tracker,
-		Ended: func(result error) {
-			listener.Close()
-			d.record(m, d.lastWord(result, domain, s.awaitArrival))
-			mayHaveLoaded := result == nil || errors.As(result, new(*report.Unknown)) || errors.As(result, new(*report.Leftover))
-			if fed := m.tracker.Relayed.Load() > 0; fed && !mayHaveLoaded && !m.recovers {
-				d.workers.Go(func() { d.endStuckQEMU(s.libvirt, domain) })
-			}
-		},
-	}), nil
-}
-
-// endStuckQEMU is for a QEMU that has had part of a guest, and can never have it
-// whole. It should exit. But 7.2 may wait for a multifd channel for ever with
-// its monitor blocked, and libvirt's job with it.
-func (d *Daemon) endStuckQEMU(host virt.Host, domain virt.Domain) {
-	const exitTimeout = 5 * time.Second
-	for began := time.Now(); time.Since(began) < exitTimeout; time.Sleep(50 * time.Millisecond) {
-		if !domain.PID.Alive() {
-			return
-		}
-	}
-	if ended, err := host.DestroyIncoming(context.Background(), domain); ended {
-		d.log.Warn("destroyed a destination QEMU that was stuck after its migration had failed", "domain", domain.Name)
-	} else if err != nil && !errors.Is(err, virt.ErrNoDomain) {
-		d.log.Error("a destination QEMU is stuck after its migration has failed; destroy it on this host", "domain", domain.Name, "cause", err)
-	}
+	qemu := &host.LibvirtDestination{Libvirt: s.libvirt, Domain: domain, Log: d.log, Go: d.workers.Go}
+	qemu.Connect = listener.Dial
+	return dest.New(peer, dest.Options{Host: qemu, Budget: &d.budget, Tracker: m.tracker, Ended: func(result error) {
+		listener.Close()
+		d.record(m, result)
+	}}), nil
 }
 
 func (s *settings) waitingDomain(ctx context.Context, uuid string) (virt.Domain, *virt.Listener, error) {

@@ -85,7 +85,9 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 	file, _ := os.Lstat(SocketPath(s.Config, peer))
 	d.sockets[peer] = &peerSocket{dir, file, stop}
 	d.workers.Go(func() {
-		intake.Serve(ctx, listener, d.keeper, d.log, func(in intake.Channel) bool { return d.take(ctx, peer, in) })
+		port := &intake.Port{Listener: listener, Keeper: d.keeper, Dial: intake.Dialer("unix", SocketPath(s.Config, peer))}
+		port.Serve(ctx, func(in intake.Channel) bool { return d.take(ctx, peer, port, in) },
+			func(cause error) { d.log.Error("cannot take a connection from QEMU", "cause", cause) })
 	})
 	return nil
 }

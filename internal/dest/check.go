@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
@@ -39,7 +40,7 @@ func (c *check) Sink(int) lane.Sink          { return c }
 func (c *check) Bytes([]byte) error          { return nil }
 func (c *check) EOF() error                  { return nil }
 
-func (c *check) Pages(frame *rdmaproto.Frame, domain int) error { return c.memory.apply(frame, domain) }
+func (c *check) Pages(frame *rdmaproto.Frame, domain int) error { return c.memory.Pages(frame, domain) }
 
 func (c *check) Handle(in session.Incoming) {
 	if in.Type == (rdmaproto.Done{}).Type() {
@@ -87,7 +88,7 @@ func (c *check) serve(ctx context.Context) (err error) {
 func (c *check) agree(_ context.Context, request rdmaproto.Blocks) (reply any, err error) {
 	const pageSize = 4096
 	if c.scratch != nil || len(request.Blocks) != 1 || request.Blocks[0].Size != rdmaproto.CheckSize || request.PageSize != pageSize {
-		return nil, errOutOfTurn(request)
+		return nil, handover.ErrOutOfTurn
 	}
 	if c.scratch, err = unix.Mmap(-1, 0, rdmaproto.CheckSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON|unix.MAP_POPULATE); err != nil {
 		return nil, err

@@ -1,5 +1,11 @@
-// Package dest is the receiving side of a migration: it places the pages in the
-// guest's memory, and hands the rest of the stream to QEMU.
+// Package dest is the receiving side of a migration. What arrives on a lane goes one
+// of two ways:
+//
+//	memory.go   pages, into a [ram.Store]
+//	qemu.go     all else, to QEMU, whose replies go back on the same lane
+//
+// requests.go has the source's requests in their order. Who has the guest is decided by
+// [handover.Destination] alone, whose effects this file carries out.
 package dest
 
 import (
@@ -8,94 +14,83 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"time"
 
-	"golang.org/x/sync/errgroup"
-
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// Target is the destination QEMU.
-type Target struct {
-	// PID is 0 if only a connection can tell.
-	PID proc.PID
-	// Dial makes one more migration connection.
-	Dial func(context.Context) (net.Conn, error)
-	// Incoming, if set, controls QEMU, which is to listen on URI.
-	Incoming *qmp.Incoming
-	URI      string
-	// Postcopy means that QEMU has the guest already, and waits for recovery.
-	Postcopy bool
-	// Confirm, if set, waits for the result where the return path cannot be read.
-	Confirm func(context.Context) error
-	// Probe, if set, replaces [ramblocks.Probe].
-	Probe func(context.Context, ramblocks.Request) ([]ramblocks.Result, error)
-}
+const (
+	verdictTimeout = 3 * time.Second
+	// doneTimeout bounds the wait for the source's last word. It lets the source find a
+	// silent link and reconnect, since without the reply to finish it must exit with 3.
+	doneTimeout = 10 * time.Second
+)
+
+// Prober finds the memory behind a guest's blocks, as [ramblocks.Probe] does.
+type Prober func(context.Context, ramblocks.Request) ([]ramblocks.Result, error)
 
 // Options describe one migration.
 type Options struct {
-	Target  Target
+	Host host.Incoming
+	// Probe, if set, replaces [ramblocks.Probe].
+	Probe   Prober
 	Budget  *placement.Budget
 	Tracker *report.Tracker
-	// Ended is called with the result, once everything is released. A
-	// [*report.Unknown] means that the guest may be on either host.
+	// Ended is called once everything is released. An error is a [handover.Verdict].
 	Ended func(error)
 }
 
 // Migration is one migration, and the handler of its session.
 type Migration struct {
 	Options
+	traits  host.Traits
 	session *session.Destination
 	log     *slog.Logger
-	held    bool // QEMU does not run the guest by itself
-	stays   bool // nor may the proxy, since QEMU has -S
+	loop    *handover.Loop[*handover.Destination]
 	inbox   chan session.Incoming
-	group   *errgroup.Group
 	memory  memory
-	begun   sync.Once // with the main channel's first bytes
 
-	// fault ends the migration from outside its goroutines.
-	fault context.Context
-	fail  context.CancelCauseFunc
+	// work ends, and workers is waited for, when the machine says to halt.
+	work    context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
 
-	opening      sync.Mutex // one step of the set-up at a time; guards the next four
-	source       *rdmaproto.Prepare
-	onSourceHost bool // true also if the source does not say
-	pid          proc.PID
-	probed       bool
+	opening sync.Mutex // one step of the set-up at a time; guards the next three
+	source  rdmaproto.Prepare
+	pid     proc.PID
+	process *proc.Process
 
-	state notify.Cond // guards the fields below
-	standing
-	conns   []net.Conn
-	machine string // QEMU's machine type, if QMP has told it
-	hint    string // why QEMU may fail to load the guest
+	state    notify.Cond // guards the fields below
+	prepared host.Prepared
+	channels []*channel
+	fenced   bool   // QEMU has answered the fence's PING
+	hint     string // why QEMU may fail to load the guest
 }
 
-// standing is how far the migration has come.
-type standing struct {
-	mute, mayPostcopy bool
-	paused, postcopy  bool
-	committed         bool // QEMU may have been given the whole guest
-	answered          bool // QEMU has told the source that it has loaded the guest
-	loaded            bool
-	released          bool // QEMU may have been told to run the guest
-	finished          bool
+// channel is one connection to QEMU.
+type channel struct {
+	net.Conn
+	fed int // bytes of the source's stream written to it; guarded by state
 }
 
 // New returns the handler for an admitted session.
 func New(s *session.Destination, options Options) *Migration {
-	m := &Migration{Options: options, session: s, log: s.Log, inbox: make(chan session.Incoming, maxRequests)}
-	m.stays = m.Target.PID.StartsPaused()
-	m.held = m.Target.Incoming != nil || m.stays
-	m.postcopy, m.pid = m.Target.Postcopy, m.Target.PID
-	m.fault, m.fail = context.WithCancelCause(context.Background())
+	m := &Migration{Options: options, traits: options.Host.Traits(), session: s, log: s.Log, inbox: make(chan session.Incoming, maxRequests)}
+	m.loop = handover.NewLoop(handover.NewDestination(m.traits.Control, m.traits.Held, m.traits.StaysPaused), m.Tracker.FollowPhases(m.log))
+	if m.traits.Recovers {
+		m.loop.Note(handover.PostcopyEntered)
+	}
+	m.pid, m.process = m.traits.PID, m.traits.PID.Open()
+	m.work, m.stop = context.WithCancel(context.Background())
 	m.memory.init(s, options.Budget, options.Tracker)
 	m.Tracker.FollowSession(&s.Session)
 	return m
@@ -103,98 +98,86 @@ func New(s *session.Destination, options Options) *Migration {
 
 // Describe implements [session.Handler].
 func (m *Migration) Describe(w *rdmaproto.Welcome) {
-	w.Managed, w.Held = m.Target.Incoming != nil, m.held
+	w.Managed = m.traits.Control == handover.QMP
+	w.Held, w.HoldsPostcopy, w.OneChannel = m.traits.Held, w.Managed, m.traits.OneChannel
 }
 
 // Sink implements [session.Handler].
-func (m *Migration) Sink(channel int) lane.Sink { return &sink{m, channel} }
-
-var errDone = errors.New("done")
+func (m *Migration) Sink(channel int) lane.Sink { return &sink{&m.memory, m, channel} }
 
 // Run implements [session.Handler].
 func (m *Migration) Run(ctx context.Context) {
-	defer context.AfterFunc(ctx, func() { m.interrupt(context.Cause(ctx)) })()
-	err := m.serve()
-	if err != nil {
-		err = m.conclude(err)
-	}
+	m.spawn(m.serve)
+	err := m.loop.Run(ctx, func(e handover.Effect) { m.do(ctx, e) }).Err()
 	m.Tracker.End(err)
-	m.closeConns()
-	m.session.Close()
-	m.memory.close()
 	m.Ended(err)
 }
 
-func (m *Migration) interrupt(cause error) {
-	if s := m.now(); s.postcopy && !s.finished {
-		m.log.Warn("postcopy has begun, so the migration goes on: stopping it would freeze the guest")
-		return
-	}
-	m.fail(cause)
+// spawn runs a task until the migration halts, which the task's failure brings about.
+func (m *Migration) spawn(task func(context.Context) error) {
+	m.workers.Go(func() { m.loop.Fail(task(m.work)) })
 }
 
-func (m *Migration) now() standing {
-	m.state.Lock()
-	defer m.state.Unlock()
-	return m.standing
-}
-
-// serve takes the source's messages. It returns when all its goroutines have.
-func (m *Migration) serve() error {
-	ctx, cancel := notify.Join(m.fault, m.session.Context())
-	defer cancel(nil)
-	m.group, ctx = errgroup.WithContext(ctx)
-	m.group.Go(func() error {
-		<-ctx.Done()
-		m.interruptConns()
-		return context.Cause(ctx)
-	})
-	m.group.Go(func() error {
-		busy := make(chan struct{}, maxRequests)
-		for {
-			select {
-			case <-ctx.Done():
-				return context.Cause(ctx)
-			case in := <-m.inbox:
-				if err := m.dispatch(ctx, in, busy); err != nil {
-					return err
-				}
-			}
+// do carries out one of the machine's effects.
+func (m *Migration) do(ctx context.Context, e handover.Effect) {
+	switch e.Action {
+	case handover.Check:
+		m.check()
+	case handover.Resume: // it is not interrupted, since that would leave the guest on neither host
+		if err := m.Host.Resume(context.Background()); err != nil {
+			m.loop.Fail(err)
+		} else {
+			m.loop.Note(handover.Resumed)
 		}
-	})
-	err := m.group.Wait()
-	if m.now().finished {
-		return nil
+	case handover.AwaitDone:
+		m.spawn(func(ctx context.Context) error {
+			_ = notify.Sleep(ctx, doneTimeout)
+			return m.loop.Send(handover.Event{Kind: handover.DoneHeard})
+		})
+	case handover.Persist:
+		m.log.Warn("postcopy has begun, so the migration goes on: stopping it would freeze the guest")
+	case handover.Halt:
+		m.halt()
+	case handover.Inspect:
+		m.loop.Note(handover.Inspected)
+	case handover.TellPeer:
+		m.session.TellFailure(e.Verdict)
+	case handover.AwaitPeer:
+		m.loop.Note(m.session.PeerVerdict(verdictTimeout))
+	case handover.HangUp:
+		if failure := m.session.PeerFailure(0); failure != nil && failure.SourceDied {
+			m.loop.Note(handover.SourceDied)
+		}
+		if e.Verdict.Owner == handover.AtDestination { // the clock stops before memory is released
+			m.Tracker.End(nil)
+		}
+		m.session.Close()
+		m.memory.close()
+		m.process.Close()
+	case handover.Settle:
+		_ = m.loop.Send(m.Host.Settle(ctx, e.Verdict))
 	}
-	return err
 }
 
-// handle lists the steps of a migration, in their order.
-func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
-	switch in.Type {
-	case rdmaproto.Prepare{}.Type():
-		return answer(ctx, in, m.prepare)
-	case rdmaproto.Open{}.Type():
-		return answer(ctx, in, m.open)
-	case rdmaproto.Blocks{}.Type():
-		return answer(ctx, in, m.agree)
-	case rdmaproto.Register{}.Type():
-		return answer(ctx, in, m.memory.register)
-	case rdmaproto.Progress{}.Type():
-		return answer(ctx, in, m.noteProgress)
-	case rdmaproto.Seal{}.Type():
-		return answer(ctx, in, m.seal)
-	case rdmaproto.Finish{}.Type():
-		return answer(ctx, in, m.finish)
-	case rdmaproto.Done{}.Type():
-		return answer(ctx, in, m.done)
+// check looks at a loaded guest once more, while the source can still take it back.
+func (m *Migration) check() {
+	switch {
+	case m.traits.Control != handover.QMP || m.loop.Is((*handover.Destination).PostcopyEntered):
+	case m.process.Died():
+		m.loadFailed(errors.New("it has exited"))
+	default:
+		m.loop.Fail(m.memory.settle())
 	}
-	return in.Decline(ctx)
+	m.loop.Note(handover.Checked)
 }
 
-func (m *Migration) noteProgress(_ context.Context, p rdmaproto.Progress) (any, error) {
-	m.session.SetSwitchover(p.Switchover)
-	m.state.Update(func() { m.paused, m.postcopy = p.Paused, m.postcopy || p.Postcopy })
-	m.Tracker.Update(func(r *report.Report) { r.Pass, r.DirtyRate = p.Pass, p.DirtyRate })
-	return nil, nil
+// halt returns when neither the peer nor the proxy can give QEMU any more.
+func (m *Migration) halt() {
+	m.stop()
+	m.closeChannels()
+	m.workers.Wait()
+	m.closeChannels() // one may have been opened meanwhile
+	if !m.loop.Is((*handover.Destination).Finished) {
+		m.session.Revoke()
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
@@ -36,25 +37,19 @@ type memory struct {
 
 	// Whatever touches the blocks holds access shared, so a seal waits for it.
 	access sync.RWMutex
-	blocks []block            // by their place in the table
-	sealed *rdmaproto.Sealed  // nil until access has ended
-	byRDMA func(bytes uint64) // counts what the fabric cannot see arrive
+	blocks []block           // by their place in the table
+	sealed *rdmaproto.Sealed // nil until access has ended
 }
 
 type block struct {
-	name   string
-	mapped *ramblocks.Block // nil if the block is relayed
-	*ram.Memory
+	name  string
+	store ram.Mapped // nil if the block is relayed
 }
 
 func (mem *memory) init(s *session.Destination, budget *placement.Budget, tracker *report.Tracker) {
 	mem.session, mem.tracker = s, tracker
 	mem.ended, mem.end = context.WithCancel(context.Background())
 	mem.registrar = placement.NewRegistrar(placement.Merge(s.Config.Pinning, s.Hello.Pinning), budget, s.Domains)
-	mem.byRDMA = func(bytes uint64) {
-		s.Counters.Received.Add(bytes)
-		tracker.Update(func(r *report.Report) { r.BytesRDMA += bytes })
-	}
 	tracker.Follow(func(r *report.Report) { r.PinnedBytes, r.PeakPinnedBytes = mem.registrar.Pinned() })
 }
 
@@ -65,14 +60,14 @@ func (mem *memory) plan(request rdmaproto.Blocks, found []ramblocks.Result) (rdm
 	mem.access.Lock()
 	defer mem.access.Unlock()
 	for i, f := range found {
-		b := block{name: request.Blocks[i].Name, mapped: f.Block}
+		b := block{name: request.Blocks[i].Name}
 		if f.Block != nil {
-			b.Memory = ram.New(f.Block.Memory, request.PageSize, f.Block.Extents)
+			b.store = ram.NewShared(f.Block, request.PageSize)
 		}
 		mem.blocks = append(mem.blocks, b)
 	}
 	if mem.sealed != nil {
-		return rdmaproto.Table{}, errOutOfTurn(request)
+		return rdmaproto.Table{}, handover.ErrOutOfTurn
 	}
 	table, err := mem.registrar.Table(request.Blocks, found)
 	mem.tracker.SetBlocks(table.Blocks)
@@ -91,24 +86,24 @@ func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any,
 	return grants, err
 }
 
-// apply does what a frame's page operations leave to the CPU.
-func (mem *memory) apply(frame *rdmaproto.Frame, domain int) error {
+// Pages implements [lane.Sink].
+func (mem *memory) Pages(frame *rdmaproto.Frame, domain int) error {
 	mem.access.RLock()
 	defer mem.access.RUnlock()
 	var sum uint32
-	var bytes [rdmaproto.OpDelta + 1]uint64 // by kind
 	payload := frame.Payload
 	for _, op := range frame.Ops {
 		data := payload[:op.PayloadSize()]
-		if payload = payload[len(data):]; op.Kind == rdmaproto.OpBytes || op.Kind == rdmaproto.OpEOF {
+		payload = payload[len(data):]
+		if op.Kind == rdmaproto.OpBytes || op.Kind == rdmaproto.OpEOF {
 			continue
 		}
-		if mem.sealed != nil || int(op.Block) >= len(mem.blocks) || mem.blocks[op.Block].mapped == nil {
+		if mem.sealed != nil || int(op.Block) >= len(mem.blocks) || mem.blocks[op.Block].store == nil {
 			return fmt.Errorf("the peer sent pages of block %d, which is not open to it", op.Block)
 		}
 		b := &mem.blocks[op.Block]
 		if err := fault.Guard(func() error {
-			filled, err := b.apply(op, data)
+			filled, err := ram.Apply(b.store, op, data)
 			if frame.HasChecksum {
 				sum = crc32.Update(sum, lane.Castagnoli, filled)
 			}
@@ -116,42 +111,30 @@ func (mem *memory) apply(frame *rdmaproto.Frame, domain int) error {
 		}); err != nil {
 			return fmt.Errorf("block %q: %w", b.name, err)
 		}
-		bytes[op.Kind] += uint64(op.Length)
+		if domain > 0 && op.Kind == rdmaproto.OpWritten { // the fabric cannot see these arrive
+			mem.session.Counters.Received.Add(uint64(op.Length))
+		}
 	}
 	if frame.HasChecksum && sum != frame.Checksum {
 		return errors.New("verify: guest memory differs from what was sent; do not trust this link or device until that is explained")
 	}
-	mem.tracker.Direct.Add(bytes[rdmaproto.OpWritten] + bytes[rdmaproto.OpStaged] + bytes[rdmaproto.OpDelta])
-	mem.tracker.Zero.Add(bytes[rdmaproto.OpZero])
-	if domain > 0 {
-		mem.byRDMA(bytes[rdmaproto.OpWritten])
-	}
 	return nil
 }
 
-// apply returns the memory that the op has filled with data.
-func (b *block) apply(op rdmaproto.Op, data []byte) ([]byte, error) {
-	if op.Kind == rdmaproto.OpDelta {
-		return nil, b.Patch(op.Offset, data)
+// Count implements [lane.Counter].
+func (mem *memory) Count(bytes *lane.Tally, domain int) {
+	mem.tracker.Direct.Add(bytes[rdmaproto.OpWritten] + bytes[rdmaproto.OpStaged] + bytes[rdmaproto.OpDelta])
+	mem.tracker.Zero.Add(bytes[rdmaproto.OpZero])
+	if domain > 0 {
+		mem.tracker.RDMA.Add(bytes[rdmaproto.OpWritten])
 	}
-	pages, err := b.Range(op.Offset, uint64(op.Length))
-	if err != nil {
-		return nil, err
-	}
-	if op.Kind == rdmaproto.OpZero {
-		b.Zero(op.Offset, uint64(op.Length))
-		return nil, nil
-	}
-	copy(pages, data)
-	b.Written(op.Offset, uint64(op.Length))
-	return pages, nil
 }
 
 // eachMapped visits the blocks that are placed directly. The caller holds access.
-func (mem *memory) eachMapped(visit func(*block) error) error {
+func (mem *memory) eachMapped(visit func(ram.Store) error) error {
 	for i := range mem.blocks {
-		if b := &mem.blocks[i]; b.mapped != nil {
-			if err := fault.Guard(func() error { return visit(b) }); err != nil {
+		if b := &mem.blocks[i]; b.store != nil {
+			if err := fault.Guard(func() error { return visit(b.store) }); err != nil {
 				return fmt.Errorf("block %q: %w", b.name, err)
 			}
 		}
@@ -166,8 +149,8 @@ func (mem *memory) survey(ctx context.Context) (err error) {
 	for pause := minSurveyPause; err == nil && notify.Sleep(ctx, pause) == nil; {
 		pause = min(2*pause, maxSurveyPause)
 		mem.access.RLock()
-		err = mem.eachMapped(func(b *block) error {
-			if b.Survey(ctx) {
+		err = mem.eachMapped(func(store ram.Store) error {
+			if store.Survey(ctx) {
 				pause = minSurveyPause
 			}
 			return nil
@@ -195,10 +178,9 @@ func (mem *memory) seal(relay string) (*rdmaproto.Sealed, error) {
 		mem.sealed.Blocks = append(mem.sealed.Blocks, final)
 	}
 	mem.tracker.SetBlocks(mem.sealed.Blocks)
-	return mem.sealed, mem.eachMapped(func(b *block) error {
+	return mem.sealed, mem.eachMapped(func(store ram.Store) error {
 		mem.session.Revoke()
-		b.Sweep()
-		return b.mapped.Settle()
+		return store.Seal()
 	})
 }
 
@@ -206,7 +188,7 @@ func (mem *memory) seal(relay string) (*rdmaproto.Sealed, error) {
 func (mem *memory) settle() error {
 	mem.access.RLock()
 	defer mem.access.RUnlock()
-	return mem.eachMapped(func(b *block) error { return b.mapped.Settle() })
+	return mem.eachMapped(ram.Store.Settle)
 }
 
 // close must come after the session's, when nothing can write any more.
@@ -216,6 +198,8 @@ func (mem *memory) close() {
 		mem.session.Log.Warn("cannot deregister guest memory", "cause", err)
 	}
 	for _, b := range mem.blocks {
-		b.mapped.Close()
+		if b.store != nil {
+			b.store.Close()
+		}
 	}
 }

@@ -1,7 +1,6 @@
 package dest
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,44 +9,43 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 // checkSizes names a block that QEMU would refuse, since QEMU says so only in its
 // own log. Without QMP that is a guess, and is kept in case QEMU does fail.
-func (m *Migration) checkSizes(ctx context.Context, probe ramblocks.Request, shared []ramblocks.Mapping) error {
-	if m.Target.Incoming == nil {
+func (m *Migration) checkSizes(probe ramblocks.Request, shared []ramblocks.Mapping) error {
+	m.state.Lock()
+	defer m.state.Unlock()
+	if m.prepared.BlockSizes == nil {
 		sizes := proc.PID(probe.PID).LikelyBlockSizes()
 		for _, mapping := range shared {
 			sizes = append(sizes, mapping.Size)
 		}
-		m.state.Update(func() { m.hint = guessMismatch(probe.Blocks, sizes) })
-		return nil
-	}
-	sizes, err := m.Target.Incoming.BlockSizes(ctx)
-	if errors.Is(err, qmp.ErrClosed) { // it has refused the stream's header
-		return m.loadFailure(qmp.ErrClosed)
+		m.hint = guessMismatch(probe.Blocks, sizes)
 	}
 	for _, b := range probe.Blocks {
-		if size, known := sizes[strings.TrimPrefix(b.Name, "/objects/")]; known && size != b.Size {
+		if size, known := m.prepared.BlockSizes[strings.TrimPrefix(b.Name, "/objects/")]; known && size != b.Size {
 			return errors.New(describeMismatch(b, "has", size))
 		}
 	}
-	return err
+	return nil
 }
 
-// checkMachine keeps a hint if the main channel, which begins with head, is of
-// another machine type. QEMU is about to exit then, and says why only in its log.
-func (m *Migration) checkMachine(head []byte) {
+// checkMachine keeps a hint if a channel's next bytes open a stream of another machine
+// type. QEMU is about to exit then, and says why only in its log.
+func (m *Migration) checkMachine(c *channel, next []byte) {
+	m.state.Lock()
+	defer m.state.Unlock()
+	if c.fed > 0 {
+		return
+	}
 	var parser stream.Parser
-	_, _ = parser.Next(head) // without a header, there is no machine type
-	m.state.Update(func() {
-		if source := parser.Facts().Machine; source != "" && m.machine != "" && source != m.machine {
-			m.hint = fmt.Sprintf("the machine type is %q at the source and %q at the destination; start the destination with the source's -machine", source, m.machine)
-		}
-	})
+	_, _ = parser.Next(next) // without a header, there is no machine type
+	if source, own := parser.Facts().Machine, m.prepared.Machine; source != "" && own != "" && source != own {
+		m.hint = fmt.Sprintf("the machine type is %q at the source and %q at the destination; start the destination with the source's -machine", source, own)
+	}
 }
 
 func describeMismatch(b stream.Block, has string, size uint64) string {

@@ -1,163 +1,167 @@
 package dest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"syscall"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-const (
-	dialTimeout = 10 * time.Second
-	// causeTimeout is how long a failed write waits for a better explanation.
-	causeTimeout = 3 * time.Second
-)
+// causeTimeout is how long a failed write waits for a better explanation.
+const causeTimeout = 3 * time.Second
 
 func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, error) {
 	m.opening.Lock()
 	defer m.opening.Unlock()
 	index := request.Channel
-	if m.source == nil || index < 0 || index >= rdmaproto.MaxChannels || m.conn(index) != nil || index > 0 && m.conn(index-1) == nil {
-		return nil, errOutOfTurn(request)
+	if index < 0 || index >= rdmaproto.MaxChannels || m.channel(index) != nil || index > 0 && m.channel(index-1) == nil {
+		return nil, handover.ErrOutOfTurn
+	}
+	if index == 0 {
+		// A source that knows its QEMU's settings has listed them all.
+		_, told := m.source.Capabilities["postcopy-ram"]
+		setup := handover.Setup{Unreadable: request.Mute, MayPostcopy: request.Postcopy || request.Mute && !told}
+		if err := m.loop.Send(handover.Event{Kind: handover.StreamOpened, Setup: setup}); err != nil {
+			return nil, err
+		}
 	}
 	conn, err := m.dial(ctx)
 	if err != nil && index == 0 {
-		return nil, fmt.Errorf("the destination QEMU is not waiting for a migration: %w; start it with -incoming", err)
+		return nil, cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU is not waiting for a migration: %w; start it with -incoming", err))
 	} else if err != nil {
-		return nil, fmt.Errorf("the destination QEMU does not take channel %d: %w; give both QEMUs the same multifd settings", index, err)
+		return nil, cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU does not take channel %d: %w; give both QEMUs the same multifd settings", index, err))
 	}
-	m.state.Update(func() { m.conns = append(m.conns, conn) })
-	if ctx.Err() != nil { // too late for interruptConns
+	m.state.Update(func() { m.channels = append(m.channels, &channel{Conn: conn}) })
+	if ctx.Err() != nil { // halt has closed the channels already
 		return nil, context.Cause(ctx)
 	}
 	if index > 0 {
-		m.group.Go(func() error { return m.passReplies(ctx, index, conn, nil) })
+		m.spawn(func(ctx context.Context) error {
+			_, err := m.passReplies(ctx, index, nil)
+			return err
+		})
 		return nil, nil
 	}
-	m.state.Update(func() { m.mute, m.mayPostcopy = request.Mute, request.Postcopy })
-	m.group.Go(func() error { return m.watchMain(ctx, conn, request.Mute) })
-	if m.Target.Incoming != nil {
-		return nil, nil
+	if pid := proc.Peer(conn); m.traits.Control == handover.Bare && pid != 0 && pid != m.pid {
+		m.process.Close()
+		m.pid, m.process = pid, pid.Open()
+		err = m.refuseSourceFiles()
 	}
-	if pid := proc.Peer(conn); pid != 0 && pid != m.pid {
-		m.pid = pid
-		return nil, m.refuseSourceFiles()
-	}
-	return nil, nil
+	m.spawn(func(ctx context.Context) error { return m.watchMain(ctx, request.Mute) })
+	return nil, err
 }
 
 // dial waits out a full accept queue, which a unix socket reports as an error.
 func (m *Migration) dial(ctx context.Context) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	defer cancel()
 	for {
-		conn, err := m.Target.Dial(ctx)
+		conn, err := m.Host.Dial(ctx)
 		if !errors.Is(err, syscall.EAGAIN) || notify.Sleep(ctx, time.Millisecond) != nil {
 			return conn, err
 		}
 	}
 }
 
-func (m *Migration) conn(index int) net.Conn {
+func (m *Migration) channel(index int) *channel {
 	m.state.Lock()
 	defer m.state.Unlock()
-	if index < len(m.conns) {
-		return m.conns[index]
+	if index < len(m.channels) {
+		return m.channels[index]
 	}
 	return nil
 }
 
-func (m *Migration) eachConn(do func(net.Conn) error) {
+func (m *Migration) closeChannels() {
 	m.state.Lock()
 	defer m.state.Unlock()
-	for _, conn := range m.conns {
-		_ = do(conn)
+	for _, c := range m.channels {
+		_ = c.Close()
 	}
 }
 
-func (m *Migration) closeConns() { m.eachConn(net.Conn.Close) }
-
-func (m *Migration) interruptConns() {
-	m.eachConn(func(conn net.Conn) error { return conn.SetDeadline(time.Unix(1, 0)) })
-}
-
-// passReplies sends back what QEMU writes to a channel, until QEMU closes it. If
-// watch is set, it sees the bytes first, and may keep them back by failing.
-func (m *Migration) passReplies(ctx context.Context, index int, conn net.Conn, watch func([]byte) error) error {
-	buffer := make([]byte, 16<<10)
-	for {
-		n, err := conn.Read(buffer)
-		if err != nil {
-			return context.Cause(ctx)
-		}
-		if watch != nil {
+// passReplies sends back what QEMU writes to a channel, until QEMU closes it. reset means
+// that it has left some of the stream unread. If watch is set, it sees the bytes first,
+// and may keep them back by failing.
+func (m *Migration) passReplies(ctx context.Context, index int, watch func([]byte) error) (reset bool, err error) {
+	conn, buffer := m.channel(index), make([]byte, 16<<10)
+	for err == nil {
+		var n int
+		switch n, err = conn.Read(buffer); {
+		case errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET):
+			return !errors.Is(err, io.EOF), nil
+		case err != nil:
+			return false, fmt.Errorf("read channel %d of the destination QEMU: %w", index, err)
+		case watch != nil:
 			err = watch(buffer[:n])
 		}
 		if err == nil {
 			err = m.session.Replies(index).Write(ctx, buffer[:n])
 		}
-		if err != nil {
-			return err
-		}
 	}
+	return false, err
 }
 
 // sink takes what arrives on one channel's lanes.
 type sink struct {
+	*memory
 	migration *Migration
-	channel   int
+	index     int
 }
 
-func (s *sink) conn() (net.Conn, error) {
-	if conn := s.migration.conn(s.channel); conn != nil {
-		return conn, nil
+func (s *sink) channel() (*channel, error) {
+	if c := s.migration.channel(s.index); c != nil {
+		return c, nil
 	}
-	return nil, fmt.Errorf("the peer uses channel %d, which it has not opened", s.channel)
+	return nil, fmt.Errorf("the peer uses channel %d, which it has not opened", s.index)
 }
 
 // Write gives QEMU bytes. If QEMU takes no more, its watcher will say why. It may
 // also have all it needs, since the last bytes of a stream are optional.
 func (s *sink) Write(p []byte) (int, error) {
-	conn, err := s.conn()
+	c, err := s.channel()
 	if err != nil {
 		return 0, err
 	}
-	if _, err := conn.Write(p); err != nil {
-		m := s.migration
-		ctx, cancel := context.WithTimeout(m.fault, causeTimeout)
+	if _, err := c.Write(p); err != nil {
+		ctx, cancel := context.WithTimeout(s.migration.work, causeTimeout)
 		defer cancel()
-		if m.state.Wait(ctx, func() bool { return m.loaded }) != nil {
-			return 0, fmt.Errorf("the destination QEMU has closed channel %d: %w; its log says why", s.channel, err)
+		if s.migration.loop.Await(ctx, (*handover.Destination).Loaded) != nil {
+			return 0, fmt.Errorf("the destination QEMU has closed channel %d: %w; its log says why", s.index, err)
 		}
 	}
 	return len(p), nil
 }
 
 func (s *sink) Bytes(p []byte) error {
-	if s.channel == 0 {
-		s.migration.begun.Do(func() { s.migration.checkMachine(p) })
+	m := s.migration
+	c, err := s.channel()
+	if err == nil {
+		m.checkMachine(c, p)
+		m.Tracker.Relayed.Add(uint64(len(p)))
+		_, err = s.Write(p)
 	}
-	s.migration.Tracker.Relayed.Add(uint64(len(p)))
-	if _, err := s.Write(p); err != nil {
-		s.migration.fail(err) // and not the lane, which has the failure to carry
+	if err == nil {
+		m.state.Update(func() { c.fed += len(p) })
 	}
+	m.loop.Fail(err) // and not the lane, which has the failure to carry
 	return nil
 }
 
 func (s *sink) EOF() error {
-	conn, err := s.conn()
-	if half, ok := conn.(interface{ CloseWrite() error }); ok {
+	c, err := s.channel()
+	if err != nil {
+		return err
+	}
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite() // QEMU may have closed it first
 	}
-	return err
-}
-
-func (s *sink) Pages(frame *rdmaproto.Frame, domain int) error {
-	return s.migration.memory.apply(frame, domain)
+	return nil
 }

@@ -2,8 +2,11 @@ package dest
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -21,25 +24,62 @@ func (m *Migration) Handle(in session.Incoming) {
 	select {
 	case m.inbox <- in:
 	default:
-		m.fail(errTooManyRequests)
+		m.loop.Fail(errTooManyRequests)
 	}
 }
 
-// dispatch handles notices in order, and requests side by side.
-func (m *Migration) dispatch(ctx context.Context, in session.Incoming, busy chan struct{}) error {
-	if in.ID == 0 {
-		return m.handle(ctx, in)
+// serve handles notices in order, and requests side by side. What the peer has said
+// before the session fails still counts.
+func (m *Migration) serve(ctx context.Context) error {
+	busy := make(chan struct{}, maxRequests)
+	for {
+		var in session.Incoming
+		select {
+		case in = <-m.inbox:
+		case <-ctx.Done():
+			return nil
+		case <-m.session.Context().Done():
+			if len(m.inbox) == 0 {
+				return context.Cause(m.session.Context())
+			}
+			continue
+		}
+		switch {
+		case in.ID == 0:
+			m.loop.Fail(m.handle(ctx, in))
+		case len(busy) == maxRequests:
+			return errTooManyRequests
+		default:
+			busy <- struct{}{}
+			m.spawn(func(ctx context.Context) error {
+				defer func() { <-busy }()
+				return m.handle(ctx, in)
+			})
+		}
 	}
-	select {
-	case busy <- struct{}{}:
-	default:
-		return errTooManyRequests
+}
+
+// handle lists the steps of a migration, in their order.
+func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
+	switch in.Type {
+	case rdmaproto.Prepare{}.Type():
+		return answer(ctx, in, m.prepare)
+	case rdmaproto.Open{}.Type():
+		return answer(ctx, in, m.open)
+	case rdmaproto.Blocks{}.Type():
+		return answer(ctx, in, m.agree)
+	case rdmaproto.Register{}.Type():
+		return answer(ctx, in, m.memory.register)
+	case rdmaproto.Progress{}.Type():
+		return answer(ctx, in, m.noteProgress)
+	case rdmaproto.Seal{}.Type():
+		return answer(ctx, in, m.seal)
+	case rdmaproto.Finish{}.Type():
+		return answer(ctx, in, m.finish)
+	case rdmaproto.Done{}.Type():
+		return answer(ctx, in, m.done)
 	}
-	m.group.Go(func() error {
-		defer func() { <-busy }()
-		return m.handle(ctx, in)
-	})
-	return nil
+	return in.Decline(ctx)
 }
 
 func answer[Request any](ctx context.Context, in session.Incoming, step func(context.Context, Request) (reply any, err error)) error {
@@ -48,12 +88,53 @@ func answer[Request any](ctx context.Context, in session.Incoming, step func(con
 		return err
 	}
 	reply, err := step(ctx, request)
-	if err != nil {
+	if errors.Is(err, handover.ErrOutOfTurn) {
+		return fmt.Errorf("the peer sent %q %w", in.Type, err)
+	} else if err != nil {
 		return err
 	}
 	return in.Reply(ctx, reply)
 }
 
-func errOutOfTurn(message rdmaproto.Message) error {
-	return fmt.Errorf("the peer sent %q out of turn", message.Type())
+func (m *Migration) noteProgress(_ context.Context, p rdmaproto.Progress) (any, error) {
+	m.session.SetSwitchover(p.Switchover)
+	m.Tracker.Update(func(r *report.Report) { r.Pass, r.DirtyRate = p.Pass, p.DirtyRate })
+	if !p.Postcopy {
+		return nil, nil
+	}
+	return nil, m.loop.Send(handover.Event{Kind: handover.PostcopyEntered, Paused: p.Paused})
+}
+
+func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error) {
+	if request.Postcopy {
+		m.loop.Note(handover.PostcopyOffered)
+	}
+	if request.Commit && request.Relay == "" && !m.loop.Is((*handover.Destination).MayPostcopy) {
+		m.session.SetSwitchover(true)
+	}
+	sealed, err := m.memory.seal(request.Relay)
+	if err != nil {
+		return nil, err
+	}
+	if request.Relay != "" {
+		m.log.Info("all pages are relayed from here on", "reason", request.Relay)
+		m.loop.Note(handover.PagesRelayed)
+	}
+	if request.Commit {
+		m.loop.Note(handover.Sealed)
+	}
+	return sealed, nil
+}
+
+// finish is answered once QEMU has the guest and, if that is the proxy's to see to, runs it.
+func (m *Migration) finish(ctx context.Context, request rdmaproto.Finish) (any, error) {
+	if err := m.loop.Send(handover.Event{Kind: handover.FinishAsked, Paused: request.Paused}); err != nil {
+		return nil, err
+	}
+	return nil, m.loop.Await(ctx, (*handover.Destination).Finished)
+}
+
+func (m *Migration) done(_ context.Context, done rdmaproto.Done) (any, error) {
+	m.Tracker.Update(func(r *report.Report) { r.DowntimeMS = done.DowntimeMS })
+	return nil, m.loop.Send(handover.Event{Kind: handover.DoneHeard})
 }

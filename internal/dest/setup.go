@@ -1,16 +1,18 @@
 package dest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
-	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -19,26 +21,29 @@ import (
 func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare) (any, error) {
 	m.opening.Lock()
 	defer m.opening.Unlock()
-	if m.source != nil {
-		return nil, errOutOfTurn(request)
-	}
-	m.source, m.onSourceHost = &request, request.BootID == "" || request.BootID == proc.BootID()
-	m.log.Info("migration started", "peer", m.session.Hello.Host, "transport", m.session.Status().Transport)
-	if err := m.refuseSourceFiles(); err != nil || m.Target.Incoming == nil {
+	if err := m.note(handover.PrepareAsked); err != nil {
 		return nil, err
 	}
-	machine, _ := m.Target.Incoming.Machine(ctx) // only for a hint
-	m.state.Update(func() { m.machine = machine })
-	if err := m.Target.Incoming.Listen(ctx, qmp.Settings{Capabilities: request.Capabilities, Parameters: request.Parameters}, m.Target.URI); err != nil {
-		return nil, fmt.Errorf("prepare the destination QEMU: %w", err)
+	m.source = request
+	if request.BootID != "" && request.BootID != proc.BootID() { // none of the source's files can be here
+		m.source.Files, m.source.FilesKnown = nil, true
 	}
-	m.group.Go(func() error { return m.watchByQMP(ctx) })
-	return nil, nil
+	m.log.Info("migration started", "peer", m.session.Hello.Host, "transport", m.session.Status().Transport)
+	if err := m.refuseSourceFiles(); err != nil {
+		return nil, err
+	}
+	prepared, err := m.Host.Prepare(ctx, request)
+	if err != nil {
+		return nil, cmp.Or(proc.Shortage(err), fmt.Errorf("prepare the destination QEMU: %w", err))
+	}
+	m.state.Update(func() { m.prepared = prepared })
+	m.spawn(m.followLoad)
+	return prepared.Prepared, nil
 }
 
 // refuseSourceFiles fails if QEMU has the source guest's own memory mapped.
 func (m *Migration) refuseSourceFiles() error {
-	if !m.onSourceHost {
+	if len(m.source.Files) == 0 {
 		return nil
 	}
 	mappings, _ := ramblocks.SharedMappings(int(m.pid))
@@ -55,14 +60,14 @@ func (m *Migration) refuseAmong(mappings []ramblocks.Mapping) error {
 // exclude keeps the probe from what may be the source guest's memory. No other
 // process can have opened a file that has no name.
 func (m *Migration) exclude(mapping ramblocks.Mapping) (reason string) {
-	if m.isSources(mapping) || m.onSourceHost && !m.source.FilesKnown && !strings.HasSuffix(mapping.Path, " (deleted)") {
+	if m.isSources(mapping) || !m.source.FilesKnown && !strings.HasSuffix(mapping.Path, " (deleted)") {
 		return "the source QEMU might be using the same file"
 	}
 	return ""
 }
 
 func (m *Migration) isSources(mapping ramblocks.Mapping) bool {
-	return m.onSourceHost && slices.ContainsFunc(m.source.Files, func(f rdmaproto.FileRange) bool {
+	return slices.ContainsFunc(m.source.Files, func(f rdmaproto.FileRange) bool {
 		return mapping.Overlaps(ramblocks.Mapping{Device: f.Device, Inode: f.Inode, Offset: f.Offset, Size: f.Size})
 	})
 }
@@ -74,10 +79,7 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 		return nil, err
 	}
 	mappings, unseen := ramblocks.SharedMappings(probe.PID)
-	if err := m.refuseAmong(mappings); err != nil {
-		return nil, err
-	}
-	if err := m.checkSizes(ctx, probe, mappings); err != nil {
+	if err := cmp.Or(m.refuseAmong(mappings), m.checkSizes(probe, mappings)); err != nil {
 		return nil, err
 	}
 	if _, err := probe.QEMU.Write(request.Record); err != nil {
@@ -93,18 +95,23 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 		return nil, err
 	}
 	report.LogPlacements(m.log, table.Blocks)
-	m.group.Go(func() error { return m.memory.survey(ctx) })
-	return table, nil
+	if !slices.ContainsFunc(found, func(r ramblocks.Result) bool { return r.Block != nil }) {
+		return table, m.note(handover.PagesRelayed)
+	}
+	m.spawn(m.memory.survey)
+	return table, m.note(handover.PagesPlaced)
 }
 
 func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Request, err error) {
 	m.opening.Lock()
 	defer m.opening.Unlock()
-	if m.probed || m.conn(0) == nil || m.now().committed {
-		return probe, errOutOfTurn(request)
+	if err := m.note(handover.TableAsked); err != nil {
+		return probe, err
 	}
-	m.probed = true
-	probe = ramblocks.Request{PID: int(m.pid), QEMU: &sink{m, 0}, PageSize: request.PageSize, Exclude: m.exclude}
+	probe = ramblocks.Request{PID: int(m.pid), QEMU: &sink{migration: m}, PageSize: request.PageSize, Exclude: m.exclude}
+	if request.Fence != nil {
+		probe.Fence = func(ctx context.Context) error { return m.fence(ctx, *request.Fence, request.PageSize) }
+	}
 	for _, b := range request.Blocks {
 		probe.Blocks = append(probe.Blocks, stream.Block{Name: b.Name, Size: b.Size})
 	}
@@ -120,16 +127,38 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 // find probes the blocks, unless relay says why not, or unseen why QEMU's mappings
 // cannot be read.
 func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Request, unseen error) ([]ramblocks.Result, error) {
-	if m.Target.Probe != nil && relay == "" {
-		return m.Target.Probe(ctx, probe)
-	}
-	if relay == "" && probe.PID == 0 {
+	switch {
+	case relay != "":
+	case m.Probe != nil:
+		return m.Probe(ctx, probe)
+	case probe.PID == 0:
 		relay = "the destination QEMU is not a process that the proxy can see"
-	} else if relay == "" && unseen != nil {
-		relay = fmt.Sprintf("the destination QEMU cannot be inspected (run the proxy as its user, or as root): %v", unseen)
+	case unseen != nil:
+		relay = cmp.Or(proc.Shortage(unseen), fmt.Errorf("the destination QEMU cannot be inspected (run the proxy as its user, or as root): %w", unseen)).Error()
+	default:
+		return ramblocks.Probe(ctx, probe)
 	}
-	if relay != "" {
-		return slices.Repeat([]ramblocks.Result{{Reason: relay}}, len(probe.Blocks)), nil
+	return slices.Repeat([]ramblocks.Result{{Reason: relay}}, len(probe.Blocks)), nil
+}
+
+// fence returns once QEMU has loaded all that it has been given. Where the fence is a sync
+// point, each multifd channel gets a SYNC as soon as it has had its greeting. The source
+// sends no packet before it has the table.
+func (m *Migration) fence(ctx context.Context, f rdmaproto.Fence, pageSize int) error {
+	if _, err := (&sink{migration: m}).Write(watch.AppendFence(nil, f.Section)); err != nil {
+		return err
 	}
-	return ramblocks.Probe(ctx, probe)
+	for next := 1; ; next++ {
+		var passed bool
+		err := m.state.Wait(ctx, func() bool {
+			passed = m.fenced
+			return passed || f.Sync && next < len(m.channels) && m.channels[next].fed >= stream.MultifdGreeting
+		})
+		if err != nil || passed {
+			return err
+		}
+		if _, err := (&sink{migration: m, index: next}).Write(watch.SyncPacket(pageSize)); err != nil {
+			return err
+		}
+	}
 }

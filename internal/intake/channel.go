@@ -77,6 +77,16 @@ func control(conn Conn, do func(fd int)) {
 	}
 }
 
+// quieten spares the proxy wake-ups. Where that fails, the migration is only slower.
+func (c *Channel) quieten(socket *net.UnixConn) {
+	if c.PID == 0 {
+		c.PID = proc.Peer(socket)
+	}
+	if q, err := quieten(socket); err == nil {
+		c.Conn = q
+	}
+}
+
 // widen lets QEMU write whole packets without waiting. Where that is not allowed,
 // the migration is only slower.
 func (c *Channel) widen() {
@@ -113,6 +123,17 @@ func (c *Channel) Keep() {
 		c.keeper.Hold(socket)
 		c.kept = true
 	}
+}
+
+// decline is Close for a connection that nobody has taken. A QEMU that is blocked on a
+// multifd channel would not notice its main one closing, and must notice that first.
+func (c *Channel) decline() {
+	const noticeTime = 2 * time.Second
+	if c.Kind == stream.ChannelMultifd {
+		_ = c.Conn.SetDeadline(time.Now().Add(noticeTime))
+		_, _ = io.Copy(io.Discard, c.Conn)
+	}
+	c.Close()
 }
 
 // Close ends the connection, even if a keeper has it too.

@@ -3,11 +3,14 @@
 package intake
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"log/slog"
+	"fmt"
+	"io"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -26,73 +29,141 @@ const (
 	silenceInterval = 100 * time.Millisecond
 	maxSilence      = time.Minute
 	maxPending      = 1024
+	// flushMark is all that the port's own connection says.
+	flushMark = "sync"
 )
 
-// Serve offers each connection to take, and closes those that it declines. They
-// are read side by side, because the main channel may speak last. Serve closes the
-// listener and returns when ctx ends.
-func Serve(ctx context.Context, listener net.Listener, k *keeper.Keeper, log *slog.Logger, take func(Channel) bool) {
-	var pending sync.WaitGroup
-	defer pending.Wait()
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-	slots := make(chan struct{}, maxPending)
+// Port is a listener for the connections of source QEMUs.
+type Port struct {
+	net.Listener
+	// Keeper, if set, holds the channels beside the main ones.
+	Keeper *keeper.Keeper
+	// Dial, if set, replaces a connection to the listener's address.
+	Dial func(context.Context) (net.Conn, error)
+
+	state   notify.Cond // guards pending
+	pending []*arrival  // in the order of their arrival
+}
+
+// arrival is a connection that has been neither taken nor declined.
+type arrival struct{ multifd bool }
+
+// Serve offers each connection to take, and closes those that it declines. They are
+// read side by side, because the main channel may speak last. trouble is told why one
+// cannot be accepted. Serve returns when the listener is closed, as the end of ctx does.
+func (p *Port) Serve(ctx context.Context, take func(Channel) bool, trouble func(error)) {
+	var readers sync.WaitGroup
+	defer readers.Wait()
+	defer context.AfterFunc(ctx, func() { _ = p.Close() })()
 	for {
-		conn, err := listener.Accept()
+		conn, err := p.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
-			log.Error("cannot accept a connection from QEMU", "cause", err)
+			trouble(cmp.Or(proc.Shortage(err), fmt.Errorf("accept a connection from QEMU: %w", err)))
 			_ = notify.Sleep(ctx, silenceInterval) // descriptors may come free
 			continue
 		}
-		select {
-		case slots <- struct{}{}:
-		default:
-			_ = conn.Close()
-			continue
-		}
-		pending.Go(func() {
-			if c := (Channel{Conn: conn, keeper: k}); !c.offer(ctx, conn, take) {
-				c.Close()
+		a := new(arrival)
+		p.state.Update(func() { p.pending = append(p.pending, a) })
+		readers.Go(func() {
+			c := Channel{Conn: conn, keeper: p.Keeper}
+			taken := p.before(a, true) < maxPending && p.offer(ctx, a, &c, conn, take)
+			p.state.Update(func() { p.pending = slices.DeleteFunc(p.pending, func(other *arrival) bool { return other == a }) })
+			if !taken {
+				c.decline()
 			}
-			<-slots
 		})
 	}
 }
 
-func (c *Channel) offer(ctx context.Context, conn net.Conn, take func(Channel) bool) bool {
+// before counts the pending connections that came before a.
+func (p *Port) before(a *arrival, multifdToo bool) int {
+	p.state.Lock()
+	defer p.state.Unlock()
+	return p.countBefore(a, multifdToo)
+}
+
+func (p *Port) countBefore(a *arrival, multifdToo bool) (n int) {
+	for _, other := range p.pending[:slices.Index(p.pending, a)] {
+		if multifdToo || !other.multifd {
+			n++
+		}
+	}
+	return n
+}
+
+// offer gives the connection to take once it has shown its kind, and meanwhile as a silent one.
+func (p *Port) offer(ctx context.Context, a *arrival, c *Channel, conn net.Conn, take func(Channel) bool) bool {
 	peer := sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
 	socket, local := conn.(*net.UnixConn)
 	c.Local = local
 	for began := time.Now(); ctx.Err() == nil && time.Since(began) < maxSilence; {
-		_ = c.Conn.SetDeadline(time.Now().Add(silenceInterval))
-		err := c.identify()
-		_ = c.Conn.SetDeadline(time.Time{})
-		if c.Kind == stream.ChannelMultifd {
+		_ = conn.SetDeadline(time.Now().Add(silenceInterval))
+		c.Silent = errors.Is(c.identify(), os.ErrDeadlineExceeded)
+		_ = conn.SetDeadline(time.Time{})
+		switch {
+		case !c.Silent && len(c.Head) == 0: // a port check
+			return false
+		case string(c.Head) == flushMark:
+			_ = p.state.Wait(ctx, func() bool { return p.countBefore(a, true) == 0 })
+			return false
+		case c.Kind == stream.ChannelMultifd:
 			c.Keep()
-		}
-		// Finding a TCP peer means searching /proc. Multifd channels cannot wait for
-		// that, since they are counted as soon as the main channel has spoken.
-		if c.PID == 0 && (local || c.Kind != stream.ChannelMultifd) {
+			if local {
+				c.quieten(socket)
+			}
+			return p.offerMultifd(ctx, a, c, take)
+		case c.PID == 0: // for a TCP peer this searches /proc, which multifd channels are spared
 			c.PID = peer()
 		}
-		if c.Kind == stream.ChannelMultifd && local {
-			if q, err := quieten(socket); err == nil {
-				c.Conn = q
-			}
-		}
-		if c.Silent = errors.Is(err, os.ErrDeadlineExceeded); !c.Silent {
-			taken := len(c.Head) > 0 && take(*c) // one that closes without a byte was a port check
-			if taken {
-				c.widen()
-			}
-			return taken
-		}
 		if take(*c) {
+			c.widen()
 			return true
+		} else if !c.Silent {
+			return false
 		}
 	}
 	return false
+}
+
+// offerMultifd offers a channel again after each earlier connection, since QEMU has
+// connected the main channel first. Once there is none, the migration has ended or was refused.
+func (p *Port) offerMultifd(ctx context.Context, a *arrival, c *Channel, take func(Channel) bool) bool {
+	p.state.Update(func() { a.multifd = true })
+	for {
+		earlier := p.before(a, false)
+		if take(*c) {
+			c.widen()
+			return true
+		}
+		if earlier == 0 || p.state.Wait(ctx, func() bool { return p.countBefore(a, false) < earlier }) != nil {
+			return false
+		}
+	}
+}
+
+// Flush returns once every connection that was made before the call has been taken or
+// declined. It makes one more, which the accept queue keeps behind them.
+func (p *Port) Flush(ctx context.Context) error {
+	dial := p.Dial
+	if dial == nil {
+		dial = Dialer(p.Addr().Network(), p.Addr().String())
+	}
+	conn, err := dial(ctx)
+	if err != nil {
+		return cmp.Or(proc.Shortage(err), fmt.Errorf("count QEMU's channels: %w", err))
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	_, _ = io.WriteString(conn, flushMark) // either way, the port closes its end in due course
+	_, _ = io.Copy(io.Discard, conn)
+	return context.Cause(ctx)
+}
+
+// Dialer returns what connects to an address.
+func Dialer(network, address string) func(context.Context) (net.Conn, error) {
+	return func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, network, address) }
 }
 
 // ListenUnix listens on a socket whose connections tell who writes to them.

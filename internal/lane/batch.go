@@ -8,11 +8,19 @@ const maxOps = 1024
 // Batch is a run of operations that is acknowledged as one. It refers to its
 // data and does not copy it, so the data must stay until that acknowledgement.
 type Batch struct {
+	// End is the ring's position behind the batch's data, and Pass the pass it is of.
+	End  uint64
+	Pass int
+	// Lag keeps the batches within that many bytes of End from being posted, which gives
+	// the router time to have their chunks registered.
+	Lag int
+
 	ops    []op
 	pieces [][]byte // the data of all ops, in order
 	owned  []byte   // backs the pieces that AddCopy made
 	size   int
-	seq    uint64
+	held   []rdmaproto.Chunk // stay registered until the acknowledgement
+	byRDMA uint64            // bytes that went by RDMA WRITE when it was last posted
 }
 
 // op is an operation and the number of its pieces. Pages are OpStaged here: how
@@ -56,15 +64,6 @@ func (b *Batch) AddCopy(data []byte) {
 // AddEOF ends the lane's byte stream.
 func (b *Batch) AddEOF() { b.add(rdmaproto.Op{Kind: rdmaproto.OpEOF}, nil) }
 
-// EachPageRun calls visit for each run of pages that have data.
-func (b *Batch) EachPageRun(visit func(block int, offset, length uint64)) {
-	for _, o := range b.ops {
-		if o.Kind == rdmaproto.OpStaged {
-			visit(int(o.Block), o.Offset, uint64(o.Length))
-		}
-	}
-}
-
 func (b *Batch) add(next rdmaproto.Op, data []byte) {
 	if n := len(b.ops); n > 0 && b.ops[n-1].continuedBy(next) {
 		b.ops[n-1].Length += next.Length
@@ -100,5 +99,5 @@ func adjoins(first, second []byte) bool {
 }
 
 func (b *Batch) reset() {
-	*b = Batch{ops: b.ops[:0], pieces: b.pieces[:0], owned: b.owned[:0]}
+	*b = Batch{ops: b.ops[:0], pieces: b.pieces[:0], owned: b.owned[:0], held: b.held[:0]}
 }

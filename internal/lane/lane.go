@@ -13,13 +13,15 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// maxQueued bounds the batches that await acknowledgement.
-const maxQueued = 32
+// maxQueued bounds the batches that await acknowledgement, and maxLagging those of
+// them that are not posted yet.
+const maxQueued, maxLagging = 32, 16
 
 // Sink takes what arrives on a lane. An error from it ends the migration.
 type Sink interface {
@@ -30,6 +32,16 @@ type Sink interface {
 	Pages(frame *rdmaproto.Frame, domain int) error
 }
 
+// Counter is a [Sink] that counts pages. It hears of each batch once, however often
+// that is replayed.
+type Counter interface {
+	// Count takes the bytes of a batch's operations, by kind.
+	Count(bytes *Tally, domain int)
+}
+
+// Tally is a number of bytes for each kind of operation.
+type Tally [rdmaproto.OpDelta + 1]uint64
+
 // Discard is the sink of a lane on which nothing is expected.
 var Discard Sink = discard{}
 
@@ -39,10 +51,14 @@ func (discard) Bytes([]byte) error                { return nil }
 func (discard) EOF() error                        { return nil }
 func (discard) Pages(*rdmaproto.Frame, int) error { return nil }
 
-// Router decides how pages travel. It is asked again when they are replayed.
+// Router decides how pages travel.
 type Router interface {
+	// Expect is told of each run of pages as it is queued, and appends to held the
+	// chunks that are given to Release when the run is acknowledged.
+	Expect(held []rdmaproto.Chunk, pass, block int, offset, length uint64) []rdmaproto.Chunk
+	Release(held []rdmaproto.Chunk)
 	// Route speaks for the first n bytes of a range. They are written at key if
-	// direct is set, and staged otherwise.
+	// direct is set, and staged otherwise. It is asked again for a replay.
 	Route(ctx context.Context, domain, block int, offset, length uint64) (n uint64, key rdmaproto.Key, direct bool, err error)
 }
 
@@ -53,6 +69,8 @@ type Pages struct {
 	Ring []byte
 	// Verify adds a checksum to each frame.
 	Verify bool
+	// ByRDMA counts the acknowledged bytes that went by RDMA WRITE.
+	ByRDMA *atomic.Uint64
 	Log    *slog.Logger
 }
 
@@ -62,16 +80,19 @@ type Lane struct {
 
 	state   notify.Cond // guards the fields below
 	pages   Pages
-	queue   []*Batch // sent or yet to be, and not acknowledged
+	queue   []*Batch // the window: sent or yet to be, and not acknowledged
 	spare   []*Batch
 	lastSeq uint64
+	due     uint64 // the last batch that may be posted
 	acked   uint64
+	freed   uint64 // the End of that batch
 	awaited uint64 // the last batch that somebody is waiting on
 	written uint64 // length of the outgoing byte stream
 
 	// These belong to the receiving goroutine.
 	delivered uint64 // length of the incoming byte stream
 	ended     bool
+	counted   uint64 // the last batch that the sink has counted
 }
 
 // New returns a lane that delivers to sink.
@@ -94,12 +115,17 @@ func (l *Lane) NewBatch() *Batch {
 	return b
 }
 
-// Send queues b, which is the lane's from now on, and returns its number.
-func (l *Lane) Send(ctx context.Context, b *Batch) (uint64, error) {
+// Send queues b, which is the lane's from now on.
+func (l *Lane) Send(ctx context.Context, b *Batch) error {
 	l.state.Lock()
 	defer l.state.Unlock()
+	for _, o := range b.ops {
+		if o.Kind == rdmaproto.OpStaged {
+			b.held = l.pages.Router.Expect(b.held, b.Pass, int(o.Block), o.Offset, uint64(o.Length))
+		}
+	}
 	if err := l.state.Await(ctx, func() bool { return len(l.queue) < maxQueued }); err != nil {
-		return 0, err
+		return err
 	}
 	for i := range b.ops {
 		if o := &b.ops[i]; o.Kind == rdmaproto.OpBytes || o.Kind == rdmaproto.OpEOF {
@@ -108,18 +134,19 @@ func (l *Lane) Send(ctx context.Context, b *Batch) (uint64, error) {
 		}
 	}
 	l.lastSeq++
-	b.seq = l.lastSeq
 	l.queue = append(l.queue, b)
+	for l.due < l.lastSeq && (b.End-l.queue[l.due-l.acked].End >= uint64(b.Lag) || l.lastSeq-l.due > maxLagging) {
+		l.due++
+	}
 	l.state.Broadcast()
-	return b.seq, nil
+	return nil
 }
 
 // Write queues a copy of p for the byte stream. Any goroutine may call it.
 func (l *Lane) Write(ctx context.Context, p []byte) error {
 	b := l.NewBatch()
 	b.AddCopy(p)
-	_, err := l.Send(ctx, b)
-	return err
+	return l.Send(ctx, b)
 }
 
 // Acked returns the number of the last batch that the peer has applied.
@@ -129,23 +156,44 @@ func (l *Lane) Acked() uint64 {
 	return l.acked
 }
 
-// AwaitAck returns once the peer has applied batch seq.
-func (l *Lane) AwaitAck(ctx context.Context, seq uint64) error {
+// Freed returns the position up to which the peer has applied the ring, and whether
+// that is all that was queued.
+func (l *Lane) Freed() (position uint64, idle bool) {
 	l.state.Lock()
 	defer l.state.Unlock()
-	if seq > l.awaited {
-		l.awaited = seq
+	return l.freed, len(l.queue) == 0
+}
+
+// Hurry ends the lag of the batches that are queued.
+func (l *Lane) Hurry() {
+	l.state.Lock()
+	defer l.state.Unlock()
+	if l.due < l.lastSeq {
+		l.due = l.lastSeq
 		l.state.Broadcast()
 	}
-	return l.state.Await(ctx, func() bool { return l.acked >= seq })
+}
+
+// AwaitOldest returns once the peer has applied the oldest batch, if there is one.
+func (l *Lane) AwaitOldest(ctx context.Context) error {
+	l.state.Lock()
+	defer l.state.Unlock()
+	return l.awaitAck(ctx, min(l.acked+1, l.lastSeq))
 }
 
 // Drain returns once the peer has applied all that is queued now.
 func (l *Lane) Drain(ctx context.Context) error {
 	l.state.Lock()
-	last := l.lastSeq
-	l.state.Unlock()
-	return l.AwaitAck(ctx, last)
+	defer l.state.Unlock()
+	return l.awaitAck(ctx, l.lastSeq)
+}
+
+func (l *Lane) awaitAck(ctx context.Context, seq uint64) error {
+	if seq > l.awaited {
+		l.awaited, l.due = seq, max(l.due, seq)
+		l.state.Broadcast()
+	}
+	return l.state.Await(ctx, func() bool { return l.acked >= seq })
 }
 
 // Idle says whether the peer has applied everything.
@@ -162,6 +210,15 @@ func (l *Lane) acknowledge(ack, sent uint64) error {
 	}
 	if ack > l.acked {
 		n := int(ack - l.acked)
+		for _, b := range l.queue[:n] {
+			l.freed = b.End
+			if len(b.held) > 0 {
+				l.pages.Router.Release(b.held)
+			}
+			if b.byRDMA > 0 {
+				l.pages.ByRDMA.Add(b.byRDMA)
+			}
+		}
 		l.spare = append(l.spare, l.queue[:n]...)
 		l.queue = slices.Delete(l.queue, 0, n)
 		l.acked = ack

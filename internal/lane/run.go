@@ -39,6 +39,7 @@ type run struct {
 	domain int
 
 	applying atomic.Bool // the sink has the floor, so nothing is being heard
+	tally    Tally       // of the batch that is arriving
 
 	// Guarded by the lane's lock.
 	sent    uint64 // the last batch posted
@@ -129,12 +130,22 @@ func (r *run) apply(frame *rdmaproto.Frame) error {
 		payload = payload[len(data):]
 		if op.Kind != rdmaproto.OpBytes && op.Kind != rdmaproto.OpEOF {
 			hasPages = true
+			r.tally[op.Kind] += uint64(op.Length)
 		} else if err := r.deliver(op, data); err != nil {
 			return err
 		}
 	}
 	if hasPages {
-		return r.sink.Pages(frame, r.domain)
+		if err := r.sink.Pages(frame, r.domain); err != nil {
+			return err
+		}
+	}
+	if counter, counts := r.sink.(Counter); counts && frame.Seq > r.counted {
+		counter.Count(&r.tally, r.domain)
+		r.counted = frame.Seq
+	}
+	if frame.Seq != 0 {
+		r.tally = Tally{}
 	}
 	return nil
 }

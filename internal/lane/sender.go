@@ -40,9 +40,10 @@ func newSender(r *run) *sender {
 func (s *sender) loop(ctx context.Context) error {
 	for {
 		s.state.Lock()
-		err := s.state.Await(ctx, func() bool { return s.sent < s.lastSeq || s.ackDue || s.syncWanted() })
+		err := s.state.Await(ctx, func() bool { return s.sent < s.due || s.ackDue || s.syncWanted() })
 		var batch *Batch
-		if s.sent < s.lastSeq {
+		seq := s.sent + 1
+		if seq <= s.due {
 			batch = s.queue[s.sent-s.acked]
 		}
 		s.pages = s.Lane.pages
@@ -51,7 +52,7 @@ func (s *sender) loop(ctx context.Context) error {
 		switch {
 		case err != nil:
 		case batch != nil:
-			err = s.sendBatch(ctx, batch)
+			err = s.sendBatch(ctx, batch, seq)
 		default:
 			err = s.post(0)
 		}
@@ -69,13 +70,14 @@ func (s *sender) syncWanted() bool {
 		s.unasked > 0 && s.unasked >= len(s.pages.Ring)/4
 }
 
-func (s *sender) sendBatch(ctx context.Context, b *Batch) error {
+func (s *sender) sendBatch(ctx context.Context, b *Batch, seq uint64) error {
 	pieces := b.pieces
+	b.byRDMA = 0
 	for _, o := range b.ops {
 		s.piece, s.pieces, pieces = nil, pieces[:o.pieces], pieces[o.pieces:]
 		var err error
 		if o.Kind == rdmaproto.OpStaged {
-			err = s.addPages(ctx, o.Op)
+			err = s.addPages(ctx, b, o.Op)
 		} else {
 			err = s.addInline(o.Op)
 		}
@@ -86,10 +88,10 @@ func (s *sender) sendBatch(ctx context.Context, b *Batch) error {
 	if s.pages.Ring != nil {
 		s.unasked += b.size
 	}
-	return s.post(b.seq)
+	return s.post(seq)
 }
 
-func (s *sender) addPages(ctx context.Context, rest rdmaproto.Op) error {
+func (s *sender) addPages(ctx context.Context, b *Batch, rest rdmaproto.Op) error {
 	for rest.Length > 0 {
 		n, key, direct, err := s.pages.Router.Route(ctx, s.domain, int(rest.Block), rest.Offset, min(uint64(rest.Length), fabric.MaxWrite))
 		if err != nil {
@@ -99,6 +101,9 @@ func (s *sender) addPages(ctx context.Context, rest rdmaproto.Op) error {
 		part.Length = uint32(n)
 		if direct && s.exposeRing() {
 			err = s.addWrite(part, key)
+			if s.domain > 0 {
+				b.byRDMA += n
+			}
 		} else {
 			err = s.addInline(part)
 		}

@@ -15,11 +15,9 @@ import (
 // Another migration may have had the budget, and may be done with it.
 const regrowAfter = time.Second
 
-// Router is the source's side. Readers tell it which pages they have seen, and
-// the lanes ask it later how to send them; the time between is registration's.
+// Router is the source's side. A lane tells it which pages are queued, and
+// asks it later how to send them; the time between is registration's.
 type Router struct {
-	// Written counts the bytes routed by RDMA WRITE.
-	Written atomic.Uint64
 	// Waited is the time that writers have spent waiting for keys, in nanoseconds.
 	Waited atomic.Int64
 
@@ -147,11 +145,9 @@ func (r *Router) want(c rdmaproto.Chunk) {
 
 // Release gives back chunks from Expect, once their pages are acknowledged.
 func (r *Router) Release(held []rdmaproto.Chunk) {
-	if len(held) > 0 {
-		r.state.Lock()
-		defer r.state.Unlock()
-		r.release(held)
-	}
+	r.state.Lock()
+	defer r.state.Unlock()
+	r.release(held)
 }
 
 func (r *Router) release(held []rdmaproto.Chunk) {
@@ -184,9 +180,6 @@ func (r *Router) Route(ctx context.Context, domain, block int, offset, length ui
 		}
 	}
 	key, ok := keyFor(keys, domain, within)
-	if ok {
-		r.Written.Add(length)
-	}
 	return length, key, ok, nil
 }
 

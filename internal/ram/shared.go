@@ -1,8 +1,3 @@
-// Package ram stores pages in a mapped RAM block. It sees to it that old
-// content never shows through, and that a hole stays one unless data comes for it.
-//
-// Its methods may fault if the backing file fails, so call them under fault.Guard.
-// Different goroutines may work on different pages at once.
 package ram
 
 import (
@@ -21,10 +16,11 @@ const MaxPageSize = 4096
 
 var zeroPage [MaxPageSize]byte
 
-// Memory is one block. Reading a hole would allocate it, so a page is looked at
-// only if one of its two bits is set.
-type Memory struct {
-	mem      []byte
+// Shared is a block whose file this process has mapped. Old content never shows through
+// it, and a hole stays one unless data comes for it. Reading a hole would allocate it, so
+// a page is looked at only if one of its two bits is set.
+type Shared struct {
+	*ramblocks.Block
 	pageSize uint64
 	stale    bitmap // held data before the migration, and no record has covered it
 	written  bitmap
@@ -33,55 +29,71 @@ type Memory struct {
 	checked uint64        // Survey has looked at the pages below this one
 }
 
-// New returns the memory of a block whose data lies in extents.
-func New(mem []byte, pageSize int, extents []ramblocks.Extent) *Memory {
-	m := &Memory{mem: mem, pageSize: uint64(pageSize)}
+// NewShared takes over a block.
+func NewShared(block *ramblocks.Block, pageSize int) *Shared {
+	m := &Shared{Block: block, pageSize: uint64(pageSize)}
 	words := (m.pages() + 63) / 64
 	m.stale, m.written = make(bitmap, words), make(bitmap, words)
-	for _, e := range extents {
+	for _, e := range block.Extents {
 		first, end := m.span(e.Offset, e.Length)
 		m.stale.update(first, end, (*atomic.Uint64).Or)
 	}
 	return m
 }
 
-func (m *Memory) pages() uint64 { return uint64(len(m.mem)) / m.pageSize }
+func (m *Shared) pages() uint64 { return uint64(len(m.Memory)) / m.pageSize }
 
-func (m *Memory) span(offset, length uint64) (first, end uint64) {
+func (m *Shared) span(offset, length uint64) (first, end uint64) {
 	return offset / m.pageSize, min((offset+length+m.pageSize-1)/m.pageSize, m.pages())
 }
 
-func (m *Memory) page(n uint64) []byte { return m.mem[n*m.pageSize:][:m.pageSize] }
+func (m *Shared) page(n uint64) []byte { return m.Memory[n*m.pageSize:][:m.pageSize] }
 
-// Range returns whole pages of the block, or an error if there are no such pages.
-func (m *Memory) Range(offset, length uint64) ([]byte, error) {
-	size := uint64(len(m.mem))
+// within returns whole pages of the block, or an error if there are no such pages.
+func (m *Shared) within(offset, length uint64) ([]byte, error) {
+	size := uint64(len(m.Memory))
 	if offset > size || length > size-offset || (offset|length)%m.pageSize != 0 {
 		return nil, fmt.Errorf("%d bytes at %#x are not whole pages of the block", length, offset)
 	}
-	return m.mem[offset : offset+length], nil
+	return m.Memory[offset : offset+length], nil
 }
 
-// Written notes that a range has been filled.
-func (m *Memory) Written(offset, length uint64) {
+// Write implements [Store].
+func (m *Shared) Write(offset uint64, data []byte) ([]byte, error) {
+	pages, err := m.Landed(offset, uint64(len(data)))
+	copy(pages, data)
+	return pages, err
+}
+
+// Landed implements [Mapped].
+func (m *Shared) Landed(offset, length uint64) ([]byte, error) {
+	pages, err := m.within(offset, length)
+	if err != nil {
+		return nil, err
+	}
 	first, end := m.span(offset, length)
 	m.written.update(first, end, (*atomic.Uint64).Or)
 	m.stale.update(first, end, unset)
 	m.advance(offset + length)
+	return pages, nil
 }
 
-// Zero clears a range.
-func (m *Memory) Zero(offset, length uint64) {
+// Zero implements [Store].
+func (m *Shared) Zero(offset, length uint64) error {
+	if _, err := m.within(offset, length); err != nil {
+		return err
+	}
 	first, end := m.span(offset, length)
 	m.stale.each(first, end, m.clear)
 	m.written.each(first, end, m.clear)
 	m.stale.update(first, end, unset)
 	m.written.update(first, end, unset)
 	m.advance(offset + length)
+	return nil
 }
 
 // clear stores zeros, because punching a hole would detach a pinned page.
-func (m *Memory) clear(n uint64) {
+func (m *Shared) clear(n uint64) {
 	if page := m.page(n); !isZero(page) {
 		clear(page)
 	}
@@ -89,29 +101,26 @@ func (m *Memory) clear(n uint64) {
 
 func isZero(page []byte) bool { return bytes.Equal(page, zeroPage[:len(page)]) }
 
-// Patch applies an XBZRLE delta to one page.
-func (m *Memory) Patch(offset uint64, delta []byte) error {
-	page, err := m.Range(offset, m.pageSize)
-	if err != nil {
+// Patch implements [Store].
+func (m *Shared) Patch(offset uint64, delta []byte) error {
+	if _, err := m.within(offset, m.pageSize); err != nil {
 		return err
 	}
 	first, end := m.span(offset, m.pageSize)
 	m.stale.each(first, end, m.clear)
-	m.Written(offset, m.pageSize)
+	page, _ := m.Landed(offset, m.pageSize)
 	return stream.ApplyDelta(page, delta)
 }
 
-func (m *Memory) advance(to uint64) {
+func (m *Shared) advance(to uint64) {
 	for front := m.front.Load(); front < to && !m.front.CompareAndSwap(front, to); {
 		front = m.front.Load()
 	}
 }
 
-// Survey takes work off Sweep, which runs while the guest is stopped. It reads
-// the pages that the stream has skipped so far, and forgets those that are zero
-// already. It stores nothing, so pages may arrive meanwhile. It says whether it
-// has found any.
-func (m *Memory) Survey(ctx context.Context) (found bool) {
+// Survey implements [Store]. It reads the pages that the stream has skipped so far, and
+// forgets those that are zero already.
+func (m *Shared) Survey(ctx context.Context) (found bool) {
 	const inFlight, step = 128 << 20, 4096 // pages this near the front are still to come
 	front := m.front.Load()
 	for end := (front - min(front, inFlight)) / m.pageSize; m.checked < end && ctx.Err() == nil; {
@@ -126,10 +135,10 @@ func (m *Memory) Survey(ctx context.Context) (found bool) {
 	return found
 }
 
-// Sweep clears the old content of the pages that never came. No page may be on
-// its way.
-func (m *Memory) Sweep() {
+// Seal implements [Store].
+func (m *Shared) Seal() error {
 	m.stale.each(0, m.pages(), m.clear)
+	return m.Settle()
 }
 
 // bitmap has one bit for each page.

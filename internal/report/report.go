@@ -4,13 +4,13 @@ package report
 
 import (
 	"crypto/rand"
-	"errors"
 	"log/slog"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -36,6 +36,7 @@ type Report struct {
 	Guest          string    `json:"guest,omitempty"`
 	Started        time.Time `json:"started"`
 	Status         string    `json:"status"`
+	Phase          string    `json:"phase"`
 	Error          string    `json:"error,omitempty"`
 	OutcomeUnknown bool      `json:"outcome_unknown,omitempty"`
 
@@ -68,9 +69,9 @@ type Report struct {
 
 // SetResult makes the report that of a migration which has ended with err.
 func (r *Report) SetResult(err error) {
-	r.Status, r.Error, r.OutcomeUnknown = Completed, "", errors.As(err, new(*Unknown))
+	r.Status, r.Phase, r.Error, r.OutcomeUnknown = Completed, handover.Done.String(), "", handover.IsUnknown(err)
 	if err != nil {
-		r.Status, r.Error = Failed, err.Error()
+		r.Status, r.Phase, r.Error = Failed, handover.Failed.String(), err.Error()
 	}
 }
 
@@ -84,7 +85,7 @@ type Block struct {
 
 // Tracker collects a report while the migration runs. Any goroutine may use it.
 type Tracker struct {
-	Direct, Zero, Relayed atomic.Uint64
+	Direct, RDMA, Zero, Relayed atomic.Uint64
 
 	mu      sync.Mutex // guards the fields below
 	report  Report
@@ -101,7 +102,7 @@ func NewID() string { return strings.ToLower(rand.Text()[:10]) }
 func NewTracker(id, role, peer, guest string) *Tracker {
 	now := time.Now()
 	return &Tracker{sampledAt: now, report: Report{ID: id, Role: role, Peer: peer, Guest: guest,
-		Started: now, Status: Running, Transport: session.TCP, Blocks: []Block{}}}
+		Started: now, Status: Running, Phase: handover.Opening.String(), Transport: session.TCP, Blocks: []Block{}}}
 }
 
 // Restart says that the migration begins only now.
@@ -131,6 +132,14 @@ func (t *Tracker) FollowSession(s *session.Session) {
 		r.BytesWire = c.Sent.Load() + c.Received.Load()
 		r.WorkRequests, r.Completions, r.CgoCalls = c.WorkRequests.Load(), c.Completions.Load(), c.CgoCalls.Load()
 	})
+}
+
+// FollowPhases returns what a [handover.Loop] is to call at each move.
+func (t *Tracker) FollowPhases(log *slog.Logger) func(from, to handover.Phase) {
+	return func(from, to handover.Phase) {
+		log.Info("phase changed", "from", from.String(), "to", to.String())
+		t.Update(func(r *Report) { r.Phase = to.String() })
+	}
 }
 
 // SetBlocks replaces the report's blocks.
@@ -168,7 +177,7 @@ func (t *Tracker) refresh() {
 	for _, fill := range t.sources {
 		fill(r)
 	}
-	r.BytesDirect, r.BytesZero, r.BytesRelayed = t.Direct.Load(), t.Zero.Load(), t.Relayed.Load()
+	r.BytesDirect, r.BytesRDMA, r.BytesZero, r.BytesRelayed = t.Direct.Load(), t.RDMA.Load(), t.Zero.Load(), t.Relayed.Load()
 	r.TotalMS = time.Since(r.Started).Milliseconds()
 	if elapsed, moved := time.Since(t.sampledAt), r.BytesDirect+r.BytesRelayed; elapsed >= time.Second || r.Rate == 0 && elapsed > 0 {
 		r.Rate = uint64(float64(moved-t.sampledBytes) / elapsed.Seconds())

@@ -133,12 +133,6 @@ func (s *Session) Abort(failure rdmaproto.Failure) {
 	_ = s.Notify(ctx, failure) // if it cannot be told, it finds out by the link
 }
 
-// PeerVerdict says whether [Session.PeerFailure] leaves the guest with the source.
-func (s *Session) PeerVerdict(limit time.Duration) (sourceKeepsGuest, heard bool) {
-	failure := s.PeerFailure(limit)
-	return failure != nil && failure.SourceKeepsGuest, failure != nil
-}
-
 // PeerFailure waits up to limit for the peer's own failure notice, and returns nil
 // if none was heard. Its cause is printable.
 func (s *Session) PeerFailure(limit time.Duration) *rdmaproto.Failure {

@@ -1,15 +1,16 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"syscall"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // maxRead keeps a read small enough to be parsed and sent while it is in cache.
@@ -20,18 +21,17 @@ type channel struct {
 	intake.Channel
 	migration *Migration
 	lanes     session.Lanes
-	pace      pacer // belongs to the channel's goroutine
-
-	// idle holds a token while the channel's goroutine waits between two records.
-	// Whoever has taken it owns the fields below.
-	idle chan struct{}
-	outbox
-	strips []bool // by block; nil once all blocks are relayed
+	pace      pacer
 
 	// The last page seen, and how often the stream has turned back.
 	lastBlock  int
 	lastOffset uint64
 	passes     int
+
+	// These belong to the channel's worker, or to a seal while that is idle at the gate.
+	outbox
+	direct  []bool   // by block; nil once all blocks are relayed
+	dataEnd []uint64 // by block: the channel has placed no data at this offset or above
 }
 
 func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) {
@@ -39,28 +39,22 @@ func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) 
 	if c.ring, err = newRing(ringSize); err != nil {
 		return err
 	}
-	if c.lanes, err = m.session.Connect(ctx, index, replies{c}); err != nil {
+	sink := replySink{c.Conn}
+	if index == 0 {
+		sink = replySink{&m.replies}
+	}
+	if c.lanes, err = m.session.Connect(ctx, index, sink); err != nil {
 		return err
 	}
-	c.lane, c.tracker, c.pass = c.lanes.Bulk, m.Tracker, m.progress.pass
-	if c.limit = min(maxBatch, ringSize/8); m.session.Status().Transport == session.RDMA {
+	c.lane, c.tracker, c.pass = c.lanes.Bulk, m.Tracker, &m.notices.pass
+	c.limit = min(maxBatch, ringSize/8)
+	if m.session.Status().Transport == session.RDMA {
 		c.limit = min(maxRDMABatch, ringSize/8)
 	}
 	c.lanes.Rest.CarryPages(lane.Pages{Ring: c.ring.mem})
 	c.lanes.Bulk.CarryPages(lane.Pages{Ring: c.ring.mem})
 	return nil
 }
-
-// startPlacing follows the table that the peers have agreed on.
-func (c *channel) startPlacing() {
-	m := c.migration
-	if p := m.placing; p != nil {
-		c.strips, c.router, c.lag = p.direct, p.router, p.router.Lag()
-		c.lane.CarryPages(lane.Pages{Router: p.router, Ring: c.ring.mem, Verify: m.session.Verify, Log: m.log})
-	}
-}
-
-func (c *channel) isDirect(block int) bool { return c.strips != nil && c.strips[block] }
 
 // turnsBack notes a page, and says whether it begins another pass. Until one
 // does, no page comes twice.
@@ -69,35 +63,14 @@ func (c *channel) turnsBack(block int, offset uint64) bool {
 	c.lastBlock, c.lastOffset = block, offset
 	if back {
 		c.passes++
-		c.migration.progress.notePass(c.passes)
+		c.migration.notices.notePass(c.passes, c.tracker)
 	}
 	return back && c.passes > 1
 }
 
-func (c *channel) take(ctx context.Context) error {
-	select {
-	case <-c.idle:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-func (c *channel) give() { c.idle <- struct{}{} }
-
-// idling runs wait, during which the channel may be switched to relaying. After an
-// error the channel is no longer the caller's.
-func (c *channel) idling(ctx context.Context, wait func() error) error {
-	c.give()
-	if err := wait(); err != nil {
-		return err
-	}
-	return c.take(ctx)
-}
-
 // fill reads more into the ring, or returns io.EOF. Between two records, the
 // channel is idle while it waits.
-func (c *channel) fill(ctx context.Context, betweenRecords bool) (err error) {
+func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if c.urgent {
 		if err := c.flush(ctx); err != nil {
 			return err
@@ -107,21 +80,28 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) (err error) {
 	if err != nil {
 		return err
 	}
+	gate := &c.migration.gate
 	if betweenRecords {
-		c.give()
+		gate.leave()
 	}
-	c.rest(ctx)
+	c.pace.rest(ctx, gate)
 	room = room[:min(len(room), maxRead)]
 	n, err := c.read(room)
-	if c.pace.drained = n < len(room); betweenRecords {
-		if err := c.take(ctx); err != nil {
+	c.pace.drained = n < len(room)
+	if betweenRecords {
+		if err := gate.enter(ctx, atOnce); err != nil {
 			return err
 		}
 	}
-	if c.ring.end += n; ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
+	c.ring.end += n
+	return cmp.Or(context.Cause(ctx), err)
+}
+
+func (c *channel) interrupt() { _ = c.Conn.SetDeadline(time.Unix(1, 0)) }
+
+// isEnd says whether QEMU has closed a channel.
+func isEnd(err error) bool {
+	return err == io.EOF //nolint:errorlint // a wrapped one is the link's, not QEMU's
 }
 
 func (c *channel) read(p []byte) (int, error) {
@@ -153,11 +133,13 @@ func (c *channel) relayExactly(ctx context.Context, n int) error {
 	}
 }
 
-// relayRest passes on all that QEMU sends, and shows it to watcher first.
-func (c *channel) relayRest(ctx context.Context, watcher io.Writer) error {
+// relayRest passes on all that QEMU sends, and shows it to watch first if that is set.
+func (c *channel) relayRest(ctx context.Context, watch func([]byte)) error {
 	for {
 		if data := c.ring.unread(); len(data) > 0 {
-			_, _ = watcher.Write(data)
+			if watch != nil {
+				watch(data)
+			}
 			c.relay(data)
 			c.ring.consume(len(data))
 		}
@@ -172,22 +154,4 @@ func (c *channel) relayRest(ctx context.Context, watcher io.Writer) error {
 func (c *channel) end(ctx context.Context) error {
 	c.open().AddEOF()
 	return c.flush(ctx)
-}
-
-// replies is the sink for what the destination QEMU sends back on a channel.
-type replies struct{ *channel }
-
-func (r replies) Bytes(p []byte) error {
-	if m := r.migration; r.channel == m.main {
-		m.progress.passReply(r.Conn, p)
-	} else {
-		_, _ = r.Conn.Write(p) // if QEMU has gone, the reading side says so
-	}
-	return nil
-}
-
-func (r replies) EOF() error { return nil }
-
-func (r replies) Pages(*rdmaproto.Frame, int) error {
-	return errors.New("the destination proxy sent pages")
 }

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -56,6 +57,8 @@ func Check(ctx context.Context, config session.Config, peer string, d time.Durat
 	return link, s.Notify(ctx, rdmaproto.Done{})
 }
 
+var errFinished = errors.New("finished")
+
 func (link *Link) measure(ctx context.Context, s *session.Source, data []byte, d time.Duration) error {
 	began := time.Now()
 	if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
@@ -75,7 +78,7 @@ func (link *Link) measure(ctx context.Context, s *session.Source, data []byte, d
 	if err != nil {
 		return err
 	}
-	lanes.Bulk.CarryPages(lane.Pages{Router: router, Ring: data, Verify: s.Verify, Log: s.Log})
+	lanes.Bulk.CarryPages(lane.Pages{Router: router, Ring: data, Verify: s.Verify, ByRDMA: new(atomic.Uint64), Log: s.Log})
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return router.Serve(ctx, s.Call) })
@@ -85,7 +88,7 @@ func (link *Link) measure(ctx context.Context, s *session.Source, data []byte, d
 		for began = time.Now(); err == nil && (sent == 0 || time.Since(began) < d); sent += maxBatch {
 			batch := lanes.Bulk.NewBatch()
 			batch.AddPages(0, sent%rdmaproto.CheckSize, data[sent%uint64(len(data)):][:maxBatch])
-			_, err = lanes.Bulk.Send(ctx, batch)
+			err = lanes.Bulk.Send(ctx, batch)
 		}
 		if err = errors.Join(err, lanes.Bulk.Drain(ctx)); err != nil {
 			return err

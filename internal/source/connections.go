@@ -8,15 +8,27 @@ import (
 	"sync"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
-	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// mainTimeout bounds the wait for the main channel, once QEMU has begun.
-const mainTimeout = prologueTimeout
+// connections are QEMU's channels, and what decides whether one more belongs to them.
+type connections struct {
+	state   notify.Cond // guards the fields below, none of which is ever unset
+	pid     proc.PID
+	process *proc.Process // nil unless pid is a QEMU
+	main    *channel
+	others  []*channel
+
+	mayPostcopy bool // the settings or the stream say so
+	counted     bool // the destination QEMU is set up for just these multifd channels
+	agreed      bool // the peers have settled how each block is placed
+	closed      bool
+}
 
 // Take adds a connection from QEMU, and owns it if it returns true. It declines
 // one that belongs to another QEMU or another attempt.
@@ -26,36 +38,47 @@ func (m *Migration) Take(in intake.Channel) bool {
 	if m.closed || m.pid != 0 && in.PID != 0 && in.PID != m.pid || m.isLaterAttempt(in) {
 		return false
 	}
-	c := &channel{Channel: in, migration: m, idle: make(chan struct{}, 1)}
+	c := &channel{Channel: in, migration: m}
 	switch {
 	case m.main == nil && in.Kind != stream.ChannelMultifd && !in.Silent:
 		m.main = c
+		if in.Kind == stream.ChannelRecovery {
+			m.loop.Note(handover.PostcopyEntered)
+		}
 	case !m.expects(in):
 		return false
-	case m.placing != nil || m.counted && in.Kind == stream.ChannelMultifd:
+	case m.counted && in.Kind == stream.ChannelMultifd:
 		// Its pages would miss the sync points that have passed.
-		m.fail(errors.New("a multifd channel connected late; give both QEMUs the same multifd-channels"))
+		m.loop.Fail(errors.New("a multifd channel connected late; give both QEMUs the same multifd-channels"))
 		return false
 	case len(m.others)+1 == rdmaproto.MaxChannels:
-		m.fail(fmt.Errorf("QEMU opened more than %d connections", rdmaproto.MaxChannels))
+		m.loop.Fail(fmt.Errorf("QEMU opened more than %d connections", rdmaproto.MaxChannels))
 		return false
 	default:
 		c.Keep() // under QEMU's TLS, only now is it known not to be the main one
 		m.others = append(m.others, c)
 	}
-	if m.pid == 0 {
-		m.pid = in.PID
-	}
+	m.identify(in.PID)
 	m.state.Broadcast()
 	return true
+}
+
+// identify notes which process sends the guest. The caller holds state.
+func (cs *connections) identify(pid proc.PID) {
+	if cs.pid != 0 {
+		return
+	}
+	if cs.pid = pid; pid.IsQEMU() { // the end of a relay in between says nothing of the guest
+		cs.process = pid.Open()
+	}
 }
 
 // isLaterAttempt says whether QEMU made a connection after it had left this
 // migration. A short stream may be complete and closed before its multifd channels
 // are accepted, and to decline one of those would lose its pages. QEMU closes them
 // before the main one, which only a unix socket shows at once.
-func (m *Migration) isLaterAttempt(in intake.Channel) bool {
-	if m.main == nil || !m.main.HungUp() {
+func (cs *connections) isLaterAttempt(in intake.Channel) bool {
+	if cs.main == nil || !cs.main.HungUp() {
 		return false
 	}
 	return in.Kind != stream.ChannelMultifd || in.Local && !in.HungUp()
@@ -63,145 +86,57 @@ func (m *Migration) isLaterAttempt(in intake.Channel) bool {
 
 // expects says whether a connection can be one beside the main channel.
 func (m *Migration) expects(in intake.Channel) bool {
-	switch in.Kind {
-	case stream.ChannelMultifd:
+	switch {
+	case in.Kind == stream.ChannelMultifd:
 		return true
-	case stream.ChannelTLS:
-		return m.main.Kind == stream.ChannelTLS
-	case stream.ChannelUnknown: // postcopy's preempt channel
-		s := m.progress.now()
-		return s.mayPostcopy && !s.mute && m.placing == nil
+	case m.main == nil:
+		return false
+	case m.main.Kind == stream.ChannelTLS:
+		return in.Kind == stream.ChannelTLS
 	}
-	return false
+	// Postcopy's preempt channel has no magic.
+	return in.Kind == stream.ChannelUnknown && m.mayPostcopy && !m.gate.isOpen()
 }
 
-func (m *Migration) qemu() proc.PID {
+// countChannels returns what QEMU has opened beside the main channel. It has connected
+// each multifd channel before it sends the block list.
+func (m *Migration) countChannels(ctx context.Context) (multifd int, preempt bool, err error) {
+	if m.Port != nil {
+		err = m.Port.Flush(ctx)
+	}
 	m.state.Lock()
 	defer m.state.Unlock()
-	return m.pid
-}
-
-func (m *Migration) channels() []*channel {
-	m.state.Lock()
-	defer m.state.Unlock()
-	if m.main == nil {
-		return m.others
-	}
-	return append([]*channel{m.main}, m.others...)
-}
-
-func (m *Migration) awaitPrologue(ctx context.Context) (*prologue, error) {
-	waiting, cancel := context.WithTimeoutCause(ctx, mainTimeout, fmt.Errorf("the source QEMU's main channel said nothing for %v", mainTimeout))
-	defer cancel()
-	if err := m.state.Wait(waiting, func() bool { return m.main != nil }); err != nil {
-		return nil, err
-	}
-	pro, err := m.main.readPrologue(ctx)
-	if err != nil {
-		return nil, err
-	}
-	m.progress.noteFacts(pro.parser.Facts())
-	m.progress.update(func(s *standing) {
-		s.mute = !pro.answered
-		s.returnPath = s.returnPath || s.mute
-		if m.main.Kind == stream.ChannelRecovery {
-			s.returnPath, s.mayPostcopy, s.qemu.Postcopy = true, true, true
-		}
-	})
-	return pro, nil
-}
-
-// openChannels connects the main channel and sends its prologue. The others follow
-// as they come, in order, which is how some QEMUs tell them apart.
-func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings rdmaproto.Prepare) error {
-	m.rings.share(max(len(m.channels())-1, multifdChannels(settings)), pro.blockList != nil, m.session.Status().Transport == session.RDMA)
-	s := m.progress.now()
-	err := m.session.Call(ctx, rdmaproto.Open{Mute: s.mute, Postcopy: s.mayPostcopy}, nil)
-	if err == nil {
-		err = m.main.connect(ctx, 0, m.rings.main)
-	}
-	if err != nil {
-		return err
-	}
-	m.main.relayCopy(pro.before)
-	if err := m.main.drain(ctx); err != nil {
-		return err
-	}
-	m.group.Go(func() error {
-		for index := 1; ; index++ {
-			if err := m.state.Wait(ctx, func() bool { return len(m.others) >= index }); err != nil {
-				return err
-			}
-			if err := m.session.Call(ctx, rdmaproto.Open{Channel: index}, nil); err != nil {
-				return err
-			}
-			c, ringSize := m.channels()[index], m.rings.next()
-			m.group.Go(func() error {
-				if err := c.connect(ctx, index, ringSize); err != nil {
-					return err
-				}
-				return m.explain(ctx, c.pump(ctx))
-			})
-		}
-	})
-	return nil
-}
-
-// interruptChannels unblocks all that use the channels when ctx ends. The function
-// that it returns waits for that, and makes the channels usable again.
-func (m *Migration) interruptChannels(ctx context.Context) (restore func()) {
-	done := make(chan struct{})
-	context.AfterFunc(ctx, func() {
-		defer close(done)
-		m.state.Update(func() { m.closed = true })
-		for _, c := range m.channels() {
-			c.interrupt()
-		}
-	})
-	return func() {
-		<-done
-		m.progress.endReplies()
-		for _, c := range m.channels() {
-			_ = c.Conn.SetDeadline(time.Time{})
+	m.counted = true
+	for _, c := range m.others {
+		if c.Kind == stream.ChannelMultifd {
+			multifd++
 		}
 	}
+	return multifd, multifd < len(m.others), err
 }
 
-func (m *Migration) closeChannels() {
-	m.state.Update(func() { m.closed = true })
-	for _, c := range m.channels() {
-		c.Close()
+func (cs *connections) qemu() proc.PID {
+	cs.state.Lock()
+	defer cs.state.Unlock()
+	return cs.pid
+}
+
+func (cs *connections) channels() []*channel {
+	cs.state.Lock()
+	defer cs.state.Unlock()
+	if cs.main == nil {
+		return cs.others
 	}
+	return append([]*channel{cs.main}, cs.others...)
 }
 
-// failChannels makes QEMU's migration fail on the main channel, and lets QEMU close
-// the others. Package keeper says why.
-func (m *Migration) failChannels() {
-	const patience = 3 * time.Second // QEMU may be asleep to keep to its bandwidth, or short of CPU
-	defer m.closeChannels()
-	m.state.Update(func() { m.closed = true })
-	if m.main == nil {
-		return
-	}
-	m.main.Close()
-	discard(m.others, patience)
-}
-
-// discard reads the channels until they end, for a limited time.
-func discard(channels []*channel, limit time.Duration) {
+// discard reads the channels until they end, for a limited time: QEMU may be asleep to
+// keep to its bandwidth, or short of CPU.
+func discard(channels []*channel) {
 	var readers sync.WaitGroup
 	for _, c := range channels {
-		_ = c.Conn.SetDeadline(time.Now().Add(limit))
+		_ = c.Conn.SetDeadline(time.Now().Add(patience))
 		readers.Go(func() { _, _ = io.Copy(io.Discard, c.Conn) })
 	}
 	readers.Wait()
-}
-
-// freeRings must come after the lanes have ended.
-func (m *Migration) freeRings() {
-	for _, c := range m.channels() {
-		if c.ring != nil {
-			c.ring.close()
-		}
-	}
 }

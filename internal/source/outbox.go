@@ -2,12 +2,11 @@ package source
 
 import (
 	"context"
-	"slices"
+	"sync/atomic"
 
 	"github.com/qrdma/qrdma-proxy/internal/lane"
-	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/report"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 const (
@@ -18,29 +17,19 @@ const (
 	zeroDiscount = 8
 )
 
-// outbox gathers one channel's batches, and frees the ring as the peer
-// acknowledges them.
+// outbox fills one channel's batches. The lane keeps them until the peer has
+// acknowledged them, and says how much of the ring that frees.
 type outbox struct {
 	ring    *ring
 	lane    *lane.Lane
-	router  *placement.Router // nil until pages may be placed
 	tracker *report.Tracker
-	pass    func() int
+	pass    *atomic.Int64
 	lag     int // bytes to keep unsent in the first pass
 	limit   int // bytes in a batch
 
 	batch                 *lane.Batch // the open one, or nil
-	direct, zero, relayed int         // bytes in it
+	placed, zero, relayed int         // bytes in it
 	urgent                bool        // something unsent is for the destination QEMU
-	flights               []flight    // closed batches, the oldest first
-	sent                  int         // how many of them the lane has
-}
-
-type flight struct {
-	batch *lane.Batch
-	seq   uint64
-	end   uint64 // the ring's position behind its data
-	held  []rdmaproto.Chunk
 }
 
 func (o *outbox) open() *lane.Batch {
@@ -50,19 +39,18 @@ func (o *outbox) open() *lane.Batch {
 	return o.batch
 }
 
-func (o *outbox) addPage(block int, offset uint64, page []byte) {
-	o.open().AddPages(block, offset, page)
-	o.direct += len(page)
-}
-
-func (o *outbox) addZero(block int, offset uint64, size int) {
-	o.open().AddZero(block, offset, size)
-	o.zero += size
-}
-
-func (o *outbox) addDelta(block int, offset uint64, delta []byte) {
-	o.open().AddDelta(block, offset, delta)
-	o.direct += len(delta)
+func (o *outbox) addPage(r stream.Record, pageSize int) {
+	switch r.Kind {
+	case stream.Zero:
+		o.open().AddZero(r.Block, r.Offset, pageSize)
+		o.zero += pageSize
+		return
+	case stream.Delta:
+		o.open().AddDelta(r.Block, r.Offset, r.Data)
+	default:
+		o.open().AddPages(r.Block, r.Offset, r.Data)
+	}
+	o.placed += len(r.Data)
 }
 
 // relay passes on bytes that lie in the ring, or that never change.
@@ -79,89 +67,59 @@ func (o *outbox) relayCopy(data []byte) {
 
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
-	if o.batch == nil || o.direct+o.relayed+o.zero/zeroDiscount < o.limit && !o.batch.Full() {
+	if o.batch == nil || o.placed+o.relayed+o.zero/zeroDiscount < o.limit && !o.batch.Full() {
 		return nil
 	}
-	if o.pass() > 1 {
-		return o.send(ctx, 0)
+	if o.pass.Load() <= 1 {
+		o.batch.Lag = o.lag
 	}
-	return o.send(ctx, min(o.lag, len(o.ring.mem)/2))
+	return o.send(ctx)
 }
 
+// flush sends all that there is.
 func (o *outbox) flush(ctx context.Context) error {
 	o.urgent = false
-	return o.send(ctx, 0)
-}
-
-// send closes the open batch, and gives the lane all but the last lag bytes.
-func (o *outbox) send(ctx context.Context, lag int) (err error) {
-	const maxUnsent = 32
-	o.closeBatch()
-	for ; o.sent < len(o.flights); o.sent++ {
-		f := &o.flights[o.sent]
-		if o.ring.position()-f.end < uint64(lag) && len(o.flights)-o.sent < maxUnsent {
-			break
-		}
-		if f.seq, err = o.lane.Send(ctx, f.batch); err != nil {
-			return err
-		}
-	}
-	o.reclaim()
-	return nil
-}
-
-func (o *outbox) closeBatch() {
 	if o.batch == nil {
-		return
+		o.lane.Hurry()
+		return nil
 	}
-	f := flight{batch: o.batch, end: o.ring.position()}
-	if pass := o.pass(); o.router != nil {
-		o.batch.EachPageRun(func(block int, offset, length uint64) {
-			f.held = o.router.Expect(f.held, pass, block, offset, length)
-		})
-	}
-	o.flights = append(o.flights, f)
-	o.tracker.Direct.Add(uint64(o.direct))
+	return o.send(ctx)
+}
+
+func (o *outbox) send(ctx context.Context) error {
+	batch := o.batch
+	batch.End, batch.Pass = o.ring.position(), int(o.pass.Load())
+	o.tracker.Direct.Add(uint64(o.placed))
 	o.tracker.Zero.Add(uint64(o.zero))
 	o.tracker.Relayed.Add(uint64(o.relayed))
-	o.batch, o.direct, o.zero, o.relayed = nil, 0, 0, 0
-}
-
-func (o *outbox) reclaim() {
-	done := 0
-	for acked := o.lane.Acked(); done < o.sent && o.flights[done].seq <= acked; done++ {
-		if o.ring.freed = o.flights[done].end; o.router != nil {
-			o.router.Release(o.flights[done].held)
-		}
-	}
-	o.flights, o.sent = slices.Delete(o.flights, 0, done), o.sent-done
-	if len(o.flights) == 0 && o.batch == nil {
-		o.ring.freed = o.ring.position()
-	}
+	o.batch, o.placed, o.zero, o.relayed = nil, 0, 0, 0
+	return o.lane.Send(ctx, batch)
 }
 
 // drain returns once the peer has applied everything.
 func (o *outbox) drain(ctx context.Context) error {
-	err := o.flush(ctx)
-	if err == nil {
-		err = o.lane.Drain(ctx)
+	if err := o.flush(ctx); err != nil {
+		return err
 	}
-	o.reclaim()
-	return err
+	return o.lane.Drain(ctx)
 }
 
 // room returns where to read to, once the peer has freed enough.
 func (o *outbox) room(ctx context.Context) ([]byte, error) {
 	for {
-		o.reclaim()
+		freed, idle := o.lane.Freed()
+		if idle && o.batch == nil {
+			freed = o.ring.position()
+		}
+		o.ring.freed = max(o.ring.freed, freed)
 		if room := o.ring.room(); room != nil {
 			return room, nil
 		}
 		var err error
-		if o.sent == 0 {
+		if idle {
 			err = o.flush(ctx)
 		} else {
-			err = o.lane.AwaitAck(ctx, o.flights[0].seq)
+			err = o.lane.AwaitOldest(ctx)
 		}
 		if err != nil {
 			return nil, err

@@ -49,12 +49,11 @@ func (p *pacer) note(packet stream.Packet, pageSize int, roomy bool, now time.Ti
 }
 
 // rest waits out the pause before a read, unless other channels wait for this one.
-func (c *channel) rest(ctx context.Context) {
-	if c.pace.pause == 0 || !c.pace.drained {
+func (p *pacer) rest(ctx context.Context, g *gate) {
+	if p.pause == 0 || !p.drained {
 		return
 	}
-	p := c.migration.placing
-	ctx, cancel := context.WithTimeout(ctx, c.pace.pause)
+	ctx, cancel := context.WithTimeout(ctx, p.pause)
 	defer cancel()
-	_ = p.barrier.Wait(ctx, func() bool { return p.arrived > 0 || p.ended })
+	_ = g.state.Wait(ctx, g.wanted)
 }

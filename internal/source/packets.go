@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
@@ -25,8 +27,8 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 	if err := m.state.Wait(ctx, func() bool { return m.agreed }); err != nil {
 		return err
 	}
-	if m.placing == nil {
-		return c.relayRest(ctx, io.Discard)
+	if m.placing.parser == nil {
+		return c.relayRest(ctx, nil)
 	}
 	c.startPlacing()
 	parser := stream.NewPacketParser(m.placing.parser)
@@ -54,13 +56,14 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 	if hasPages {
 		c.turnsBack(packet.Block, packet.Offset(0))
 	}
-	if c.pass() == 1 {
+	if c.direct != nil && c.pass.Load() == 1 {
 		c.pace.note(packet, c.migration.placing.pageSize, c.Roomy(), time.Now())
 	} else {
 		c.pace = pacer{}
 	}
 	if hasPages && c.isDirect(packet.Block) {
-		if err = c.placePacket(ctx, packet); packet.Sync {
+		err = c.placePacket(ctx, packet)
+		if packet.Sync {
 			c.relayCopy(parser.WithoutPages())
 		}
 	} else {
@@ -76,26 +79,21 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 }
 
 func (c *channel) placePacket(ctx context.Context, packet stream.Packet) error {
-	p := c.migration.placing
-	var highest uint64
-	for i := range packet.Normal {
-		for len(c.ring.unread()) < p.pageSize {
-			if err := c.fill(ctx, false); err != nil {
-				return err
+	pageSize := c.migration.placing.pageSize
+	for i := range packet.Normal + packet.Zero {
+		r := stream.Record{Kind: stream.Zero, Block: packet.Block, Offset: packet.Offset(i)}
+		if i < packet.Normal {
+			for len(c.ring.unread()) < pageSize {
+				if err := c.fill(ctx, false); err != nil {
+					return err
+				}
 			}
+			page := c.ring.unread()[:pageSize]
+			r.Kind, r.Raw, r.Data = stream.Page, page, page
 		}
-		c.addPage(packet.Block, packet.Offset(i), c.ring.unread()[:p.pageSize])
-		c.ring.consume(p.pageSize)
-		if err := c.step(ctx); err != nil {
+		if err := c.place(ctx, r); err != nil {
 			return err
 		}
-		highest = max(highest, packet.Offset(i))
-	}
-	if packet.Normal > 0 {
-		p.noteData(packet.Block, highest)
-	}
-	for i := range packet.Zero {
-		c.addZero(packet.Block, packet.Offset(packet.Normal+i), p.pageSize)
 	}
 	return nil
 }
@@ -103,9 +101,9 @@ func (c *channel) placePacket(ctx context.Context, packet stream.Packet) error {
 // relayPacket passes a packet on. QEMU would not clear a page that it has not
 // loaded itself, so zeros that may cover directly placed data go as data.
 func (c *channel) relayPacket(ctx context.Context, parser *stream.PacketParser, packet stream.Packet) error {
-	p, header, padding := c.migration.placing, packet.Raw, 0
+	p, header, padding := &c.migration.placing, packet.Raw, 0
 	for i := range packet.Zero {
-		if p.mayHaveData(packet.Block, packet.Offset(packet.Normal+i)) {
+		if packet.Offset(packet.Normal+i) < p.dataEnd[packet.Block] {
 			header, padding = parser.WithZerosAsData(packet), packet.Zero*p.pageSize
 			break
 		}
@@ -124,13 +122,25 @@ func (c *channel) relayPacket(ctx context.Context, parser *stream.PacketParser, 
 // so it is safe only if no data has been placed.
 func (c *channel) giveUpParsing(ctx context.Context, cause error) error {
 	m := c.migration
-	if err := c.idling(ctx, func() error { return m.seal(ctx, cause.Error(), false) }); err != nil {
-		return err
+	if errors.Is(cause, stream.ErrCompressed) && m.destination.Parameters["multifd-compression"] == "none" {
+		return errors.New("the source QEMU has multifd-compression on, and the destination has not; set it there too, or use send --qmp")
 	}
-	for block := range m.placing.direct {
-		if m.placing.mayHaveData(block, 0) {
-			return fmt.Errorf("%w, after pages were placed directly; start the migration again, and do not change its settings meanwhile", cause)
+	if c.direct != nil {
+		if err := m.seal(ctx, rdmaproto.Seal{Relay: cause.Error()}); err != nil {
+			return err
 		}
 	}
-	return c.relayRest(ctx, io.Discard)
+	if slices.Max(m.placing.dataEnd) > 0 {
+		return fmt.Errorf("%w, after pages were placed directly; start the migration again, and do not change its settings meanwhile", cause)
+	}
+	return c.relayRest(ctx, nil)
+}
+
+func (c *channel) endAfterSeal(ctx context.Context) error {
+	if cut, err := c.migration.gate.end(ctx); err != nil {
+		return err
+	} else if cut {
+		return io.EOF
+	}
+	return c.end(ctx)
 }

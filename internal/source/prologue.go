@@ -2,12 +2,12 @@ package source
 
 import (
 	"context"
-	"errors"
+	"encoding/binary"
 	"fmt"
-	"io"
 	"slices"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
@@ -25,12 +25,13 @@ type prologue struct {
 	before    []byte
 	blockList []byte // nil if the stream is opaque before it
 	opaque    string // says why then
+	fence     rdmaproto.Fence
 	// answered means that the destination QEMU will report on the return path.
 	answered bool
 }
 
 func (c *channel) readPrologue(ctx context.Context) (*prologue, error) {
-	p := &prologue{parser: new(stream.Parser)}
+	p := &prologue{parser: &stream.Parser{FollowPostcopy: true}}
 	switch c.Kind {
 	case stream.ChannelTLS:
 		p.opaque = "QEMU's own TLS is enabled"
@@ -51,56 +52,56 @@ func (c *channel) readPrologue(ctx context.Context) (*prologue, error) {
 	return p, nil
 }
 
-func (c *channel) interrupt() { _ = c.Conn.SetDeadline(time.Unix(1, 0)) }
-
 // read leaves what it has read beyond the prologue in c.Head.
 func (p *prologue) read(c *channel) error {
 	buffer := c.Head
 	c.Head = nil
-	for preamble := 0; ; {
-		r, err := p.parser.Next(buffer)
-		if err != nil {
+	peek := func(parser *stream.Parser) (stream.Record, error) {
+		for {
+			if r, err := parser.Next(buffer); err == nil {
+				return r, nil
+			}
 			buffer = slices.Grow(buffer, minRead)
 			n, err := c.read(buffer[len(buffer):cap(buffer)])
-			if buffer = buffer[:len(buffer)+n]; err != nil {
-				return err
+			if err != nil {
+				return stream.Record{}, err
 			}
-			continue
+			buffer = buffer[:len(buffer)+n]
+		}
+	}
+	var header []byte // the record before the block list, which is its section's header
+	for preamble := 0; ; {
+		r, err := peek(p.parser)
+		if err != nil {
+			return err
 		}
 		buffer = buffer[len(r.Raw):]
 		switch {
 		case r.Kind == stream.BlockList:
+			// QEMU sends the next record with the list. Unless it is a FLUSH, each end of a section is a sync point.
+			next, err := peek(new(*p.parser))
+			if err != nil {
+				return err
+			}
 			p.blockList = r.Raw
+			p.fence = rdmaproto.Fence{Section: binary.BigEndian.Uint32(header[1:]), Sync: next.Kind != stream.Flush}
 		case r.Kind == stream.Opaque:
 			p.opaque = p.parser.Facts().Opaque
 		case len(p.before) > maxPrologue:
 			p.before, p.opaque = append(p.before, r.Raw...), "the block list comes too late"
 		default:
-			if p.before = append(p.before, r.Raw...); r.Kind == stream.Preamble {
+			header, p.before = r.Raw, append(p.before, r.Raw...)
+			if r.Kind == stream.Preamble {
 				preamble = len(p.before)
 			}
 			continue
 		}
 		// Whether or not the source wants to hear the result, the proxies do.
-		if p.answered = preamble > 0; p.answered && !p.parser.Facts().ReturnPath {
+		p.answered = preamble > 0
+		if p.answered && !p.parser.Facts().ReturnPath {
 			p.before = slices.Insert(p.before, preamble, stream.AppendOpenReturnPath(nil)...)
 		}
 		c.Head = buffer
 		return nil
 	}
-}
-
-var errCut = errors.New("the source QEMU's stream ended early: its migration was cancelled or has failed, or QEMU has exited")
-
-// isEnd says whether QEMU has closed a channel.
-func isEnd(err error) bool {
-	return err == io.EOF //nolint:errorlint // a wrapped one is the link's, not QEMU's
-}
-
-// explainCut names the end of input where the stream is not complete.
-func explainCut(err error) error {
-	if isEnd(err) {
-		return errCut
-	}
-	return err
 }

@@ -3,54 +3,96 @@ package source
 import (
 	"context"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// pumpRecords carries the main channel from the block list to the end of what can
-// be parsed, and leaves the migration committed.
-func (c *channel) pumpRecords(ctx context.Context, parser *stream.Parser) error {
-	m, encoder, pageSize := c.migration, stream.NewEncoder(parser), parser.Facts().PageSize
+// pumpMain carries the main channel from the end of its prologue.
+func (c *channel) pumpMain(ctx context.Context, pro *prologue) error {
+	m, encoder := c.migration, stream.NewEncoder(pro.parser)
+	last, opaque := stream.Record{Kind: stream.Opaque}, pro.opaque
+	var err error
+	if pro.blockList != nil {
+		c.startPlacing()
+		last, err = c.pumpRAM(ctx, pro.parser, encoder)
+		opaque = pro.parser.Facts().Opaque
+	}
+	if err == nil {
+		err = c.commit(ctx, last, opaque)
+	}
+	var packaged bool
+	if err == nil && pro.blockList != nil {
+		packaged, err = c.pumpDevices(ctx, pro.parser, encoder, last)
+	}
+	if err != nil {
+		return err
+	}
+	noteTail := m.notices.noteTail
+	if !pro.answered || packaged && pro.parser.Facts().ReturnPath { // the tail can tell no more
+		noteTail = nil
+	}
+	if err := c.relayRest(ctx, noteTail); err != nil {
+		return err
+	}
+	m.replies.end()
+	ending := handover.StreamCut
+	if m.notices.tail.Whole() {
+		ending = handover.StreamEnded
+	}
+	return m.loop.Send(handover.Event{Kind: ending, Cause: m.cut()})
+}
+
+// next returns the main channel's next record, which is still in the ring.
+func (c *channel) next(ctx context.Context, parser *stream.Parser) (stream.Record, error) {
 	for {
-		r, err := parser.Next(c.ring.unread())
-		switch {
-		case err != nil:
-			err = c.fill(ctx, true)
-		case r.Kind == stream.Page || r.Kind == stream.Zero || r.Kind == stream.Delta:
-			err = c.carryPage(ctx, encoder, r, pageSize)
-		case r.Kind == stream.End || r.Kind == stream.Opaque:
-			return c.carryLast(ctx, encoder, r, parser.Facts().Opaque)
-		default:
-			m.progress.noteFacts(parser.Facts())
-			err = c.carryFraming(ctx, encoder, r)
+		if r, err := parser.Next(c.ring.unread()); err == nil {
+			return r, nil
 		}
-		if err != nil {
-			return err
+		if err := c.fill(ctx, true); err != nil {
+			return stream.Record{}, err
 		}
 	}
 }
 
-func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stream.Record, pageSize int) error {
+// pumpRAM carries the main channel up to the record that may complete the guest.
+func (c *channel) pumpRAM(ctx context.Context, parser *stream.Parser, encoder *stream.Encoder) (stream.Record, error) {
+	for stopped := false; ; {
+		r, err := c.next(ctx, parser)
+		if err != nil {
+			return r, err
+		}
+		if r.Kind == stream.Page || r.Kind == stream.Zero || r.Kind == stream.Delta {
+			if err := c.carryPage(ctx, encoder, r); err != nil {
+				return r, err
+			}
+			continue
+		}
+		if !stopped && parser.Facts().Stopped {
+			stopped = true
+			c.migration.loop.Note(handover.GuestStopped)
+		}
+		if r.Kind == stream.End || r.Kind == stream.Package || r.Kind == stream.Opaque {
+			return r, nil
+		}
+		if err := c.carryFraming(ctx, encoder, r); err != nil {
+			return r, err
+		}
+	}
+}
+
+func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stream.Record) error {
 	// The peer applies some versions of a page later than a WRITE lands, so two of
 	// them must never be on their way at once.
-	if c.turnsBack(r.Block, r.Offset) && c.strips != nil {
+	if c.turnsBack(r.Block, r.Offset) && c.direct != nil {
 		if err := c.drain(ctx); err != nil {
 			return err
 		}
 	}
-	switch {
-	case !c.isDirect(r.Block):
-		c.keep(encoder, r)
-		return c.step(ctx)
-	case r.Kind == stream.Zero:
-		c.addZero(r.Block, r.Offset, pageSize)
-	case r.Kind == stream.Page:
-		c.addPage(r.Block, r.Offset, r.Data)
-		c.migration.placing.noteData(r.Block, r.Offset)
-	default:
-		c.addDelta(r.Block, r.Offset, r.Data)
-		c.migration.placing.noteData(r.Block, r.Offset)
+	if c.isDirect(r.Block) {
+		return c.place(ctx, r)
 	}
-	c.ring.consume(len(r.Raw))
+	c.keep(encoder, r)
 	return c.step(ctx)
 }
 
@@ -73,27 +115,65 @@ func (c *channel) carryMarker(ctx context.Context, encoder *stream.Encoder, r st
 	if err := c.sync(ctx); err != nil {
 		return err
 	}
-	p := c.migration.placing
-	if c.keep(encoder, r); p.needsNoSync(c) {
+	c.keep(encoder, r)
+	if !c.syncs() {
 		return nil
 	}
-	defer p.barrier.Update(func() { p.arrived, p.epoch = 0, p.epoch+1 })
+	defer c.migration.gate.pass()
 	return c.flush(ctx)
 }
 
-// carryLast holds back the end of the RAM section, or whatever cannot be parsed,
-// until every page is placed.
-func (c *channel) carryLast(ctx context.Context, encoder *stream.Encoder, r stream.Record, opaque string) error {
-	if r.Sync {
+// commit holds back the record that may complete the guest, until every page is placed
+// and both machines know of it. opaque says why nothing more can be parsed, if that is so.
+func (c *channel) commit(ctx context.Context, last stream.Record, opaque string) error {
+	m := c.migration
+	if last.Sync {
 		if err := c.sync(ctx); err != nil {
 			return err
 		}
 	}
-	if err := c.idling(ctx, func() error { return c.migration.seal(ctx, opaque, true) }); err != nil {
+	if last.Kind == stream.Package {
+		m.loop.Note(handover.PostcopyOffered)
+	}
+	if err := m.seal(ctx, rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}); err != nil {
 		return err
 	}
-	c.keep(encoder, r)
+	if last.Kind == stream.Opaque {
+		m.loop.Note(handover.SealedBlind)
+	} else {
+		m.loop.Note(handover.Sealed)
+	}
 	return nil
+}
+
+// pumpDevices carries r and what follows it for as long as that can be parsed. That is
+// far enough to say whether postcopy has begun.
+func (c *channel) pumpDevices(ctx context.Context, parser *stream.Parser, encoder *stream.Encoder, r stream.Record) (packaged bool, err error) {
+	m := c.migration
+	for {
+		packaged = packaged || r.Kind == stream.Package
+		m.notices.noteTail(r.Raw)
+		c.keep(encoder, r)
+		if r.Kind == stream.Opaque {
+			break
+		}
+		if err = c.step(ctx); err == nil {
+			r, err = c.next(ctx, parser)
+		}
+		if err == nil && r.Kind == stream.Package { // for dirty bitmaps, it comes after the end of RAM
+			err = c.commit(ctx, r, "")
+		}
+		if err != nil {
+			return packaged, err
+		}
+	}
+	if packaged {
+		m.readRunState()
+	}
+	if packaged && m.Host.Control() != handover.QMP {
+		m.replies.awaitPostcopy(m.notices.tail.LastPing())
+	}
+	return packaged, nil
 }
 
 // keep leaves a record in the stream.

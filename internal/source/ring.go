@@ -38,7 +38,11 @@ func newRing(size int) (*ring, error) {
 	return &ring{mem: mem}, nil
 }
 
-func (r *ring) close() { _ = unix.Munmap(r.mem) }
+func (r *ring) close() {
+	if r != nil {
+		_ = unix.Munmap(r.mem)
+	}
+}
 
 func (r *ring) unread() []byte   { return r.mem[r.start:r.end] }
 func (r *ring) consume(n int)    { r.start += n }

@@ -3,24 +3,27 @@ package source
 import (
 	"context"
 	"fmt"
-	"net"
-	"os"
-	"path/filepath"
 	"sync"
 
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
-	"github.com/qrdma/qrdma-proxy/qmp"
+	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 )
 
-// FromListener carries the one migration that comes to listener, and closes that.
-func FromListener(ctx context.Context, options Options, listener net.Listener) error {
+// FromPort carries the one migration that comes to the options' port, and closes that.
+// pid is QEMU, or 0 if only a connection can tell.
+func FromPort(ctx context.Context, options Options, pid proc.PID) error {
 	m := New(options)
+	m.ownsPort = true
+	if pid.IsQEMU() {
+		m.identify(pid)
+	}
 	var serving sync.WaitGroup
 	defer serving.Wait()
 	taking, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
-	serving.Go(func() { intake.Serve(taking, listener, m.Keeper, m.log, m.Take) })
+	serving.Go(func() { m.Port.Serve(taking, m.Take, m.loop.Fail) })
 	return m.Run(ctx)
 }
 
@@ -37,31 +40,24 @@ func FromStdio(ctx context.Context, options Options) error {
 	return m.Run(ctx)
 }
 
-// FromQMP starts a migration on the QEMU behind a QMP socket, and carries it.
-func FromQMP(ctx context.Context, options Options, socket string, channels int) error {
-	driver := &Driver{PID: proc.UnixListener(socket), Channels: channels}
-	monitor, err := qmp.Dial(ctx, socket)
+// FromQMP starts a migration on the QEMU behind a QMP socket, and carries it. k may be nil.
+func FromQMP(ctx context.Context, options Options, socket string, channels int, k *keeper.Keeper) error {
+	qemu, err := host.DialMonitor(ctx, socket, options.Log)
 	if err != nil {
 		return err
 	}
-	defer monitor.Close()
-	if driver.Outgoing, err = monitor.Outgoing(ctx); err != nil {
+	defer qemu.Close()
+	if options.Host, err = host.NewQMPSource(ctx, qemu, channels); err != nil {
 		return err
 	}
-	dir, err := driver.PID.PrivateDir()
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	path := filepath.Join(dir, "sock")
-	listener, err := intake.ListenUnix(path)
+	listener, err := intake.ListenUnix(qemu.Path)
 	if err != nil {
 		return err
 	}
 	defer listener.Close()
-	if err := driver.PID.Give(path); err != nil {
+	if err := qemu.PID.Give(qemu.Path); err != nil {
 		return err
 	}
-	driver.URI, options.Driver = "unix:"+path, driver
-	return FromListener(ctx, options, listener)
+	options.Port = &intake.Port{Listener: listener, Keeper: k}
+	return FromPort(ctx, options, qemu.PID)
 }

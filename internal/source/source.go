@@ -1,245 +1,225 @@
-// Package source is the sending side of a migration: it reads QEMU's channels,
-// lifts out the pages, and hands both to the peer.
+// Package source is the sending side of a migration. The way of a page is:
+//
+//	channel.go               read from QEMU into the channel's ring
+//	records.go, packets.go   parse the main channel, or a multifd one, in place
+//	outbox.go                add the page to a batch, and queue that on the lane
+//	package lane             WRITE or stage it, and keep it until it is acknowledged
+//
+// gate.go keeps a page's versions in order across channels. setup.go has what comes
+// before the first page. Who has the guest is decided by [handover.Source] alone, whose
+// effects this file carries out.
 package source
 
 import (
 	"context"
 	"errors"
-	"io"
 	"log/slog"
+	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
+	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
-	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-const noticeInterval = 100 * time.Millisecond
+// patience bounds each wait of a migration that has failed, since the guest may be stopped.
+const patience = 3 * time.Second
 
 // Options describe one migration.
 type Options struct {
 	Session session.Config
 	// Peer is the HOST:PORT of the destination proxy.
-	Peer    string
+	Peer string
+	Host host.Outgoing
+	// Port is where QEMU's connections come from, if it can make more than one.
+	Port    *intake.Port
 	Tracker *report.Tracker
 	Log     *slog.Logger
-	// Keeper, if set, holds the channels that come to a listener.
-	Keeper *keeper.Keeper
-	// Driver, if set, starts the migration. Otherwise somebody else does.
-	Driver *Driver
-	// Stopped, if set, says whether the guest is stopped for switchover. The stream
-	// tells that too, so it is asked only while the link is down.
-	Stopped func(context.Context) bool
 }
 
 // Migration is one migration. Give it QEMU's connections with Take, and call Run.
 type Migration struct {
 	Options
-	log      *slog.Logger
-	session  *session.Source
-	group    *errgroup.Group
-	progress progress
-	rings    rings
+	log  *slog.Logger
+	loop *handover.Loop[*handover.Source]
 
-	// fault ends the migration from outside its goroutines.
-	fault context.Context
-	fail  context.CancelCauseFunc
+	// work ends, and workers is waited for, when the machine says to halt.
+	work    context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
 
-	sealing chan struct{} // holds a token during a seal, and guards sealed
-	sealed  bool
+	// Set-up fills these in. Other workers start later, or wait for agreed.
+	ownsPort    bool
+	session     *session.Source
+	destination rdmaproto.Prepared // zero unless the stream alone has told the peer QEMU's settings
+	rings       rings
+	placing     placing
 
-	state   notify.Cond // guards the fields below; main and placing are set once
-	pid     proc.PID
-	main    *channel
-	others  []*channel
-	placing *placing
-	counted bool // the destination QEMU is set up for just these channels
-	agreed  bool // placing is final
-	passed  bool // the main channel is past the commit point
-	drained bool // the main channel has ended
-	closed  bool
+	connections
+	gate    gate
+	replies replies
+	notices notices
 }
 
 // New returns a migration that has no connections yet.
 func New(options Options) *Migration {
-	m := &Migration{Options: options, sealing: make(chan struct{}, 1)}
-	m.log, m.progress.tracker = options.Log.With("migration", options.Tracker.Report().ID), options.Tracker
-	m.fault, m.fail = context.WithCancelCause(context.Background())
-	if m.Driver != nil {
-		m.pid, m.Stopped = m.Driver.PID, m.stoppedByQMP
-	}
+	m := &Migration{Options: options, log: options.Log.With("migration", options.Tracker.Report().ID)}
+	m.loop = handover.NewLoop(handover.NewSource(m.Host.Control()), m.Tracker.FollowPhases(m.log))
+	m.work, m.stop = context.WithCancel(context.Background())
+	m.replies.note, m.notices.urgent = m.loop.Note, make(chan struct{}, 1)
 	return m
 }
 
-// Run carries the migration, and ends its report. A [*report.Unknown] means that
-// the guest may be on either host; after any other error it is the source's.
-func (m *Migration) Run(ctx context.Context) (err error) {
-	defer func() { m.Tracker.End(err) }()
-	defer m.freeRings()
-	defer m.failChannels() // unless they are closed by then
-	defer context.AfterFunc(ctx, func() { m.interrupt(context.Cause(ctx)) })()
-
-	if err := m.connect(m.fault); err != nil {
-		return err
-	}
-	defer m.session.Close()
-	if err := m.carry(); err != nil {
-		return m.conclude(err)
-	}
-	m.closeChannels()
-	return nil
-}
-
-func (m *Migration) interrupt(cause error) {
-	if m.progress.now().postcopy() {
-		m.log.Warn("postcopy has begun, so the migration goes on: stopping it would freeze the guest")
-		return
-	}
-	m.fail(cause)
-}
-
-func (m *Migration) connect(ctx context.Context) (err error) {
-	if m.Driver == nil {
-		if err := m.state.Wait(ctx, func() bool { return m.main != nil || len(m.others) > 0 }); err != nil {
-			return err
-		}
-		r := m.Tracker.Report()
-		m.Tracker.Restart(r.ID, r.Peer)
-	}
-	hello := rdmaproto.Hello{ID: m.Tracker.Report().ID, GuestUUID: m.qemu().UUID()}
-	if m.session, err = session.Dial(ctx, m.Session, m.Peer, hello, m.log); err != nil {
-		return err
-	}
-	m.Tracker.FollowSession(&m.session.Session)
-	m.log.Info("migration started", "peer", m.Peer, "transport", m.session.Status().Transport)
-	return nil
-}
-
-var errFinished = errors.New("finished")
-
-// carry returns when all its goroutines have, so QEMU's channels are at rest then.
-func (m *Migration) carry() error {
-	ctx, cancel := notify.Join(m.fault, m.session.Context())
-	defer cancel(nil)
-	m.group, ctx = errgroup.WithContext(ctx)
-	restore := m.interruptChannels(ctx)
-	m.group.Go(func() error { return m.explain(ctx, m.migrate(ctx)) })
-	m.group.Go(func() error { return m.announce(ctx) })
-	err := m.group.Wait()
-	restore()
-	if !errors.Is(err, errFinished) && !m.completedAnyway() {
-		return err
-	}
-	return nil
-}
-
-// migrate is the migration from top to bottom.
-func (m *Migration) migrate(ctx context.Context) error {
-	completed := m.awaitEnd
-	var settings rdmaproto.Prepare
-	var err error
-	if m.Driver != nil {
-		if settings, completed, err = m.drive(ctx); err != nil {
-			return err
-		}
-	}
-	pro, err := m.awaitPrologue(ctx)
-	if err == nil && m.Driver == nil {
-		settings, err = m.prepareFromStream(ctx, pro)
-	}
-	if err == nil {
-		err = m.openChannels(ctx, pro, settings)
-	}
-	if err == nil && pro.blockList != nil {
-		err = m.agree(ctx, pro, settings)
-	}
-	if err != nil {
-		return err
-	}
-	m.state.Update(func() { m.agreed = true })
-	m.group.Go(func() error { return m.explain(ctx, m.pumpMain(ctx, pro)) })
-	if err := completed(ctx); err != nil {
-		return err
-	}
-	return m.finish(ctx)
-}
-
-func (m *Migration) pumpMain(ctx context.Context, pro *prologue) (err error) {
-	c := m.main
-	if c.startPlacing(); pro.blockList != nil {
-		err = c.pumpRecords(ctx, pro.parser)
-	} else {
-		err = m.seal(ctx, pro.opaque, true)
-	}
-	if err == nil {
-		m.state.Update(func() { m.passed = true })
-		err = c.relayRest(ctx, &m.progress)
-	}
-	m.state.Update(func() { m.drained = err == nil })
+// Run carries the migration, and ends its report. An error is a [handover.Verdict].
+func (m *Migration) Run(ctx context.Context) error {
+	m.spawn(m.setUp)
+	err := m.loop.Run(ctx, func(e handover.Effect) { m.do(ctx, e) }).Err()
+	m.Tracker.End(err)
 	return err
 }
 
-func (c *channel) pump(ctx context.Context) error {
-	if c.Kind == stream.ChannelMultifd {
-		return c.pumpMultifd(ctx)
-	}
-	return c.relayRest(ctx, io.Discard)
+// spawn runs a task until the migration halts, which the task's failure brings about.
+func (m *Migration) spawn(task func(context.Context) error) {
+	m.workers.Go(func() { m.loop.Fail(m.explain(task(m.work))) })
 }
 
-// awaitEnd returns when the stream has ended as that of a completed migration does.
-func (m *Migration) awaitEnd(ctx context.Context) error {
-	if err := m.state.Wait(ctx, func() bool { return m.drained }); err != nil {
-		return err
+// do carries out one of the machine's effects.
+func (m *Migration) do(ctx context.Context, e handover.Effect) {
+	switch e.Action {
+	case handover.AnnouncePostcopy:
+		m.notices.urgent <- struct{}{}
+	case handover.AskFinish:
+		m.spawn(m.finish)
+	case handover.SayDone:
+		m.sayDone()
+	case handover.Persist:
+		m.log.Warn("postcopy has begun, so the migration goes on: stopping it would freeze the guest")
+	case handover.Halt:
+		m.halt()
+	case handover.Inspect:
+		m.inspect()
+	case handover.TellPeer:
+		if m.session != nil {
+			m.session.TellFailure(e.Verdict)
+		}
+	case handover.AwaitPeer:
+		m.loop.Note(m.session.PeerVerdict(patience))
+	case handover.Acknowledge:
+		_, _ = m.main.Conn.Write(watch.AppendLoaded(nil)) // a QEMU that has gone needs none
+	case handover.Drain:
+		discard(m.channels())
+	case handover.HangUp:
+		m.hangUp(e.Verdict)
+	case handover.Settle:
+		m.settle(ctx, e.Verdict)
 	}
-	m.progress.endReplies()
-	if s := m.progress.now(); s.mute || s.told || s.whole && !s.returnPath {
-		return nil
-	}
-	return errCut
 }
 
 // finish lets the destination run the guest.
 func (m *Migration) finish(ctx context.Context) error {
-	// Without a return path, QEMU completes when it has written its last byte.
-	if err := m.state.Wait(ctx, func() bool { return m.passed }); err != nil {
+	m.readRunState()
+	if err := m.session.Call(ctx, rdmaproto.Finish{Paused: m.staysPaused()}, nil); err != nil {
 		return err
 	}
-	m.progress.update(func(s *standing) { s.finishing = true })
-	s := m.progress.now()
-	if err := m.session.Call(ctx, rdmaproto.Finish{Paused: s.paused()}, nil); err != nil {
-		return err
-	}
+	m.loop.Note(handover.FinishAnswered)
+	return nil
+}
+
+func (m *Migration) sayDone() {
 	var done rdmaproto.Done
-	if m.Driver != nil && !s.paused() && !s.postcopy() {
-		done.DowntimeMS = m.Driver.downtime()
+	if status := m.Host.Status(); !status.StoppedAt.IsZero() && !status.Postcopy && !m.staysPaused() {
+		done.DowntimeMS = new(time.Since(status.StoppedAt).Milliseconds())
 	}
 	m.Tracker.Update(func(r *report.Report) { r.DowntimeMS = done.DowntimeMS })
 	m.Tracker.End(nil)
 	m.session.ExpectEnd()
+	ctx, cancel := context.WithTimeout(m.work, patience)
+	defer cancel()
 	_ = m.session.Notify(ctx, done) // the guest has moved, whether or not this arrives
-	return errFinished
 }
 
-// announce keeps the peer, the session and the report up to date.
-func (m *Migration) announce(ctx context.Context) error {
-	m.Tracker.Follow(func(r *report.Report) {
-		n := m.progress.notice(false)
-		r.Pass, r.DirtyRate = n.Pass, n.DirtyRate
-	})
-	var sent rdmaproto.Progress
-	for notify.Tick(ctx, noticeInterval) == nil {
-		notice := m.progress.notice(m.Stopped != nil && m.session.Broken() && m.Stopped(ctx))
-		m.session.SetSwitchover(notice.Switchover)
-		// While the link is down, notices must not pile up and block this loop.
-		if notice != sent && m.session.Idle() && m.session.Notify(ctx, notice) == nil {
-			sent = notice
-		}
+// halt returns when QEMU's channels are at rest, so that all their events have been sent.
+func (m *Migration) halt() {
+	m.stop()
+	m.state.Update(func() { m.closed = true })
+	for _, c := range m.channels() {
+		c.interrupt()
 	}
-	return context.Cause(ctx)
+	m.workers.Wait()
+	m.replies.end()
+	for _, c := range m.channels() {
+		_ = c.Conn.SetDeadline(time.Time{})
+	}
+}
+
+func (m *Migration) inspect() {
+	// A QEMU that is stalled in switchover would not answer, and the guest is waiting.
+	if !m.loop.Is((*handover.Source).Stopped) {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		m.Host.Inspect(ctx, m.loop.Note)
+	}
+	if m.process.Died() {
+		m.loop.Note(handover.SourceDied)
+	}
+	m.loop.Note(handover.Inspected)
+}
+
+// hangUp closes the main channel first, and after a failure lets QEMU close the others.
+// Package keeper says why.
+func (m *Migration) hangUp(v handover.Verdict) {
+	if m.main != nil {
+		m.main.Close()
+	}
+	if v.Owner != handover.AtDestination && m.main != nil {
+		discard(m.others)
+	}
+	for _, c := range m.others {
+		c.Close()
+	}
+	if v.Owner == handover.AtDestination { // a failure's downtime does not wait for this
+		m.release()
+	}
+}
+
+func (m *Migration) settle(ctx context.Context, v handover.Verdict) {
+	result := m.Host.Settle(ctx, v, m.loop.Note)
+	if v.Owner != handover.AtDestination {
+		m.release()
+	}
+	_ = m.loop.Send(result)
+}
+
+// release ends the session, and only then frees the rings, which its lanes read.
+func (m *Migration) release() {
+	if m.session != nil {
+		m.session.Close()
+	}
+	for _, c := range m.channels() {
+		c.ring.close()
+	}
+	m.process.Close()
+}
+
+var errCut = errors.New("the source QEMU's stream ended early: its migration was cancelled or has failed, or QEMU has exited")
+
+// explain names the cause of a worker's failure as well as it can.
+func (m *Migration) explain(err error) error {
+	if err == nil || m.work.Err() != nil {
+		return err
+	} else if shortage := proc.Shortage(err); shortage != nil {
+		return shortage
+	} else if !isEnd(err) {
+		return err
+	}
+	if m.Host.Control() == handover.QMP { // QEMU's own account is better, and is on its way
+		_ = notify.Sleep(m.work, time.Second)
+	}
+	return m.cut()
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
@@ -79,18 +80,15 @@ func discardWrites(fromQEMU net.Listener, toQEMU string) error {
 	quiet, peer := slog.New(slog.DiscardHandler), listener.Addr().String()
 	config := session.Config{Transport: session.RDMA, RDMA: lossyNetwork{new(memory.Network)}, Pinning: rdmaproto.Pinning{MaxPinned: new(uint64(64 * gib))}}
 	receiver := dest.Receiver{Session: config, Log: quiet, Tracker: report.NewTracker("", report.Destination, "", ""),
-		Target: func() dest.Target {
-			target := dest.Listening("unix", toQEMU)
-			target.Probe = scratchBlocks
-			return target
-		}}
-	options := source.Options{Session: config, Peer: peer, Log: quiet, Tracker: report.NewTracker("", report.Source, peer, "")}
+		Host: func() host.Incoming { return host.Listening("unix", toQEMU) }, Probe: scratchBlocks}
+	options := source.Options{Session: config, Peer: peer, Host: host.BareSource{}, Port: &intake.Port{Listener: fromQEMU},
+		Log: quiet, Tracker: report.NewTracker("", report.Source, peer, "")}
 
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	group, ctx := errgroup.WithContext(context.Background())
 	group.Go(func() error { return receiver.Run(ctx, listener) })
-	group.Go(func() error { return source.FromListener(ctx, options, fromQEMU) })
+	group.Go(func() error { return source.FromPort(ctx, options, 0) })
 	if err := group.Wait(); err != nil {
 		return err
 	}

@@ -75,6 +75,10 @@ type Config struct {
 	Bitmaps     bool // a dirty-bitmap section runs beside RAM's
 	DeviceState bool // device state follows the last SYNC on multifd channels
 	Obstacle    Obstacle
+	// EntersPostcopy makes the last pages come by postcopy, as on QEMU 11.1. It needs
+	// the obstacle Postcopy and a return path, and no multifd.
+	EntersPostcopy bool
+	Paused         bool // the guest is not running
 }
 
 // Random returns a small migration that seed decides.

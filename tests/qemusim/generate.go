@@ -20,8 +20,22 @@ type Stream struct {
 	// Devices is the device state of each multifd channel.
 	Devices [][]byte
 
+	// Reached, if set, is told of each status that Play comes to.
+	Reached func(Status)
+
 	writes []write
 }
+
+// Status is how far a source QEMU has come.
+type Status string
+
+// The statuses.
+const (
+	Stopped Status = "device"
+	// Packaged is postcopy from which QEMU still resumes the guest if it fails.
+	Packaged Status = "postcopy-device"
+	Entered  Status = "postcopy-active"
+)
 
 // write is what QEMU hands to a channel at one time. Channel 0 is the main one.
 type write struct {
@@ -31,6 +45,8 @@ type write struct {
 	settle bool
 	// spare means that the migration may complete without it.
 	spare bool
+	// status, if set, is what QEMU comes to before this write.
+	status Status
 }
 
 // Channel returns all the bytes of a channel. 0 is the main one.
@@ -270,9 +286,45 @@ func (g *generator) lateObstacle() {
 	}
 }
 
+func (g *generator) reach(status Status) { g.writes = append(g.writes, write{status: status}) }
+
+// devices adds the state of the devices, and the run state last.
+func (g *generator) devices() {
+	state := map[bool]string{false: "running", true: "paused"}[g.Paused]
+	g.device(typeFull, 30, "cpu", g.rand.IntN(pick(g.rand, 100, 5000, 40000)))
+	g.section(typeFull, 31, "globalstate", 1, func() { g.put(buffer{}.u32(len(state)+1).padded(state, runStateSize)) })
+}
+
+func (g *generator) postcopy() {
+	ping := func(value int) buffer { return buffer{typeCommand}.u16(commandPing).u16(4).u32(value) }
+	g.command(commandDiscard, buffer{0}.name(g.Blocks[0].Name).u8(0))
+	g.command(commandPing, buffer{}.u32(2))
+	g.put(buffer{typeCommand}.u16(commandPackaged).u16(4).u32(0))
+	inMain, inRest := len(g.main), len(g.Rest)
+	g.put(buffer{typeCommand}.u16(commandListen).u16(0))
+	g.devices()
+	g.put(ping(3).raw(ping(pingPackageLoaded)).u8(typeCommand).u16(commandRun).u16(0))
+	length := buffer{}.u32(len(g.main) - inMain)
+	copy(g.main[inMain-4:], length)
+	copy(g.Rest[inRest-4:], length)
+	g.flush()
+	g.command(commandPing, buffer{}.u32(4))
+	g.reach(Packaged)
+	g.iterate(typePart, 1)
+	g.reach(Entered)
+	g.iterate(typeEnd, len(g.pages)+1)
+	g.put(buffer{typeEOF})
+	g.flush()
+}
+
 func (g *generator) complete() {
+	g.reach(Stopped)
 	if g.Style == QEMU10 {
 		g.command(commandSwitchover, nil)
+	}
+	if g.EntersPostcopy {
+		g.postcopy()
+		return
 	}
 	if g.Obstacle == NoEnd {
 		g.iterate(typePart, len(g.pages)+1)
@@ -282,8 +334,7 @@ func (g *generator) complete() {
 	if g.DeviceState {
 		g.deviceState()
 	}
-	g.device(typeFull, 30, "cpu", g.rand.IntN(pick(g.rand, 100, 5000, 40000)))
-	g.section(typeFull, 31, "globalstate", 1, func() { g.put(buffer{}.u32(8).padded("running", runStateSize)) })
-	g.put(buffer{typeEOF, typeDescription}.blob(fmt.Appendf(nil, `{"page_size": %d, "devices": []}`, g.PageSize)))
+	g.devices()
+	g.put(buffer{typeEOF, typeDescription}.blob(fmt.Appendf(nil, `{"page_size": %d, "devices": [{"name": "cpu"}, {"name": "globalstate", "fields": []}]}`, g.PageSize)))
 	g.flush()
 }

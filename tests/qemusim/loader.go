@@ -27,6 +27,8 @@ type Loader struct {
 	RAMEnded func()
 	// Started, if set, is called where the guest would start.
 	Started func()
+	// Postcopy, if set, is called where it would start with pages yet to come.
+	Postcopy func()
 
 	// These are results, to be read after Load. Rest and Devices are as in a [Stream].
 	Rest    []byte
@@ -38,6 +40,7 @@ type Loader struct {
 	in           *reader
 	returnPath   bool
 	ignoreShared bool
+	packaged     bool
 	sections     map[int]string
 	lastBlock    int
 	ramEnded     sync.Once
@@ -111,6 +114,11 @@ func (l *Loader) Load(ctx context.Context, accept func() (Conn, error)) error {
 
 // Check says how a finished load differs from the stream, apart from its memory.
 func (l *Loader) Check(s *Stream) error {
+	// A proxy may split the first RAM section around a PING.
+	const endAndFooter, partHeader = 8 + 5, 5
+	if before, after, fenced := bytes.Cut(l.Rest, buffer{typeCommand}.u16(commandPing).u16(4).u32(pingFence)); fenced {
+		l.Rest = slices.Concat(before[:len(before)-endAndFooter], after[partHeader:])
+	}
 	if !bytes.Equal(l.Rest, s.Rest) {
 		return fmt.Errorf("the rest of the stream has %d bytes, want %d, and differs from byte %d on", len(l.Rest), len(s.Rest), sharedPrefix(l.Rest, s.Rest))
 	}
@@ -180,6 +188,9 @@ func (l *Loader) load() {
 	}
 	// The end mark commits, whatever becomes of the description.
 	_ = catch(func() {
+		if l.packaged {
+			return
+		}
 		l.in.u8()
 		l.in.blob()
 	})
@@ -225,7 +236,13 @@ func (l *Loader) command() {
 				clear(block)
 			}
 		}
-	case commandSwitchover, commandUnknown:
+	case commandPackaged: // its content follows as if it were the stream's
+		l.packaged = true
+	case commandRun:
+		if l.Postcopy != nil {
+			l.Postcopy()
+		}
+	case commandSwitchover, commandUnknown, commandDiscard, commandListen:
 	default:
 		refuse("unknown command %d", number)
 	}
@@ -240,7 +257,7 @@ func (l *Loader) section(typ int) {
 		l.sections[id] = l.in.name()
 		l.in.bytes(4 + 4) // instance, version
 	}
-	if typ == typeFull && len(l.sections) > 1 {
+	if typ == typeFull && len(l.sections) > 1 && !l.packaged {
 		l.endRAM()
 	}
 	switch l.sections[id] {

@@ -44,19 +44,20 @@ func (s *Stream) Play(ctx context.Context, dial func() (Conn, error)) (replies [
 			return nil
 		})
 	}
+	loaded := make(chan struct{})
 	if s.ReturnPath {
 		group.Go(func() (err error) {
-			replies, err = readReplies(conns[0])
+			replies, err = readReplies(conns[0], loaded)
 			return err
 		})
 	}
-	group.Go(func() error { return s.feed(ctx, conns[0], queues) })
+	group.Go(func() error { return s.feed(ctx, conns[0], queues, loaded) })
 	err = group.Wait()
 	return replies, err
 }
 
 // feed is QEMU's migration thread.
-func (s *Stream) feed(ctx context.Context, main Conn, queues []chan write) error {
+func (s *Stream) feed(ctx context.Context, main Conn, queues []chan write, loaded <-chan struct{}) error {
 	hand := func(queue chan write, w write) {
 		select {
 		case queue <- w:
@@ -72,8 +73,18 @@ func (s *Stream) feed(ctx context.Context, main Conn, queues []chan write) error
 				hand(queue, write{}) // taken once the channel has written what it had
 			}
 		}
+		if w.status == Entered {
+			select {
+			case <-loaded:
+			case <-ctx.Done():
+			}
+		}
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
+		} else if w.status != "" {
+			if s.Reached != nil {
+				s.Reached(w.status)
+			}
 		} else if w.channel > 0 {
 			hand(queues[w.channel], w)
 		} else if _, err := main.Write(w.data); err != nil {
@@ -92,13 +103,17 @@ func handshake(conn Conn) (Conn, error) {
 	return scrambled{conn}, err
 }
 
-func readReplies(conn Conn) (replies []byte, err error) {
+// readReplies closes loaded when the destination has loaded postcopy's package.
+func readReplies(conn Conn, loaded chan<- struct{}) (replies []byte, err error) {
 	for {
 		var message [8]byte // PONG and SHUT both have four bytes of data
 		if _, err := io.ReadFull(conn, message[:]); err != nil {
 			return replies, fmt.Errorf("return path: %w", err)
 		}
 		if replies = append(replies, message[:]...); binary.BigEndian.Uint16(message[:]) != replyShut {
+			if binary.BigEndian.Uint32(message[4:]) == pingPackageLoaded {
+				close(loaded)
+			}
 			continue
 		}
 		if binary.BigEndian.Uint32(message[4:]) != 0 {

@@ -33,11 +33,18 @@ const (
 	commandOpenReturnPath = 1
 	commandPing           = 2
 	commandAdvise         = 3
+	commandListen         = 4
+	commandRun            = 5
+	commandDiscard        = 6
+	commandPackaged       = 7
 	commandSwitchover     = 11
 	commandUnknown        = 99
 
 	replyShut = 1
 	replyPong = 2
+
+	pingPackageLoaded = 0x42
+	pingFence         = 'q' // a proxy's own
 )
 
 // Flags of a RAM record.

@@ -35,6 +35,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
@@ -283,14 +284,14 @@ func TestHazard21TheSourceQEMUsWordIsNotTaken(t *testing.T) {
 
 func TestHazard22AGuestThatMayHaveStartedIsNotLeftToTheSource(t *testing.T) {
 	wantUnknown := func(w *world) {
-		if w.checkSafe(); !w.started || !errors.As(w.source.err, new(*report.Unknown)) {
+		if w.checkSafe(); !w.started || !handover.IsUnknown(w.source.err) {
 			w.t.Errorf("started is %v, and the source ends with %v", w.started, w.source.err)
 		}
 	}
 	t.Run("the description is cut", func(t *testing.T) {
 		simulate(t, busy(nil), func(w *world) {
 			w.meddle = func(_ int, data []byte) []byte {
-				cut, last := bytes.CutSuffix(data, []byte("[]}"))
+				cut, last := bytes.CutSuffix(data, []byte("[]}]}"))
 				if last {
 					time.AfterFunc(time.Second, w.stop[cancelMigration])
 				}

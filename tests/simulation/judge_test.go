@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
@@ -16,12 +16,12 @@ func judge(w *world) {
 	longOutage := w.suffered(blackHole) || w.suffered(silence) && len(w.struck) > 1
 	switch {
 	case w.suffered(fatal...):
-		if len(w.struck) == 1 {
+		if len(w.struck) == 1 && w.reached[opened] {
 			w.checkCauseCrossed()
 		}
 	case longOutage && strings.Contains(fmt.Sprint(w.source.err, w.dest.err), "of switchover"):
 		// A stopped guest is not made to wait for so long.
-	case longOutage && w.dest.err == nil && errors.As(w.source.err, new(*report.Unknown)):
+	case longOutage && w.dest.err == nil && handover.IsUnknown(w.source.err):
 		// The destination has finished, and does not wait for so long to say so.
 	default:
 		w.checkCompleted()
@@ -58,10 +58,11 @@ func (w *world) checkSafe() {
 		switch {
 		case p.err == nil && !w.started:
 			t.Errorf("the %s reports success, and the destination QEMU does not have the guest", side)
-		case p.err != nil && !errors.As(p.err, new(*report.Unknown)) && w.started && !w.suffered(killDestination):
+		case p.err != nil && !handover.IsUnknown(p.err) && w.hosts.to.hasRun && !w.suffered(killDestination):
 			t.Errorf("the %s leaves the guest to the source QEMU, and the destination QEMU has started it", side)
 		}
 	}
+	w.hosts.check()
 	if peak := w.dest.Report().PeakPinnedBytes; w.MaxPinned > 0 && peak > w.MaxPinned {
 		t.Errorf("%d bytes were pinned at once, and the limit is %d", peak, w.MaxPinned)
 	}
@@ -73,6 +74,7 @@ func (w *world) checkCompleted() {
 		t.Error("the migration has not completed everywhere")
 		return
 	}
+	w.hosts.checkMoved()
 	if err := w.loader.Check(w.stream); err != nil {
 		t.Error(err)
 	}

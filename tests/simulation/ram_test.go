@@ -71,11 +71,23 @@ func (r *ram) probe(ctx context.Context, request ramblocks.Request) ([]ramblocks
 		if _, err := request.QEMU.Write(stream.AppendPage(nil, request.Blocks[i].Name, 0, nonce)); err != nil {
 			return nil, err
 		}
+		if request.Fence != nil {
+			continue
+		}
 		select {
 		case <-r.probes:
-			clear(f.Block.Memory[:len(nonce)])
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
+		}
+	}
+	if request.Fence != nil {
+		if err := request.Fence(ctx); err != nil {
+			return nil, err
+		}
+	}
+	for _, f := range r.found {
+		if f.Block != nil {
+			clear(f.Block.Memory[:request.PageSize])
 		}
 	}
 	return r.found, nil

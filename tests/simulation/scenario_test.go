@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -15,6 +16,10 @@ import (
 type scenario struct {
 	Guest   qemusim.Config
 	Backing backing
+	// Who controls each QEMU. libvirt controls both or neither.
+	From, To handover.Control
+	// Held means that the destination QEMU has -S, where that is not implied.
+	Held bool
 
 	Transport    string
 	Devices      int
@@ -68,7 +73,9 @@ const (
 	opened   milestone = "opened" // the destination QEMU has a connection
 	probed   milestone = "probed"
 	ramEnded milestone = "RAM ended"
-	started  milestone = "started" // the destination QEMU has all of the guest
+	stopped  milestone = "stopped"  // the source QEMU has stopped the guest
+	packaged milestone = "packaged" // the destination QEMU is in postcopy
+	started  milestone = "started"  // the destination QEMU has all of the guest
 )
 
 type kind string
@@ -139,8 +146,37 @@ func randomScenario(seed uint64) scenario {
 	if r.IntN(6) == 0 {
 		s.Faults = append(s.Faults, randomFault(r, fatal...))
 	}
+	if r.IntN(2) == 0 {
+		s.addHosts(r)
+	}
 	return s
 }
+
+// addHosts has somebody control the QEMUs, and aims more faults at the hand-over.
+func (s *scenario) addHosts(r *rand.Rand) {
+	s.From, s.To, s.Held = pick(r, handover.Bare, handover.QMP, handover.QMP), pick(r, handover.Bare, handover.QMP, handover.QMP), r.IntN(3) == 0
+	if r.IntN(4) == 0 {
+		s.From, s.To = handover.Libvirt, handover.Libvirt
+	}
+	g := &s.Guest
+	g.Paused = r.IntN(6) == 0
+	g.ReturnPath = g.ReturnPath || s.From != handover.Bare && s.holds()
+	if r.IntN(4) == 0 {
+		g.Obstacle, g.EntersPostcopy, g.ReturnPath = qemusim.Postcopy, true, true
+		g.Multifd, g.DeviceState, g.Bitmaps, s.Backing = 0, false, false, holes
+	}
+	if g.Obstacle == qemusim.CompressedPackets && s.From == handover.QMP {
+		s.Backing = holes // it is relayed from the start
+	}
+	if r.IntN(2) == 0 {
+		s.Faults = append(s.Faults, fault{Kind: pick(r, append(fatal, loseLink, loseLink)...), From: pick(r, stopped, stopped, started), After: r.IntN(pick(r, 6, 30))})
+	} else if g.EntersPostcopy && r.IntN(2) == 0 {
+		s.Faults = append(s.Faults, fault{Kind: loseLink, From: packaged, After: r.IntN(2)})
+	}
+}
+
+// holds says whether the destination QEMU waits to be told to run the guest.
+func (s scenario) holds() bool { return s.Held || s.To != handover.Bare }
 
 func randomFault(r *rand.Rand, kinds ...kind) fault {
 	f := fault{Kind: pick(r, kinds...), From: pick(r, opened, opened, probed, probed, probed, ramEnded, started), Some: r.IntN(2) == 0}

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
@@ -76,6 +77,8 @@ var wantedTraits = []any{
 	qemusim.UnknownSection, qemusim.UnknownCommand, qemusim.CompressedPages, qemusim.CompressedPackets, qemusim.NoEnd,
 	"pinned", "odp", "staged", "relay", "written by RDMA", "relayed after placing", "resumed", "resumed several times",
 	"resumed while relaying", "finished over TCP", "refused", "outcome unknown",
+	"moved by QMP", "moved by libvirt", "moved to a QMP host from a bare one", "moved by postcopy",
+	"taken back by QMP after the load", "resumed from postcopy", "split by postcopy",
 }
 
 func (w *world) traits() (traits []any) {
@@ -99,6 +102,14 @@ func (w *world) traits() (traits []any) {
 		"finished over TCP":      completed && r.BytesRDMA > 0 && r.Transport == session.TCP,
 		"refused":                !completed && !r.OutcomeUnknown,
 		"outcome unknown":        r.OutcomeUnknown,
+
+		"moved by QMP":                        completed && w.From == handover.QMP && w.hosts.to.hasRun && w.To == handover.QMP,
+		"moved by libvirt":                    completed && w.From == handover.Libvirt,
+		"moved to a QMP host from a bare one": completed && w.From == handover.Bare && w.hosts.to.hasRun && w.To == handover.QMP,
+		"moved by postcopy":                   completed && w.Guest.EntersPostcopy,
+		"taken back by QMP after the load":    !completed && w.From == handover.QMP && w.started && w.hosts.from.runs(),
+		"resumed from postcopy":               w.hosts.to.status == "postcopy-paused" && w.hosts.from.runs(),
+		"split by postcopy":                   w.hosts.from.status == "postcopy-paused",
 	} {
 		if shown {
 			traits = append(traits, trait)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -33,12 +34,12 @@ type world struct {
 	ram    *ram
 	loader *qemusim.Loader
 	link   *link
+	hosts  *hosts
 	logs   logBuffer
 
 	// A test may set these in prepare.
 	sourceConfig, destConfig session.Config
 	play                     func(context.Context, func() (qemusim.Conn, error)) ([]byte, error)
-	confirm                  func(context.Context) error
 	meddle                   func(channel int, data []byte) []byte // sees each write of the source QEMU
 	atRAMEnd                 func()
 	asSource, asDest         func() error // each replaces a proxy
@@ -72,9 +73,12 @@ func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &world{scenario: s, stream: qemusim.Generate(s.Guest), ram: newRAM(s),
 			loadEnded: make(chan struct{}), stop: map[kind]context.CancelFunc{}, reached: map[milestone]bool{}, waiting: slices.Clone(s.Faults)}
-		w.t, w.link, w.play, w.confirm = t, newLink(s, w.carried), w.stream.Play, w.awaitLoad
-		w.loader = &qemusim.Loader{Config: s.Guest, Memory: w.ram.blocks, Loaded: w.ram.loaded, RAMEnded: w.ramEnded, Started: func() {
+		w.t, w.link, w.play = t, newLink(s, w.carried), w.stream.Play
+		w.hosts = newHosts(w)
+		w.stream.Reached = w.hosts.sourceReaches
+		w.loader = &qemusim.Loader{Config: s.Guest, Memory: w.ram.blocks, Loaded: w.ram.loaded, RAMEnded: w.ramEnded, Postcopy: w.hosts.destinationEntersPostcopy, Started: func() {
 			w.started = true
+			w.hosts.destinationLoads()
 			w.reach(started)
 		}}
 		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: w.link.rdma, Dial: w.link.dial}
@@ -104,15 +108,24 @@ func (w *world) run() {
 	w.source.Tracker = report.NewTracker("sim", report.Source, "", "")
 	w.dest.Tracker = report.NewTracker("sim", report.Destination, "", "")
 
-	parties.Go(func() { w.played = w.runSourceQEMU(sourceQEMU, intake) })
+	destHost := w.hosts.incoming(w.dialer(incoming))
+
+	parties.Go(func() {
+		if w.played = w.hosts.awaitStart(); w.played == nil {
+			w.played = w.runSourceQEMU(sourceQEMU, intake)
+			w.hosts.sourceEnds(w.played)
+		}
+	})
 	parties.Go(func() {
 		if w.asSource != nil {
 			_ = intake.Close()
 			w.source.err = w.asSource()
 		} else {
 			options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Tracker: w.source.Tracker, Log: w.log("source")}
-			w.source.err = source.FromListener(sourceProxy, options, intake)
+			options.Host, options.Port = w.hosts.outgoing(), w.port(intake)
+			w.source.err = source.FromPort(sourceProxy, options, 0)
 		}
+		w.hosts.sourceProxyEnds()
 		if !w.hasReached(opened) {
 			time.Sleep(2 * resumeTimeout)
 			w.stop[stopDestination]() // it may still be waiting for a source
@@ -123,7 +136,8 @@ func (w *world) run() {
 			w.dest.err = w.asDest()
 			_ = w.link.port.Close()
 		} else {
-			receiver := dest.Receiver{Session: w.destConfig, Target: w.target(incoming), Tracker: w.dest.Tracker, Log: w.log("destination")}
+			receiver := dest.Receiver{Session: w.destConfig, Host: destHost, Probe: w.probe,
+				Tracker: w.dest.Tracker, Log: w.log("destination")}
 			w.dest.err = receiver.Run(destProxy, w.link.port)
 		}
 		_ = incoming.Close()
@@ -132,6 +146,7 @@ func (w *world) run() {
 		defer context.AfterFunc(destQEMU, func() { _ = incoming.Close() })()
 		defer close(w.loadEnded)
 		w.loaded = w.loader.Load(destQEMU, func() (qemusim.Conn, error) { return incoming.Accept() })
+		w.hosts.destinationEnds(w.loaded)
 	})
 
 	watchdog := time.AfterFunc(hangTime, func() {
@@ -143,6 +158,7 @@ func (w *world) run() {
 	parties.Wait()
 	watchdog.Stop()
 	w.strikes.Wait()
+	w.hosts.close()
 }
 
 func (w *world) runSourceQEMU(ctx context.Context, intake *listener) (err error) {
@@ -182,24 +198,24 @@ func (c *sourceChannel) Write(p []byte) (int, error) {
 	return len(p), err
 }
 
-func (w *world) target(incoming *listener) func() dest.Target {
-	return func() dest.Target {
-		return dest.Target{
-			Dial: func(context.Context) (net.Conn, error) {
-				w.reach(opened)
-				w.dials++
-				return incoming.dial(w.local(2, w.dials, 1), w.local(2, w.dials, 2))
-			},
-			Confirm: w.confirm,
-			Probe: func(ctx context.Context, request ramblocks.Request) ([]ramblocks.Result, error) {
-				defer w.reach(probed)
-				return w.ram.probe(ctx, request)
-			},
-		}
+func (w *world) port(l *listener) *intake.Port {
+	return &intake.Port{Listener: l, Dial: func(context.Context) (net.Conn, error) { return l.dial(w.local(8), w.local(9)) }}
+}
+
+func (w *world) dialer(incoming *listener) func(context.Context) (net.Conn, error) {
+	return func(context.Context) (net.Conn, error) {
+		w.reach(opened)
+		w.dials++
+		return incoming.dial(w.local(2, w.dials, 1), w.local(2, w.dials, 2))
 	}
 }
 
-// awaitLoad tells how QEMU has fared, as libvirt does.
+func (w *world) probe(ctx context.Context, request ramblocks.Request) ([]ramblocks.Result, error) {
+	defer w.reach(probed)
+	return w.ram.probe(ctx, request)
+}
+
+// awaitLoad tells how QEMU has fared, as only a test can.
 func (w *world) awaitLoad(ctx context.Context) error {
 	select {
 	case <-w.loadEnded:

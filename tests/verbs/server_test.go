@@ -28,7 +28,7 @@ var quiet = slog.New(slog.DiscardHandler)
 type server struct {
 	address string
 	budget  placement.Budget
-	target  atomic.Pointer[dest.Target]
+	target  atomic.Pointer[dest.Receiver]
 	ended   chan error
 }
 
@@ -41,7 +41,7 @@ func serve(t *testing.T, config session.Config) *server {
 		if peer.Hello.Check {
 			return dest.NewCheck(peer, &s.budget), nil
 		}
-		return dest.New(peer, dest.Options{Target: *s.target.Load(), Budget: &s.budget,
+		return dest.New(peer, dest.Options{Host: s.target.Load().Host(), Budget: &s.budget,
 			Tracker: report.NewTracker("", report.Destination, "", ""), Ended: func(err error) { s.ended <- err }}), nil
 	}
 	var serving sync.WaitGroup
@@ -56,7 +56,8 @@ func serve(t *testing.T, config session.Config) *server {
 // await starts the QEMU that the next migration goes to.
 func (s *server) await(t *testing.T, g lab.Guest) *lab.VM {
 	vm := g.Await(t)
-	target, release, err := dest.Managed(t.Context(), vm.QMP)
+	target := dest.Receiver{Log: quiet}
+	release, err := target.ByQMP(t.Context(), vm.QMP)
 	lab.Check(t, err)
 	t.Cleanup(release)
 	s.target.Store(&target)
@@ -184,7 +185,7 @@ func TestVerbsVerifyCatchesAFlippedBit(t *testing.T) {
 			to := s.await(t, from.Guest)
 			flipping := &meddler{provider, func(_ fabric.Link, _ []byte, conn fabric.Conn) fabric.Conn { return flipper{conn, once} }}
 			err := source.FromQMP(t.Context(), source.Options{Session: session.Config{Transport: session.RDMA, RDMA: flipping},
-				Peer: s.address, Log: quiet, Tracker: report.NewTracker("flip", report.Source, "", "")}, from.QMP, 1)
+				Peer: s.address, Log: quiet, Tracker: report.NewTracker("flip", report.Source, "", "")}, from.QMP, 1, nil)
 			if verify {
 				lab.Contains(t, fmt.Sprint(err), "verify: guest memory differs")
 				lab.Contains(t, fmt.Sprint(s.result(t)), "verify: guest memory differs")

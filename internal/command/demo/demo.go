@@ -133,7 +133,8 @@ func (d *Demo) migrate(ctx context.Context) error {
 			return err
 		}
 	}
-	target, release, err := dest.Managed(ctx, d.path("destination.qmp"))
+	receiver := dest.Receiver{Session: server, Tracker: report.NewTracker("", report.Destination, "", ""), Log: slog.New(slog.DiscardHandler)}
+	release, err := receiver.ByQMP(ctx, d.path("destination.qmp"))
 	if err != nil {
 		return err
 	}
@@ -142,8 +143,6 @@ func (d *Demo) migrate(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	receiver := dest.Receiver{Session: server, Target: func() dest.Target { return target },
-		Tracker: report.NewTracker("", report.Destination, "", ""), Log: slog.New(slog.DiscardHandler)}
 	peer := listener.Addr().String()
 	d.Tracker.Restart(report.NewID(), peer)
 
@@ -151,7 +150,7 @@ func (d *Demo) migrate(ctx context.Context) error {
 	defer stop()
 	var group errgroup.Group
 	group.Go(func() error { return receiver.Run(receiving, listener) })
-	if err = source.FromQMP(ctx, source.Options{Session: client(peer), Peer: peer, Tracker: d.Tracker, Log: d.Log}, d.path("source.qmp"), d.Config.Channels); err != nil {
+	if err = source.FromQMP(ctx, source.Options{Session: client(peer), Peer: peer, Tracker: d.Tracker, Log: d.Log}, d.path("source.qmp"), d.Config.Channels, nil); err != nil {
 		stop()
 		_ = group.Wait() // the source has the same cause
 		return err

@@ -1,6 +1,10 @@
 package proc
 
 import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -8,11 +12,7 @@ import (
 )
 
 func (p PID) mappings() []*procfs.ProcMap {
-	process, err := procfs.NewProc(int(p))
-	if err != nil {
-		return nil
-	}
-	all, _ := process.ProcMaps()
+	all, _ := p.proc().ProcMaps()
 	return all
 }
 
@@ -41,4 +41,22 @@ func (p PID) RunsOnPrivateFile() bool {
 		return m.Perms.Write && m.Perms.Private && m.Inode != 0 && !strings.HasSuffix(m.Pathname, " (deleted)") &&
 			!slices.ContainsFunc(all, func(code *procfs.ProcMap) bool { return code.Perms.Execute && code.Inode == m.Inode })
 	})
+}
+
+// Mentions says whether the constants of QEMU's program include a text, such as the name
+// of a capability. known is false if the program cannot be read.
+func (p PID) Mentions(text string) (found, known bool) {
+	for _, m := range p.mappings() {
+		if !m.Perms.Execute || !isQEMUName(filepath.Base(m.Pathname)) {
+			continue
+		}
+		// Through the process, the file is found even if an upgrade has replaced it.
+		program := fmt.Sprintf("/proc/%d/exe", p)
+		if target, _ := os.Readlink(program); target != m.Pathname { // started through the dynamic loader
+			program = fmt.Sprintf("/proc/%d/root%s", p, m.Pathname)
+		}
+		content, err := os.ReadFile(program)
+		return bytes.Contains(content, []byte(text)), err == nil
+	}
+	return false, false
 }

@@ -2,13 +2,15 @@
 package proc
 
 import (
-	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/prometheus/procfs"
 )
 
 // PID is a process. 0 is one that is not known, and yields no facts.
@@ -28,6 +30,10 @@ func (p PID) IsQEMU() bool {
 	if strings.HasPrefix(name, "ld-") { // started through the dynamic loader
 		return slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(filepath.Base(arg), "qemu-") })
 	}
+	return isQEMUName(name)
+}
+
+func isQEMUName(name string) bool {
 	return strings.Contains(name, "qemu") || strings.Contains(name, "kvm")
 }
 
@@ -36,9 +42,9 @@ func (p PID) option(name string) (args []string, index int) {
 	return args, slices.IndexFunc(args, func(arg string) bool { return arg == "-"+name || arg == "--"+name })
 }
 
-// StartsPaused says whether QEMU has -S, and so runs no guest until it is told to.
-func (p PID) StartsPaused() bool {
-	_, i := p.option("S")
+// Has says whether QEMU's command line has an option, which is named without its dash.
+func (p PID) Has(option string) bool {
+	_, i := p.option(option)
 	return i > 0
 }
 
@@ -50,24 +56,17 @@ func (p PID) UUID() string {
 	return ""
 }
 
-// stat returns a process's state and parent.
-func (p PID) stat() (state string, parent PID) {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p))
-	_, _ = fmt.Sscan(string(text[bytes.LastIndexByte(text, ')')+1:]), &state, &parent)
-	return state, parent
-}
-
-// Alive says whether the process exists and has not exited.
-func (p PID) Alive() bool {
-	state, _ := p.stat()
-	return state != "" && state != "Z" && state != "X"
+func (p PID) proc() procfs.Proc {
+	process, _ := procfs.NewProc(int(p)) // what is asked of one that has gone fails
+	return process
 }
 
 // QEMUAncestor returns the nearest ancestor of this process that is a QEMU.
 func QEMUAncestor() PID {
 	p := PID(os.Getppid())
 	for p > 1 && !p.IsQEMU() {
-		_, p = p.stat()
+		stat, _ := p.proc().Stat()
+		p = PID(stat.PPID)
 	}
 	if !p.IsQEMU() {
 		return 0
@@ -91,6 +90,19 @@ func (p PID) Give(path string) error {
 		return nil //nolint:nilerr // without a known owner, the file stays this user's
 	}
 	return os.Lchown(path, int(info.Sys().(*syscall.Stat_t).Uid), -1)
+}
+
+// Shortage returns the true cause of err if this process is out of descriptors, and
+// else nil. Such a failure would otherwise look like QEMU's.
+func Shortage(err error) error {
+	file, short := os.Open(os.DevNull)
+	_ = file.Close()
+	for _, cause := range []error{err, short} {
+		if errors.Is(cause, syscall.EMFILE) || errors.Is(cause, syscall.ENFILE) {
+			return fmt.Errorf("the proxy has run out of file descriptors (%w); raise its LimitNOFILE or ulimit -n, or use fewer channels", cause)
+		}
+	}
+	return nil
 }
 
 // BootID tells this running kernel from any other.

@@ -19,12 +19,9 @@ func (p PID) GrowSendBuffer(fd, size int) error {
 	if !holds {
 		return fmt.Errorf("process %d does not hold the socket", p)
 	}
-	process, err := unix.PidfdOpen(int(p), 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(process)
-	socket, err := unix.PidfdGetfd(process, number, 0)
+	process := p.Open()
+	defer process.Close()
+	socket, err := process.Duplicate(number)
 	if err != nil {
 		return err
 	}

@@ -30,11 +30,8 @@ type Listener struct {
 
 // FindListener returns the socket that a process has bound to one of the paths.
 func FindListener(pid proc.PID, paths []string) (*Listener, error) {
-	process, err := unix.PidfdOpen(int(pid), 0)
-	if err != nil {
-		return nil, fmt.Errorf("open QEMU's process: %w", err)
-	}
-	defer unix.Close(process)
+	process := pid.Open()
+	defer process.Close()
 	dir := fmt.Sprintf("/proc/%d/fd/", pid)
 	entries, err := os.ReadDir(dir)
 	for i := 0; i < len(entries) && err == nil; i++ {
@@ -56,8 +53,8 @@ func FindListener(pid proc.PID, paths []string) (*Listener, error) {
 	return nil, ErrNotListening
 }
 
-func openIfListening(process, fd int, paths []string) (*os.File, error) {
-	socket, err := unix.PidfdGetfd(process, fd, 0)
+func openIfListening(process *proc.Process, fd int, paths []string) (*os.File, error) {
+	socket, err := process.Duplicate(fd)
 	if err != nil {
 		return nil, err
 	}

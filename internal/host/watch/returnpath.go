@@ -6,6 +6,7 @@ import "encoding/binary"
 // Messages of the return path.
 const (
 	replyShut       = 1
+	replyPong       = 2
 	replyRecvBitmap = 5
 )
 
@@ -17,6 +18,7 @@ type ReturnPath struct {
 	next     replyField
 	reported bool
 	loaded   bool
+	pongs    [256]bool // by value; QEMU's own are all small
 }
 
 type replyField uint8
@@ -24,10 +26,11 @@ type replyField uint8
 const (
 	replyHeader replyField = iota
 	replyStatus
+	replyPongValue
 	replyBitmapSize
 )
 
-var replyFieldSize = [...]int{replyHeader: 4, replyStatus: 4, replyBitmapSize: 8}
+var replyFieldSize = [...]int{replyHeader: 4, replyStatus: 4, replyPongValue: 4, replyBitmapSize: 8}
 
 // Write takes the next bytes of the return path. It never fails.
 func (r *ReturnPath) Write(p []byte) (int, error) {
@@ -49,6 +52,10 @@ func (r *ReturnPath) afterField() replyField {
 	switch r.next {
 	case replyStatus:
 		r.reported, r.loaded = true, binary.BigEndian.Uint32(r.field) == 0
+	case replyPongValue:
+		if value := binary.BigEndian.Uint32(r.field); value < uint32(len(r.pongs)) {
+			r.pongs[value] = true
+		}
 	case replyBitmapSize:
 		const endMark = 8
 		r.skip = binary.BigEndian.Uint64(r.field) + endMark
@@ -56,6 +63,9 @@ func (r *ReturnPath) afterField() replyField {
 		typ, length := binary.BigEndian.Uint16(r.field), binary.BigEndian.Uint16(r.field[2:])
 		if typ == replyShut && length == 4 {
 			return replyStatus
+		}
+		if typ == replyPong && length == 4 {
+			return replyPongValue
 		}
 		r.skip = uint64(length)
 		if typ == replyRecvBitmap { // a bitmap follows, outside the stated length
@@ -67,6 +77,9 @@ func (r *ReturnPath) afterField() replyField {
 
 // AppendLoaded appends the message by which a destination reports success.
 func AppendLoaded(dst []byte) []byte { return append(dst, 0, replyShut, 0, 4, 0, 0, 0, 0) }
+
+// Answered says whether the destination has loaded the stream up to a PING.
+func (r *ReturnPath) Answered(ping uint32) bool { return ping < uint32(len(r.pongs)) && r.pongs[ping] }
 
 // Result says whether the destination has reported, and if so whether it loaded
 // the guest.

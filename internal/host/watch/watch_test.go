@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"io"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/host/watch"
@@ -62,29 +63,59 @@ func TestTheReturnPathsLastWord(t *testing.T) {
 
 func footer(id uint32) []byte { return cat(0x7e, id) }
 
-func devices(runState string) []byte {
-	state := bytes.Repeat([]byte{1}, 700)
-	return cat(state, 4, uint32(9), "\x0bglobalstate", uint32(0), uint32(1), uint32(len(runState)+1), runState, make([]byte, 100-len(runState)),
-		footer(9), state, footer(10))
+func runState(name string) []byte {
+	return cat(4, uint32(9), "\x0bglobalstate", uint32(0), uint32(1), uint32(len(name)+1), name, make([]byte, 100-len(name)), footer(9))
 }
 
-func TestTheTailsLandmarks(t *testing.T) {
-	const description = `{"page_size": 4096, "devices": [{"name": "timer"}]}`
+// devices ends in the run state. The guest has written a look-alike into what comes before.
+func devices(state string) []byte {
+	return cat(bytes.Repeat([]byte{1}, 700), runState("forged"), footer(8), runState(state))
+}
+
+// hotPlugged is a device behind the run state, all of whose state the guest can write.
+var hotPlugged = cat(4, uint32(10), "\x03nic", uint32(0), uint32(1), uint32(0), uint32(0), 5, "\x07nic/sub", uint32(1), runState("forged")[:130], footer(10))
+
+const (
+	runStateEntry   = `{"name": "globalstate", "fields": [{"size": 4}, {"size": 100}]}`
+	hotPluggedEntry = `{"name": "nic", "fields": [{"size": 4, "array_len": 2}], "subsections": [{"vmsd_name": "nic/sub", "fields": [{"size": 130}]}]}`
+)
+
+func described(entries ...string) []byte {
+	text := `{"page_size": 4096, "devices": [` + strings.Join(entries, ", ") + `]}`
+	return cat(0, 6, uint32(len(text)), text)
+}
+
+func ping(value uint32) []byte { return cat(8, uint16(2), uint16(4), value) }
+
+func TestTheTailIsReadFromItsEnd(t *testing.T) {
+	run, plugged := cat(8, uint16(5), uint16(0)), described(`{"name": "timer"}`, runStateEntry, hotPluggedEntry)
+	endOfRAM := cat(runState("forged")[:122], uint64(0x10), footer(2))
 	for name, c := range map[string]struct {
 		data     []byte
 		runState string
 		whole    bool
+		ping     uint32
 	}{
-		"with a description":       {cat(devices("running"), 0, 6, uint32(len(description)), description), "running", true},
-		"without one":              {cat(devices("paused"), 0), "paused", true},
-		"cut in the description":   {cat(devices("running"), 0, 6, uint32(len(description)), description[:20]), "running", false},
-		"cut before the end mark":  {devices("running"), "running", false},
-		"cut inside the run state": {devices("running")[:740], "", false},
+		"with a description":        {cat(devices("running"), described(runStateEntry)), "running", true, 0},
+		"without one":               {cat(devices("paused"), 0), "paused", true, 0},
+		"with a hot-plugged device": {cat(devices("paused"), hotPlugged, plugged), "paused", true, 0},
+		"behind much guest memory":  {cat(bytes.Repeat(runState("forged"), 25_000), devices("paused"), hotPlugged, plugged), "paused", true, 0},
+		"with no run state stored":  {cat(runState("forged"), described(`{"name": "timer"}`)), "running", true, 0},
+		"a postcopy package":        {cat(devices("paused"), ping(3), run), "paused", false, 3},
+		"one that awaits an answer": {cat(devices("running"), ping(3), ping(0x42), run), "running", false, 0x42},
+		"the end of postcopy":       {cat(endOfRAM, 0), "", true, 0},
+		"cut in the description":    {cat(devices("running"), plugged[:20]), "", false, 0},
+		"cut where an entry ends":   {cat(devices("running"), plugged[:len(plugged)-2]), "", false, 0},
+		"cut before the end mark":   {devices("running"), "", false, 0},
+		"cut inside the run state":  {devices("running")[:900], "", false, 0},
 	} {
 		for _, size := range pieceSizes {
+			if len(c.data)/size > 10_000 {
+				continue
+			}
 			var tail watch.Tail
-			if writeInPieces(&tail, c.data, size); tail.RunState() != c.runState || tail.Whole() != c.whole {
-				t.Errorf("%s, in pieces of %d: the run state is %q, and whole is %v", name, size, tail.RunState(), tail.Whole())
+			if writeInPieces(&tail, c.data, size); tail.RunState() != c.runState || tail.Whole() != c.whole || tail.LastPing() != c.ping {
+				t.Errorf("%s, in pieces of %d: the run state is %q, whole is %v, and the ping %d", name, size, tail.RunState(), tail.Whole(), tail.LastPing())
 			}
 		}
 	}
@@ -92,12 +123,12 @@ func TestTheTailsLandmarks(t *testing.T) {
 
 func FuzzWatchers(f *testing.F) {
 	f.Add(cat(uint16(5), uint16(4), "\x03ram", uint64(1<<64-1), shut(0)), uint8(1))
-	f.Add(cat(devices("running")[680:900], footer(1), 0), uint8(7))
+	f.Add(cat(runState("running"), hotPlugged, described(runStateEntry, hotPluggedEntry)), uint8(7))
 
 	f.Fuzz(func(t *testing.T, data []byte, step uint8) {
 		var paths [2]watch.ReturnPath
 		var tails [2]watch.Tail
-		allocs.Bound(t, 0, func() {
+		allocs.Bound(t, len(data), func() {
 			paths, tails = [2]watch.ReturnPath{}, [2]watch.Tail{}
 			for i, size := range []int{1 + int(step), 1 + len(data)} {
 				writeInPieces(&paths[i], data, size)
@@ -105,7 +136,7 @@ func FuzzWatchers(f *testing.F) {
 			}
 		})
 		reported, loaded := paths[0].Result()
-		if r, l := paths[1].Result(); r != reported || l != loaded || tails[0].Whole() != tails[1].Whole() {
+		if r, l := paths[1].Result(); r != reported || l != loaded || tails[0].Whole() != tails[1].Whole() || tails[0].RunState() != tails[1].RunState() {
 			t.Fatalf("reads of %d bytes give another result", 1+int(step))
 		}
 	})

@@ -1,0 +1,262 @@
+package handover
+
+import (
+	"errors"
+	"slices"
+)
+
+var (
+	// ErrOutOfTurn is the refusal of a request that the phase does not allow.
+	ErrOutOfTurn = errors.New("out of turn")
+
+	errEarly = errors.New("the destination QEMU has the guest, although the peer has not given up access to its memory")
+)
+
+// setUpOrder has the requests that come once each.
+var setUpOrder = []Kind{PrepareAsked, StreamOpened, TableAsked}
+
+// Destination is the machine of the receiving side.
+type Destination struct {
+	common
+	setUp       int  // how many of setUpOrder have come
+	staysPaused bool // the proxy is not to run the guest, whatever the source says
+	paused      bool // the source says that it is not to run
+
+	// What QEMU has said. With QMP, the return path's word is not the last.
+	inPostcopy, acknowledged, loaded, loadFailed bool
+
+	finish  finishStage
+	resumed bool // QEMU may have been told to run the guest
+}
+
+// finishStage is how far the source's request to finish has come.
+type finishStage uint8
+
+const (
+	unasked finishStage = iota
+	asked
+	checking
+	resuming
+	finished
+)
+
+// NewDestination returns the machine of a migration that has yet to begin. If held,
+// QEMU does not run the guest by itself, and if staysPaused, nor does the proxy.
+func NewDestination(control Control, held, staysPaused bool) *Destination {
+	return &Destination{common: common{control: control, setup: Setup{Held: held}}, staysPaused: staysPaused}
+}
+
+// Loaded says whether QEMU has all of the stream that it needs.
+func (m *Destination) Loaded() bool { return m.loaded }
+
+// MayPostcopy says whether a switch to postcopy cannot be ruled out.
+func (m *Destination) MayPostcopy() bool { return m.setup.MayPostcopy }
+
+// Finished says whether the guest has moved, so that the source may be told so.
+func (m *Destination) Finished() bool { return m.finish == finished }
+
+// Step takes an event, or refuses it with [ErrOutOfTurn].
+func (m *Destination) Step(e Event) ([]Effect, error) {
+	if m.stage == ended {
+		return nil, nil
+	}
+	if !m.allows(e.Kind) {
+		return nil, ErrOutOfTurn
+	}
+	var effects []Effect
+	switch e.Kind {
+	case PrepareAsked, TableAsked:
+		m.setUp++
+	case StreamOpened:
+		m.setUp++
+		m.setup.Unreadable, m.setup.MayPostcopy = e.Setup.Unreadable, e.Setup.MayPostcopy
+		m.reach(Prepared)
+	case PagesPlaced:
+		m.reach(Placing)
+	case PagesRelayed:
+		m.reach(Relaying)
+	case Sealed:
+		m.reach(Committed)
+	case PostcopyOffered:
+		m.postcopy = max(m.postcopy, offered)
+	case PostcopyEntered:
+		m.postcopy, m.paused = entered, e.Paused
+	case PostcopyLoading, LoadAcknowledged, LoadCompleted:
+		if !m.committed() {
+			return nil, errEarly
+		}
+		m.noteLoad(e.Kind)
+	case LoadFailed:
+		m.loadFailed = true
+		effects = m.fail(e.Cause)
+	case SourceDied:
+		m.sourceDied = true
+	case FinishAsked:
+		m.finish, m.paused = max(m.finish, asked), e.Paused
+	case Checked, Resumed:
+		effects = m.proceed(e.Kind)
+	case DoneHeard:
+		effects = m.fail(nil)
+	case Interrupted:
+		effects = m.stopIfHarmless(e.Cause)
+	case Fault:
+		effects = m.fail(e.Cause)
+	case Inspected:
+		effects = m.claim()
+	case PeerKeeps, PeerUnsure, PeerSilent:
+		effects = m.settle(e.Kind)
+	case Settled, Unsettled, CalledOff:
+		m.conclude(e)
+	}
+	return append(effects, m.advance()...), nil
+}
+
+// allows is the one place in which the peer's requests are held to their order.
+func (m *Destination) allows(kind Kind) bool {
+	switch kind {
+	case PrepareAsked, StreamOpened, TableAsked:
+		return m.setUp == slices.Index(setUpOrder, kind) && m.phase <= Prepared
+	case FinishAsked:
+		return m.committed()
+	case DoneHeard:
+		return m.finish == finished
+	}
+	return true
+}
+
+func (m *Destination) noteLoad(kind Kind) {
+	if kind == PostcopyLoading {
+		m.inPostcopy = true
+		m.postcopy = max(m.postcopy, offered)
+		return
+	}
+	m.acknowledged = true
+	if kind == LoadCompleted || m.control != QMP {
+		m.loaded = true
+		m.reach(Loaded)
+	}
+}
+
+// advance makes the moves that wait for several events, which come in any order.
+func (m *Destination) advance() (effects []Effect) {
+	if m.stage != running || !m.committed() {
+		return nil
+	}
+	// Until the source QEMU has entered postcopy, a failure makes it resume the guest.
+	if m.postcopy == entered {
+		m.reach(Postcopy)
+		if m.inPostcopy {
+			effects = m.resume()
+		}
+	}
+	if m.finish == asked && m.loaded {
+		m.finish = checking
+		effects = append(effects, m.do(Check)...)
+	}
+	return effects
+}
+
+// resume runs the guest, once, if that is the proxy's to do.
+func (m *Destination) resume() []Effect {
+	if m.control != QMP || m.staysPaused || m.paused || m.resumed {
+		return nil
+	}
+	m.resumed = true
+	return m.do(Resume)
+}
+
+// proceed takes the request to finish from one stage to the next.
+func (m *Destination) proceed(kind Kind) []Effect {
+	switch {
+	case kind == Checked && m.stage == running:
+		m.reach(Released)
+		if effects := m.resume(); effects != nil {
+			m.finish = resuming
+			return effects
+		}
+	case kind != Resumed || m.finish != resuming:
+		return nil
+	}
+	m.finish = finished
+	if m.stage != running {
+		return nil
+	}
+	return m.do(AwaitDone)
+}
+
+func (m *Destination) stopIfHarmless(cause error) []Effect {
+	switch m.finish {
+	case finished:
+		return m.fail(cause)
+	case resuming: // the source is about to hear that the guest has moved
+		return nil
+	}
+	return m.interrupt(cause)
+}
+
+func (m *Destination) mayBePostcopy() bool {
+	return m.postcopy != precopy || m.committed() && m.setup.MayPostcopy
+}
+
+func (m *Destination) mayBeWhole() bool { return m.committed() && !m.loadFailed }
+
+// waits says whether QEMU has not run the guest and never will.
+func (m *Destination) waits() bool {
+	switch {
+	case m.resumed || m.postcopy == entered:
+		return false
+	case !m.committed() || m.control == QMP:
+		return true
+	case m.mayBePostcopy() || m.setup.Unreadable:
+		return false // whoever controls QEMU may have run the guest, unseen
+	}
+	// A QEMU that is held stays so until the source has heard that it has loaded.
+	return m.loadFailed || m.setup.Held && !m.loaded
+}
+
+// claim tells the peer what this side knows.
+func (m *Destination) claim() []Effect {
+	if m.finish == finished {
+		return m.succeed()
+	}
+	if m.waits() {
+		m.verdict.Owner = AtSource
+	}
+	effects := m.do(TellPeer)
+	// A source QEMU that has completed stays paused unless its proxy hears of this.
+	certain := m.waits() && !m.acknowledged && !m.mayBePostcopy()
+	if certain || m.resumed || m.postcopy == entered {
+		return append(effects, m.settle(PeerUnsure)...)
+	}
+	m.stage = consulting
+	return append(effects, m.do(AwaitPeer)...)
+}
+
+func (m *Destination) settle(peer Kind) []Effect {
+	m.stage = settling
+	m.verdict.Owner = Unknown
+	if peer == PeerKeeps || peer == PeerUnsure && m.waits() && !m.mayBePostcopy() {
+		m.verdict.Owner = AtSource
+		m.verdict.Partial = m.phase > Opening && !m.mayBeWhole()
+	}
+	return m.do(HangUp, Settle)
+}
+
+func (m *Destination) conclude(e Event) {
+	switch {
+	case m.verdict.Owner == AtDestination:
+		m.endMoved(e)
+	case m.sourceDied:
+		m.end(Unknown, Salvage)
+	case m.postcopy == entered:
+		m.end(Split, Recover)
+	case m.verdict.Owner == AtSource && !m.mayBeWhole():
+		m.end(AtSource, "")
+	case m.verdict.Owner == AtSource:
+		m.end(AtSource, QuitDestination)
+	case m.mayBePostcopy():
+		m.end(Unknown, UnlessPostcopy+AskBothFromDestination)
+	default:
+		m.end(Unknown, AskBothFromDestination)
+	}
+}

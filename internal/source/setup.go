@@ -1,0 +1,271 @@
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/qmp"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/stream"
+)
+
+// setUp is the migration up to its first page, and then the main channel's worker.
+func (m *Migration) setUp(ctx context.Context) error {
+	if err := m.connect(ctx); err != nil {
+		return err
+	}
+	settings, err := m.Host.Configure(ctx, m.Peer, m.session.Welcome)
+	if err != nil {
+		return err
+	}
+	// QEMU is started only once the destination is ready, where that order is the proxy's to choose.
+	known := settings.Capabilities != nil
+	if known {
+		m.state.Update(func() {
+			m.mayPostcopy = settings.Capabilities["postcopy-ram"] || settings.Capabilities["dirty-bitmaps"]
+		})
+		if err := m.prepare(ctx, rdmaproto.Prepare{Capabilities: settings.Capabilities, Parameters: settings.Parameters}, nil); err != nil {
+			return err
+		}
+	}
+	m.spawn(func(ctx context.Context) error { return m.Host.Follow(ctx, m.loop.Note) })
+	pro, err := m.awaitPrologue(ctx)
+	if err == nil && !known {
+		settings, err = m.prepareFromStream(ctx, pro)
+	}
+	if err == nil {
+		err = m.openChannels(ctx, pro, settings)
+	}
+	if err == nil && pro.blockList != nil {
+		err = m.agree(ctx, pro, settings)
+	}
+	if err != nil {
+		return err
+	}
+	m.state.Update(func() { m.agreed = true })
+	return m.main.pumpMain(ctx, pro)
+}
+
+func (m *Migration) connect(ctx context.Context) error {
+	if m.Host.Control() != handover.QMP { // the migration begins with QEMU's first connection
+		if err := m.state.Wait(ctx, func() bool { return m.main != nil || len(m.others) > 0 }); err != nil {
+			return err
+		}
+		r := m.Tracker.Report()
+		m.Tracker.Restart(r.ID, r.Peer)
+	}
+	hello := rdmaproto.Hello{ID: m.Tracker.Report().ID, GuestUUID: m.qemu().UUID()}
+	s, err := session.Dial(ctx, m.Session, m.Peer, hello, m.log)
+	if err != nil {
+		return err
+	}
+	m.session = s
+	m.Tracker.FollowSession(&s.Session)
+	m.log.Info("migration started", "peer", m.Peer, "transport", s.Status().Transport)
+	m.spawn(s.AwaitFailure)
+	m.spawn(m.announce)
+	return nil
+}
+
+// prepare readies the destination, and tells it which files the guest runs on.
+func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare, reply any) error {
+	request.BootID = proc.BootID()
+	if pid := m.qemu(); pid.IsQEMU() {
+		mappings, err := ramblocks.SharedMappings(int(pid))
+		request.FilesKnown = err == nil && !pid.RunsOnPrivateFile()
+		for _, f := range mappings {
+			request.Files = append(request.Files, rdmaproto.FileRange{Device: f.Device, Inode: f.Inode, Offset: f.Offset, Size: f.Size})
+		}
+	}
+	return m.session.Call(ctx, request, reply)
+}
+
+func (m *Migration) awaitPrologue(ctx context.Context) (*prologue, error) {
+	waiting, cancel := context.WithTimeoutCause(ctx, prologueTimeout, fmt.Errorf("the source QEMU's main channel said nothing for %v", prologueTimeout))
+	defer cancel()
+	if err := m.state.Wait(waiting, func() bool { return m.main != nil }); err != nil {
+		return nil, err
+	}
+	pro, err := m.main.readPrologue(ctx)
+	if err != nil {
+		return nil, err
+	}
+	facts, peer, recovery := pro.parser.Facts(), m.session.Welcome, m.main.Kind == stream.ChannelRecovery
+	m.state.Update(func() { m.mayPostcopy = m.mayPostcopy || facts.Postcopy || recovery })
+	setup := handover.Setup{
+		Held: peer.Held, Managed: peer.Managed, HoldsPostcopy: peer.HoldsPostcopy,
+		ReturnPath:  facts.ReturnPath || recovery || !pro.answered,
+		Unreadable:  !pro.answered,
+		MayPostcopy: m.mayPostcopy || !pro.answered && m.Host.Control() != handover.QMP,
+	}
+	m.replies.open(m.main.Conn, setup)
+	return pro, m.loop.Send(handover.Event{Kind: handover.StreamOpened, Setup: setup})
+}
+
+// prepareFromStream is prepare with the settings that the stream gives away. Those that
+// must match and do not show are checked when they come to matter.
+func (m *Migration) prepareFromStream(ctx context.Context, pro *prologue) (qmp.Settings, error) {
+	s := qmp.Settings{Capabilities: map[string]bool{}, Parameters: map[string]any{}}
+	request, facts := rdmaproto.Prepare{Capabilities: s.Capabilities, Parameters: s.Parameters}, pro.parser.Facts()
+	for name, on := range map[string]bool{"x-ignore-shared": facts.IgnoreShared, "postcopy-ram": facts.PostcopyRAM, "dirty-bitmaps": facts.Postcopy && !facts.PostcopyRAM} {
+		if on {
+			s.Capabilities[name] = true
+		}
+	}
+	if !m.session.Welcome.Managed || m.main.Kind != stream.ChannelMain {
+		return s, m.prepare(ctx, request, nil)
+	}
+	multifd, preempt, err := m.countChannels(ctx)
+	if err != nil {
+		return s, err
+	}
+	if s.Capabilities["multifd"] = multifd > 0; multifd > 0 {
+		s.Parameters["multifd-channels"] = float64(multifd)
+	}
+	if preempt {
+		s.Capabilities["postcopy-preempt"] = true
+	}
+	// The acknowledgement does no harm to a QEMU that knows it, and fails any other.
+	if facts.ReturnPath {
+		var known bool
+		if request.SwitchoverAck, known = m.qemu().Mentions("switchover-ack"); !known {
+			m.log.Warn("the source QEMU cannot be inspected: if it has switchover-ack on, turn that on at the destination too, or it never switches over")
+		}
+	}
+	if err := m.prepare(ctx, request, &m.destination); err != nil {
+		return s, err
+	}
+	// Newer QEMUs make that channel as postcopy begins. If they cannot connect, they fail with
+	// the guest still running. To refuse the channel any later could strand the guest.
+	if facts.PostcopyRAM && m.lacksPreempt() && m.ownsPort {
+		_ = m.Port.Close()
+	}
+	return s, nil
+}
+
+func (m *Migration) lacksPreempt() bool {
+	on, told := m.destination.Capabilities["postcopy-preempt"]
+	return told && !on
+}
+
+// cut is the error of a stream that has ended early.
+func (m *Migration) cut() error {
+	m.state.Lock()
+	defer m.state.Unlock()
+	if m.agreed && m.mayPostcopy && m.lacksPreempt() {
+		return fmt.Errorf("%w. If it has postcopy-preempt on, turn that on at the destination too", errCut)
+	}
+	return errCut
+}
+
+// openChannels connects the main channel and sends its prologue. The others follow
+// as they come, in order, which is how some QEMUs tell them apart.
+func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qmp.Settings) error {
+	others := len(m.channels()) - 1
+	if n, _ := settings.Parameters["multifd-channels"].(float64); settings.Capabilities["multifd"] {
+		others = max(others, int(n))
+	}
+	m.rings.share(others, pro.blockList != nil, m.session.Status().Transport == session.RDMA)
+	if err := m.session.Call(ctx, rdmaproto.Open{Mute: !pro.answered, Postcopy: m.mayPostcopy}, nil); err != nil {
+		return err
+	}
+	if err := m.main.connect(ctx, 0, m.rings.main); err != nil {
+		return err
+	}
+	m.main.relayCopy(pro.before)
+	if err := m.main.drain(ctx); err != nil {
+		return err
+	}
+	m.spawn(m.openOthers)
+	return nil
+}
+
+func (m *Migration) openOthers(ctx context.Context) error {
+	for index := 1; ; index++ {
+		if err := m.state.Wait(ctx, func() bool { return len(m.others) >= index }); err != nil {
+			return err
+		}
+		if err := m.session.Call(ctx, rdmaproto.Open{Channel: index}, nil); err != nil {
+			return err
+		}
+		c, ringSize := m.channels()[index], m.rings.next()
+		m.spawn(func(ctx context.Context) error {
+			if err := c.connect(ctx, index, ringSize); err != nil {
+				return err
+			} else if c.Kind == stream.ChannelMultifd {
+				return c.pumpMultifd(ctx)
+			}
+			return c.relayRest(ctx, nil)
+		})
+	}
+}
+
+// agree hands the block list to the peer, and learns how each block is placed.
+func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Settings) error {
+	facts := pro.parser.Facts()
+	request := rdmaproto.Blocks{PageSize: facts.PageSize, Record: pro.blockList, Relay: whyRelay(facts, settings), Fence: &pro.fence}
+	for _, b := range pro.parser.Blocks() {
+		request.Blocks = append(request.Blocks, rdmaproto.Block{Name: b.Name, Size: b.Size})
+	}
+	var table rdmaproto.Table
+	if err := m.session.Call(ctx, request, &table); err != nil {
+		return err
+	}
+	if !slices.EqualFunc(table.Blocks, request.Blocks, func(a, b rdmaproto.Block) bool { return a.Name == b.Name && a.Size == b.Size }) {
+		return errors.New("the peer's block table does not match the block list")
+	}
+	m.Tracker.SetBlocks(table.Blocks)
+	report.LogPlacements(m.log, table.Blocks)
+
+	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, dataEnd: make([]uint64, len(table.Blocks))}
+	var direct []bool
+	for _, b := range table.Blocks {
+		direct = append(direct, request.Relay == "" && slices.Contains([]rdmaproto.Placement{rdmaproto.Pinned, rdmaproto.ODP, rdmaproto.Staged}, b.Placement))
+	}
+	if !slices.Contains(direct, true) {
+		m.loop.Note(handover.PagesRelayed)
+		return nil
+	}
+	router, err := placement.NewRouter(table)
+	if err != nil {
+		return err
+	}
+	m.Tracker.Follow(func(r *report.Report) { r.RegistrationWaitMS = time.Duration(router.Waited.Load()).Milliseconds() })
+	// The probe has been loaded, so the destination has all the channels it expects.
+	m.state.Update(func() { m.counted = true })
+	m.placing.direct, m.placing.router = direct, router
+	m.gate.open(len(m.channels()))
+	m.loop.Note(handover.PagesPlaced)
+	m.spawn(func(ctx context.Context) error { return router.Serve(ctx, m.session.Call) })
+	return nil
+}
+
+// whyRelay returns what is known up front to rule out direct placement.
+func whyRelay(facts stream.Facts, settings qmp.Settings) string {
+	compression, _ := settings.Parameters["multifd-compression"].(string)
+	switch {
+	case facts.PostcopyRAM:
+		return "postcopy is enabled, so QEMU must load each page itself"
+	case facts.IgnoreShared:
+		return "x-ignore-shared is on"
+	case facts.PageSize > ram.MaxPageSize:
+		return fmt.Sprintf("the guest's pages have %d bytes", facts.PageSize)
+	case settings.Capabilities["multifd"] && compression != "" && compression != "none":
+		return "multifd compression is enabled"
+	case settings.Capabilities["compress"]:
+		return "pages are compressed"
+	case settings.Capabilities["x-colo"]:
+		return "COLO keeps a copy of each page that it loads"
+	}
+	return ""
+}
