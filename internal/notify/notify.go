@@ -3,6 +3,7 @@ package notify
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 )
@@ -41,6 +42,8 @@ func (c *Cond) Await(ctx context.Context, ready func() bool) error {
 			c.spare = append(c.spare, wakeup)
 		case <-ctx.Done():
 			c.Lock()
+			// The channel is not reused, since a broadcast may have filled it meanwhile.
+			c.waiters = slices.DeleteFunc(c.waiters, func(w chan struct{}) bool { return w == wakeup })
 			return context.Cause(ctx)
 		}
 	}
