@@ -8,6 +8,7 @@
 package keeper
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -23,7 +24,11 @@ import (
 // Command is the argument at which this program must call [Serve].
 const Command = "keeper"
 
-const startTimeout = 30 * time.Second
+const (
+	startTimeout = 30 * time.Second
+	// passTimeout bounds the wait for room in the queue of a keeper that is behind.
+	passTimeout = time.Second
+)
 
 // Keeper is the proxy's handle on the process. A nil one holds nothing.
 type Keeper struct {
@@ -32,6 +37,7 @@ type Keeper struct {
 	mu      sync.Mutex // guards the fields below
 	process *exec.Cmd  // nil if there is none
 	control *os.File
+	stalled bool // the last socket found no room, so the next does not wait for any
 }
 
 // Start starts the process. A migration works without one, so a failure is only logged.
@@ -43,7 +49,7 @@ func Start(log *slog.Logger) *Keeper {
 
 func (k *Keeper) warn(err error) {
 	if err != nil {
-		k.log.Warn("there is no keeper process, so killing the proxy during a multifd migration could crash QEMU", "cause", err)
+		k.log.Warn("no keeper process holds a channel, so killing the proxy during a multifd migration could crash QEMU", "cause", err)
 	}
 }
 
@@ -69,29 +75,42 @@ func (k *Keeper) start() error {
 }
 
 // Hold gives the keeper a socket, which it drops once that is shut down both ways.
-// Closing alone no longer ends the connection. A keeper that has died is replaced.
+// Closing alone no longer ends the connection. Only a keeper that has died is
+// replaced: ending a live one would drop all that it holds.
 func (k *Keeper) Hold(socket syscall.Conn) {
 	if k == nil {
 		return
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.process != nil && k.pass(socket) == nil {
-		return
-	}
-	k.stop()
-	err := k.start()
-	if err == nil {
-		err = k.pass(socket)
+	err := k.pass(socket)
+	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
+		k.stop()
+		if err = k.start(); err == nil {
+			err = k.pass(socket)
+		}
 	}
 	k.warn(err)
 }
 
+// pass returns EPIPE or ECONNRESET if there is no live keeper.
 func (k *Keeper) pass(socket syscall.Conn) error {
-	return withFD(k.control, func(control int) error {
-		return withFD(socket, func(fd int) error {
-			return unix.Sendmsg(control, []byte{0}, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL)
+	if k.process == nil {
+		return unix.EPIPE
+	}
+	control, err := k.control.SyscallConn()
+	if err != nil {
+		return err
+	}
+	_ = k.control.SetWriteDeadline(time.Now().Add(passTimeout))
+	return withFD(socket, func(fd int) error {
+		var sent error
+		waited := control.Write(func(control uintptr) (done bool) {
+			sent = unix.Sendmsg(int(control), []byte{0}, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL)
+			return k.stalled || !errors.Is(sent, unix.EAGAIN)
 		})
+		k.stalled = errors.Is(sent, unix.EAGAIN)
+		return cmp.Or(waited, sent)
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -125,4 +126,40 @@ func TestALiveProxyEndsItsChannelsAndLosesNoByte(t *testing.T) {
 		t.Error("QEMU can still write")
 	}
 	await(idle)
+}
+
+func TestALiveKeeperIsNeverReplaced(t *testing.T) {
+	for name, trouble := range map[string]func(k *Keeper, socket *os.File, log *strings.Builder){
+		"when it is given a closed socket": func(k *Keeper, socket *os.File, _ *strings.Builder) {
+			_ = socket.Close()
+			k.Hold(socket)
+		},
+		"when its queue is full": func(k *Keeper, socket *os.File, log *strings.Builder) {
+			first := k.process
+			_ = first.Process.Signal(unix.SIGSTOP)
+			for log.Len() == 0 && k.process == first {
+				k.Hold(socket)
+			}
+			_ = first.Process.Signal(unix.SIGCONT)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var log strings.Builder
+			k := Start(slog.New(slog.NewTextHandler(&log, nil)))
+			defer k.Close()
+			qemu, held := socketPair(t)
+			k.Hold(held)
+			check(t, held.Close())
+
+			_, socket := socketPair(t)
+			defer socket.Close()
+			trouble(k, socket, &log)
+			if _, err := qemu.Write([]byte("page")); err != nil {
+				t.Errorf("the channel that it held was dropped: %v", err)
+			}
+			if !strings.Contains(log.String(), "could crash QEMU") {
+				t.Errorf("there is no warning: %q", log.String())
+			}
+		})
+	}
 }
