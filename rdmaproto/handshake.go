@@ -60,7 +60,7 @@ func (o Offer) Agree(peer Offer) (version int, features []string, err error) {
 	}
 	for _, f := range slices.Concat(o.Requires, peer.Requires) {
 		if !slices.Contains(features, f) {
-			return 0, nil, fmt.Errorf("one proxy requires the feature %q, which the other lacks; upgrade the older one", f)
+			return 0, nil, fmt.Errorf("one proxy requires the feature %.64q, which the other lacks; upgrade the older one", f)
 		}
 	}
 	return version, features, nil
@@ -161,7 +161,7 @@ func ReadGreeting[T Hello | Welcome](r io.Reader) (T, error) {
 		return greeting, io.ErrUnexpectedEOF
 	}
 	if err := json.Unmarshal(body, &greeting); err != nil {
-		return greeting, fmt.Errorf("malformed greeting: %w", err)
+		return greeting, fmt.Errorf("malformed greeting: %.200w", err)
 	}
 	return greeting, nil
 }

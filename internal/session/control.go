@@ -25,12 +25,12 @@ func (in Incoming) Decode(message any) error {
 		return nil
 	}
 	if err := json.Unmarshal(in.Body, message); err != nil {
-		return fmt.Errorf("malformed %q message from the peer: %w", in.Type, err)
+		return fmt.Errorf("malformed %.64q message from the peer: %.200w", in.Type, err)
 	}
 	return nil
 }
 
-// Reply answers a request. It does nothing for a notice.
+// Reply answers a request, and may wait for the peer. It does nothing for a notice.
 func (in Incoming) Reply(ctx context.Context, body any) error {
 	if in.ID == 0 {
 		return nil
@@ -38,7 +38,7 @@ func (in Incoming) Reply(ctx context.Context, body any) error {
 	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID}, body)
 }
 
-// Decline is the answer to a message of unknown type.
+// Decline is the answer to a message of unknown type. It may wait for the peer.
 func (in Incoming) Decline(ctx context.Context) error {
 	if in.ID == 0 {
 		return nil
@@ -46,12 +46,18 @@ func (in Incoming) Decline(ctx context.Context) error {
 	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID, Unsupported: true}, nil)
 }
 
-// control is the sink of lane 0.
+// maxOwed bounds the replies that wait for room on the lane. Each channel's bulk
+// lane may have a ping out, so a peer that keeps to the protocol stays well below it.
+const maxOwed = 4 * rdmaproto.MaxChannels
+
+// control is the sink of lane 0. The goroutine that delivers to it also takes the
+// peer's acknowledgements, which alone make room on the lane, so it must never send.
 type control struct {
 	session *Session
 	lane    *lane.Lane
 	handle  func(Incoming) // must not wait for the peer
 	partial []byte
+	owed    chan rdmaproto.Envelope
 
 	mu      sync.Mutex // guards the fields below
 	lastID  uint64
@@ -59,7 +65,7 @@ type control struct {
 }
 
 func newControl(s *Session, handle func(Incoming)) *control {
-	c := &control{session: s, handle: handle, waiting: map[uint64]chan rdmaproto.Envelope{}}
+	c := &control{session: s, handle: handle, owed: make(chan rdmaproto.Envelope, maxOwed), waiting: map[uint64]chan rdmaproto.Envelope{}}
 	c.lane = lane.New(c)
 	return c
 }
@@ -115,6 +121,29 @@ func (c *control) send(ctx context.Context, e rdmaproto.Envelope, body any) (err
 	return c.lane.Write(ctx, encoded)
 }
 
+// owe queues a reply without waiting. A notice, whose ID is 0, gets none.
+func (c *control) owe(reply rdmaproto.Envelope) {
+	if reply.ID == 0 {
+		return
+	}
+	select {
+	case c.owed <- reply:
+	default:
+		c.session.fail(fmt.Errorf("the peer has more than %d requests out at once", maxOwed))
+	}
+}
+
+func (c *control) sendOwed() {
+	for {
+		select {
+		case reply := <-c.owed:
+			_ = c.send(c.session.life, reply, nil) // it fails only when the session has ended
+		case <-c.session.life.Done():
+			return
+		}
+	}
+}
+
 func (c *control) Bytes(p []byte) error {
 	c.partial = append(c.partial, p...)
 	for {
@@ -140,7 +169,7 @@ func (c *control) dispatch(in Incoming) error {
 			delete(c.waiting, in.ID)
 		}
 	case rdmaproto.Ping{}.Type():
-		return in.Reply(s.life, nil)
+		c.owe(rdmaproto.Envelope{ID: in.ID})
 	case rdmaproto.Failure{}.Type():
 		failure := new(rdmaproto.Failure)
 		if err := in.Decode(failure); err != nil {

@@ -43,6 +43,7 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 	s := &Destination{Hello: hello, Config: config, lanes: map[int]*accepted{}}
 	s.init(log.With("migration", hello.ID), config.TLS != nil, func(in Incoming) { s.handler.Handle(in) })
 	s.domains, s.secret, s.deaf = []fabric.Domain{&s.tcpDomain}, make([]byte, rdmaproto.SecretSize), true
+	s.accepts = true
 	rand.Read(s.id[:])
 	rand.Read(s.secret)
 	s.lanes[controlLane] = &accepted{lane: s.control.lane}

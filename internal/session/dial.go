@@ -5,11 +5,12 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"slices"
 	"syscall"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
@@ -26,6 +27,7 @@ type Source struct {
 
 	config  Config
 	address string
+	pinging *semaphore.Weighted
 	// links is empty unless RDMA is in use. firstBulk is the main channel's bulk lane,
 	// whose connection showed it to work.
 	links     []fabric.Link
@@ -35,8 +37,8 @@ type Source struct {
 // Dial starts a session with the proxy at address. Of hello, the caller sets what
 // describes the migration.
 func Dial(ctx context.Context, config Config, address string, hello rdmaproto.Hello, log *slog.Logger) (*Source, error) {
-	s := &Source{config: config, address: address}
-	s.init(log, config.TLS != nil, func(in Incoming) { _ = in.Decline(s.life) })
+	s := &Source{config: config, address: address, pinging: semaphore.NewWeighted(1)}
+	s.init(log, config.TLS != nil, func(in Incoming) { s.control.owe(rdmaproto.Envelope{ID: in.ID, Unsupported: true}) })
 	if err := s.start(ctx, hello); err != nil {
 		s.Close()
 		return nil, fmt.Errorf("peer %s: %w", address, err)
@@ -66,7 +68,9 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	}
 	s.Welcome, s.id, s.secret, s.deaf = welcome, [rdmaproto.SessionSize]byte(welcome.Session), welcome.Secret, false
 	s.Verify = s.config.Verify || slices.Contains(welcome.Requires, rdmaproto.FeatureVerify)
-	s.run(&dialled{id: controlLane, connection: s.newConnection(tcp.New(stream, nil, &s.Counters), 0)}, s.control.lane)
+	control := &dialled{id: controlLane}
+	s.useTCP(control, stream)
+	s.run(control, s.control.lane)
 
 	if transport == TCP {
 		s.setTransport(TCP, reason)
@@ -159,7 +163,7 @@ func explainHandshake(ctx context.Context, err error) error {
 		return fmt.Errorf("it refused this side's certificate (%w); client-cert.pem must be current and signed by its CA", err)
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return fmt.Errorf("%w; start qrdma-proxy receive or serve there", err)
-	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, syscall.ECONNRESET):
+	case closedByPeer(err):
 		return errors.New("it hung up during the handshake; check that it is a qrdma-proxy, and its log")
 	}
 	return err

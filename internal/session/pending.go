@@ -1,37 +1,86 @@
 package session
 
 import (
-	"container/list"
 	"context"
 	"fmt"
+	"net"
+	"slices"
 	"sync"
 )
 
-// MaxHandshakes bounds the connections that have not yet said who they are.
-const MaxHandshakes = 512
+const (
+	// MaxHandshakes bounds the connections that have not yet said who they are.
+	MaxHandshakes = 512
+	// A handshake is large once it has sent more than largeHandshake bytes, which is
+	// ample for a hello and a chain of certificates. Few may be, so that all pending
+	// greetings together come to 12 MiB at most.
+	largeHandshake     = 16 << 10
+	maxLargeHandshakes = 16
+)
 
-var errCrowdedOut = fmt.Errorf("more than %d handshakes are pending, and this one was the oldest", MaxHandshakes)
+var (
+	errCrowdedOut      = fmt.Errorf("more than %d handshakes are pending, and this one was the oldest", MaxHandshakes)
+	errLargeCrowdedOut = fmt.Errorf("more than %d large greetings are pending, and this one was the oldest", maxLargeHandshakes)
+)
 
 // pending holds the handshakes that are under way. When it is full the oldest gives
 // way: turning away the newest would let idle strangers keep every peer out.
 type pending struct {
-	mu      sync.Mutex // guards cancels
-	cancels list.List  // of context.CancelCauseFunc, the oldest first
+	mu         sync.Mutex // guards the lists, which have the oldest first
+	all, large []*caller
 }
 
-// add returns the context of a new handshake, and what to call at its end.
-func (p *pending) add(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(ctx)
+// caller is an accepted connection. It counts what is read from it during its handshake.
+type caller struct {
+	net.Conn
+	pending *pending
+	ctx     context.Context // ends with the handshake
+	cancel  context.CancelCauseFunc
+
+	// These belong to the reading goroutine.
+	unread   []byte // the byte that was read to tell TLS from plain text
+	received int
+}
+
+// add begins a handshake, which remove must end.
+func (p *pending) add(ctx context.Context, socket net.Conn) *caller {
+	c := &caller{Conn: socket, pending: p}
+	c.ctx, c.cancel = context.WithCancelCause(ctx)
+	p.enlist(&p.all, c, MaxHandshakes, errCrowdedOut)
+	return c
+}
+
+func (p *pending) enlist(list *[]*caller, c *caller, limit int, crowdedOut error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.cancels.Len() == MaxHandshakes {
-		p.cancels.Remove(p.cancels.Front()).(context.CancelCauseFunc)(errCrowdedOut)
+	if c.ctx.Err() != nil { // TLS reads through the caller after the handshake too
+		return
 	}
-	own := p.cancels.PushBack(cancel)
-	return ctx, func() {
-		cancel(nil)
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.cancels.Remove(own)
+	if len(*list) == limit {
+		(*list)[0].cancel(crowdedOut)
+		*list = slices.Delete(*list, 0, 1)
 	}
+	*list = append(*list, c)
+}
+
+func (p *pending) remove(c *caller) {
+	c.cancel(nil)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	isCaller := func(other *caller) bool { return other == c }
+	p.all, p.large = slices.DeleteFunc(p.all, isCaller), slices.DeleteFunc(p.large, isCaller)
+}
+
+func (c *caller) Read(p []byte) (int, error) {
+	if len(c.unread) > 0 {
+		n := copy(p, c.unread)
+		c.unread = c.unread[n:]
+		return n, nil
+	}
+	n, err := c.Conn.Read(p)
+	if c.received <= largeHandshake && c.received+n > largeHandshake {
+		c.pending.enlist(&c.pending.large, c, maxLargeHandshakes, errLargeCrowdedOut)
+	}
+	c.received += n
+	return n, err
 }

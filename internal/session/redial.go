@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net"
+	"syscall"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -32,6 +34,13 @@ type dialled struct {
 	onTCP     bool
 	fruitless int
 	connection
+	keptOpen net.Conn // the socket of connection, if a break does not close it
+}
+
+func (d *dialled) closeKept() {
+	if d.keptOpen != nil {
+		_ = d.keptOpen.Close()
+	}
 }
 
 // Lanes are the lanes of one QEMU channel.
@@ -71,6 +80,7 @@ func (s *Source) RetireBulk() { s.state.Update(func() { s.bulkRetired = true }) 
 
 func (s *Source) run(d *dialled, l *lane.Lane) {
 	s.workers.Go(func() {
+		defer d.closeKept()
 		s.keep(d.id, l, d.connection, func(ctx context.Context, fruitless bool) (connection, error) {
 			if fruitless {
 				d.fruitless, d.link = d.fruitless+1, d.link+1
@@ -84,10 +94,11 @@ func (s *Source) run(d *dialled, l *lane.Lane) {
 	})
 }
 
-// redial tries until it has a connection, the peer refuses, or ctx ends. A lane's
-// first connection gets as long as a broken one would, and at least one try.
+// redial tries until it has a connection, the peer refuses or is gone, or ctx ends.
+// A lane's first connection gets as long as a broken one would, and at least one try.
 func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 	began := time.Now()
+	refusedSince := began // every dial from then on was refused
 	patience := firstRedialTimeout
 	if first {
 		patience = handshakeTimeout
@@ -97,8 +108,14 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 		if err == nil {
 			return nil
 		}
-		if errors.As(err, new(*fabric.Rejected)) || first && time.Since(began) >= s.allowedWait().limit {
+		if errors.As(err, new(*fabric.Rejected)) || first && time.Since(began) >= s.allowedWait(wait{}).limit {
 			return fmt.Errorf("connect to the peer proxy: %w", err)
+		}
+		// A refusal by RDMA says nothing about the port that the proxy listens on.
+		if !errors.Is(err, syscall.ECONNREFUSED) || isBulk(d.id) {
+			refusedSince = time.Now()
+		} else if s.timeout.isDefault && time.Since(refusedSince) >= refusedWait.limit {
+			return refusedWait.expired(syscall.ECONNREFUSED)
 		}
 		if ended := notify.Sleep(ctx, backoff); ended != nil {
 			if errors.Is(err, ended) || errors.Is(err, context.DeadlineExceeded) {
@@ -120,7 +137,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 				return err
 			}
 			// RDMA is to blame only if it fails while the peer answers on TCP.
-			if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
+			if err := s.ping(ctx); err != nil {
 				return err
 			}
 			if err = s.dialRDMA(ctx, d); err == nil || ctx.Err() != nil {
@@ -135,9 +152,31 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 	defer cancel()
 	stream, _, err := s.greet(ctx, rdmaproto.Hello{Offer: s.config.offer(), Join: s.join(d)})
 	if err == nil {
-		d.connection = s.newConnection(tcp.New(stream, nil, &s.Counters), 0)
+		s.useTCP(d, stream)
 	}
 	return err
+}
+
+// useTCP makes stream the lane's connection. A control connection stays open after
+// it has broken, until the next one is made or the session ends. Otherwise a silence
+// in one direction would look like this proxy's death, and bring on [closedWait].
+func (s *Source) useTCP(d *dialled, stream net.Conn) {
+	conn := tcp.New(stream, nil, &s.Counters)
+	if d.id == controlLane && s.timeout.isDefault {
+		d.closeKept()
+		d.keptOpen = conn.KeepOpen()
+	}
+	d.connection = s.newConnection(conn, 0)
+}
+
+// ping lets one lane ask at a time, because a peer of the first release deadlocks
+// when it has more than 32 pings to answer at once.
+func (s *Source) ping(ctx context.Context) error {
+	if s.pinging.Acquire(ctx, 1) != nil {
+		return context.Cause(ctx)
+	}
+	defer s.pinging.Release(1)
+	return s.Call(ctx, rdmaproto.Ping{}, nil)
 }
 
 // dialRDMA tries each link once. Lanes start on different links, which stripes them.

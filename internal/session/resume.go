@@ -92,7 +92,12 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 	})
 	ctx, stop := context.WithCancelCause(s.life)
 	defer stop(nil)
-	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, cause)) })
+	// A connection that never carried a frame may be a dial that a live source gave up.
+	var own wait
+	if s.accepts && id == controlLane && last.conn.Progress() > 0 && closedByPeer(cause) {
+		own = closedWait
+	}
+	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, own, cause)) })
 	c, err := next(ctx, fruitless)
 	s.state.Update(func() {
 		if err == nil {
@@ -110,9 +115,9 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 }
 
 // awaitDeadline polls, because the limit can shrink while the link is down.
-func (s *Session) awaitDeadline(ctx context.Context, id int, since time.Time, cause error) error {
+func (s *Session) awaitDeadline(ctx context.Context, id int, since time.Time, own wait, cause error) error {
 	for notify.Sleep(ctx, 20*time.Millisecond) == nil && !s.needless(id) {
-		if allowed := s.allowedWait(); time.Since(since) >= allowed.limit {
+		if allowed := s.allowedWait(own); time.Since(since) >= allowed.limit {
 			return allowed.expired(cause)
 		}
 	}

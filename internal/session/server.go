@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -47,11 +48,12 @@ type Server struct {
 }
 
 // Serve returns when the listener is closed and all sessions have ended. The end
-// of ctx aborts them.
+// of ctx aborts them, and refuses new ones. Lanes can still join then, because a
+// handler may have to go on, as it does in postcopy.
 func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	var conns sync.WaitGroup
 	defer conns.Wait()
-	handshakes, endHandshakes := context.WithCancel(ctx)
+	handshakes, endHandshakes := context.WithCancel(context.WithoutCancel(ctx))
 	defer endHandshakes()
 	var waiting pending
 	for {
@@ -60,15 +62,15 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 			return
 		} else if err != nil {
 			srv.Log.Error("cannot accept a peer", "cause", err)
-			_ = notify.Sleep(ctx, 100*time.Millisecond) // descriptors may come free
+			_ = notify.Sleep(handshakes, 100*time.Millisecond) // descriptors may come free
 			continue
 		}
-		handshake, done := waiting.add(handshakes)
+		c := waiting.add(handshakes, socket)
 		conns.Go(func() {
-			handler, err := srv.handshake(handshake, socket)
-			done()
+			handler, err := srv.handshake(ctx, c)
+			waiting.remove(c)
 			if err != nil {
-				srv.Log.Warn("handshake failed", "from", socket.RemoteAddr(), "cause", err)
+				srv.Log.Warn("handshake failed", "from", socket.RemoteAddr(), "cause", Printable(err.Error()))
 				_ = socket.Close()
 			} else if handler != nil {
 				handler.Run(ctx)
@@ -77,18 +79,17 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 	}
 }
 
-// handshake returns a handler if the connection has opened a new session.
-func (srv *Server) handshake(ctx context.Context, socket net.Conn) (Handler, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, handshakeTimeout, fmt.Errorf("no greeting within %v", handshakeTimeout))
+// handshake returns a handler if the connection has opened a new session, which
+// it can only until serving ends.
+func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, error) {
+	ctx, cancel := context.WithTimeoutCause(socket.ctx, handshakeTimeout, fmt.Errorf("no greeting within %v", handshakeTimeout))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
 	defer stop()
 
 	config := srv.Config()
 	stream, hello, err := readHello(socket, config.TLS)
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
-	} else if err != nil {
+	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		return nil, err
 	}
 	welcome := func(w rdmaproto.Welcome) error {
@@ -98,30 +99,36 @@ func (srv *Server) handshake(ctx context.Context, socket net.Conn) (Handler, err
 		return err
 	}
 	var handler Handler
-	if hello.Join != nil {
+	switch {
+	case hello.Join != nil:
 		err = srv.join(stream, hello.Join, welcome)
-	} else {
-		handler, err = srv.open(ctx, config, stream, hello, welcome)
+	case serving.Err() != nil:
+		err = fmt.Errorf("it takes no more migrations: %w", context.Cause(serving))
+	default:
+		admission, end := notify.Join(ctx, serving)
+		defer end(nil)
+		handler, err = srv.open(admission, config, stream, hello, welcome)
 	}
 	if err != nil {
-		_ = welcome(rdmaproto.Welcome{Refusal: err.Error()})
+		_ = welcome(rdmaproto.Welcome{Refusal: Printable(err.Error())})
 	}
 	return handler, err
 }
 
 // readHello authenticates the peer. One whose security differs from this side's
 // is told so in the clear.
-func readHello(socket net.Conn, config *tls.Config) (net.Conn, rdmaproto.Hello, error) {
+func readHello(c *caller, config *tls.Config) (net.Conn, rdmaproto.Hello, error) {
 	const tlsHandshake = 0x16
+	socket := c.Conn
 	first := make([]byte, 1)
 	if _, err := io.ReadFull(socket, first); err != nil {
 		return nil, rdmaproto.Hello{}, fmt.Errorf("no greeting: %w", err)
 	}
-	replayed := &replay{socket, first}
+	c.unread = first
 	var refusal string
 	switch {
 	case first[0] == tlsHandshake && config != nil:
-		stream := tls.Server(&tcp.Gatherer{Conn: replayed}, config)
+		stream := tls.Server(&tcp.Gatherer{Conn: c}, config)
 		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](stream)
 		if err != nil {
 			linger(socket)
@@ -132,7 +139,7 @@ func readHello(socket net.Conn, config *tls.Config) (net.Conn, rdmaproto.Hello, 
 	case first[0] == rdmaproto.Magic[0] && config != nil:
 		refusal = "the destination requires a certificate; give the source --tls-dir in place of --insecure"
 	default:
-		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](replayed)
+		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](c)
 		return socket, hello, err
 	}
 	_ = rdmaproto.WriteGreeting(socket, rdmaproto.Welcome{Offer: rdmaproto.NewOffer(), Refusal: refusal})
@@ -146,21 +153,6 @@ func linger(socket net.Conn) {
 	_, _ = io.CopyN(io.Discard, socket, rdmaproto.MaxGreeting)
 }
 
-// replay gives back the byte that was read to tell TLS from plain text.
-type replay struct {
-	net.Conn
-	unread []byte
-}
-
-func (r *replay) Read(p []byte) (int, error) {
-	if len(r.unread) == 0 {
-		return r.Conn.Read(p)
-	}
-	n := copy(p, r.unread)
-	r.unread = r.unread[n:]
-	return n, nil
-}
-
 func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
 	who := []any{"from", stream.RemoteAddr()} // unlike the hello's host, not the peer's own claim
 	if secure, ok := stream.(*tls.Conn); ok {
@@ -170,7 +162,7 @@ func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hel
 				return nil, err
 			}
 		}
-		who = append(who, "certificate", certificate.Subject.String())
+		who = append(who, "certificate", Printable(certificate.Subject.String()))
 	}
 	s := newDestination(config, hello, srv.Log)
 	w, err := s.negotiate(stream.LocalAddr())

@@ -53,6 +53,7 @@ type Session struct {
 
 	id      [rdmaproto.SessionSize]byte
 	secret  []byte
+	accepts bool // this is the destination
 	secure  bool
 	timeout resumeTimeout
 	control *control
@@ -78,6 +79,7 @@ func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
 	s.ctx, s.fail = context.WithCancelCause(context.Background())
 	s.life, s.endLife = context.WithCancel(context.Background())
 	s.control = newControl(s, handle)
+	s.workers.Go(s.control.sendOwed)
 }
 
 func (s *Session) agree(own, peer rdmaproto.Offer, timeout resumeTimeout) error {

@@ -1,13 +1,27 @@
 package session
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"math"
+	"syscall"
 	"time"
 )
 
 // switchoverTimeout replaces the resume timeout while the guest is stopped.
 const switchoverTimeout = 3 * time.Second
+
+// These shorten a default resume timeout where the peer seems to be gone.
+var (
+	// refusedWait is the source's. A host that refuses every dial is up, and has no
+	// proxy on the port.
+	refusedWait = wait{5 * time.Second, ", since nothing listens at its address any more"}
+	// closedWait is the destination's, which dials nobody and so can prove nothing.
+	// A live source keeps a silent control connection open, so one that is closed
+	// means a dead source, or a tunnel or firewall that may be back in a moment.
+	closedWait = wait{30 * time.Second, ", since its connection was closed"}
+)
 
 // resumeTimeout is how long a broken lane may take to come back.
 type resumeTimeout struct {
@@ -51,16 +65,24 @@ func (s *Session) LimitWait(limit time.Duration, why string) {
 	s.state.Update(func() { s.limited = wait{limit, ", since " + why} })
 }
 
-// allowedWait returns the shortest wait that applies now.
-func (s *Session) allowedWait() wait {
+// allowedWait returns the shortest wait that applies now. A lane's own wait, unless
+// it is zero, counts as that of LimitWait does.
+func (s *Session) allowedWait(own wait) wait {
 	s.state.Lock()
 	defer s.state.Unlock()
 	allowed := wait{limit: s.timeout.limit}
 	if s.switchover && switchoverTimeout < allowed.limit {
 		allowed = wait{switchoverTimeout, " of switchover"}
 	}
-	if s.timeout.isDefault && s.limited.limit > 0 && s.limited.limit < allowed.limit {
-		allowed = s.limited
+	for _, shorter := range []wait{s.limited, own} {
+		if s.timeout.isDefault && shorter.limit > 0 && shorter.limit < allowed.limit {
+			allowed = shorter
+		}
 	}
 	return allowed
+}
+
+// closedByPeer says whether a connection was closed or reset from the other end.
+func closedByPeer(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }

@@ -3,6 +3,7 @@ package qemu_test
 import (
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -111,6 +112,45 @@ func TestARunningGuestWaitsOutALongOutage(t *testing.T) {
 	s.wire.SetDown(false)
 	s.awaitReconnects(1)
 	s.from.Converge()
+	s.resumed(1)
+	s.runsAtTheDestination()
+}
+
+func TestByDefaultARunningGuestOutlastsALongSilence(t *testing.T) {
+	lab.Long(t)
+	t.Parallel()
+	s := startScene(t, lab.Proxies{}, lab.Guest{}, firstPass)
+	s.at(firstPass, func() { s.wire.SetSilent(true) })
+	time.Sleep(45 * time.Second)
+	s.from.AwaitRunning()
+	s.wire.SetSilent(false)
+	s.awaitReconnects(1)
+	s.from.Converge()
+	s.resumed(1)
+	s.runsAtTheDestination()
+}
+
+func TestByDefaultSendGivesUpSoonOnAKilledReceiver(t *testing.T) {
+	t.Parallel()
+	g := small(lab.Guest{})
+	from := g.Boot(t)
+	from.Prolong()
+	sender, receiver := lab.Proxies{}.Start(t, from, g.Await(t))
+	from.AwaitPass(2)
+	receiver.Kill()
+	sender.Expect(1, "within 5s, since nothing listens")
+	from.AwaitRunning()
+}
+
+func TestPostcopyOutlastsAResetAfterASignal(t *testing.T) {
+	t.Parallel()
+	s := inPostcopy(t, lab.Proxies{}, lab.Guest{})
+	for _, proxy := range []*lab.Process{s.sender, s.receiver} {
+		proxy.Signal(syscall.SIGINT)
+		proxy.AwaitLog("the migration goes on")
+	}
+	s.wire.Reset()
+	s.from.Set(lab.Args{"max-postcopy-bandwidth": 0})
 	s.resumed(1)
 	s.runsAtTheDestination()
 }

@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 )
@@ -24,6 +25,7 @@ type Conn struct {
 	socket   net.Conn // beneath TLS, if there is any
 	stream   net.Conn
 	counters *fabric.Counters
+	keepOpen bool
 
 	// These belong to the posting goroutine.
 	head             []byte
@@ -46,6 +48,13 @@ func New(stream net.Conn, domain *fabric.SoftDomain, counters *fabric.Counters) 
 	}
 	c.in.init(stream, domain, counters)
 	return c
+}
+
+// KeepOpen makes Abort and Close stop all traffic without telling the peer. It is
+// called before the connection is used, and returns the socket for the caller to close.
+func (c *Conn) KeepOpen() net.Conn {
+	c.keepOpen = true
+	return c.socket
 }
 
 // Expose implements fabric.Conn. A socket can send from anywhere.
@@ -120,7 +129,11 @@ func errTooLarge(writes, size uint64) error {
 
 // Abort implements fabric.Conn.
 func (c *Conn) Abort() {
-	_ = c.socket.Close() // not the TLS layer's Close, which would wait to say goodbye
+	if c.keepOpen {
+		_ = c.socket.SetDeadline(time.Unix(1, 0))
+	} else {
+		_ = c.socket.Close() // not the TLS layer's Close, which would wait to say goodbye
+	}
 	c.in.fence()
 }
 
