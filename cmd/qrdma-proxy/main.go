@@ -6,11 +6,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"log"
 	"log/slog"
 	"os"
 	"os/signal"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -33,22 +36,33 @@ type failure struct{ error }
 func (f failure) Unwrap() error { return f.error }
 
 func main() {
-	signal.Ignore(syscall.SIGPIPE) // a reader of the log that goes away must not end a migration
-	debug.SetTraceback("crash")    // a panic would otherwise exit with 2, which here means wrong usage
+	// Writing the log must neither end nor stop a migration: not when its reader has
+	// gone, and not from the background of a terminal.
+	signal.Ignore(syscall.SIGPIPE, syscall.SIGTTOU)
+	debug.SetTraceback("crash") // a panic would otherwise exit with 2, which here means wrong usage
+	log.SetOutput(screen)       // for libraries
+	go screen.print()
+	code := execute()
+	screen.close()
+	os.Exit(code)
+}
+
+// execute runs the command, and returns the exit code.
+func execute() int {
 	cmd, err := newRoot().ExecuteC()
 	if err == nil {
-		return
+		return 0
 	}
-	fmt.Fprintf(screen, "qrdma-proxy: %v\n", err)
+	fmt.Fprintf(screen, "qrdma-proxy: %s\n", shorten(err.Error()))
 	switch {
 	case errors.As(err, new(*report.Unknown)):
-		os.Exit(exitUnknown)
+		return exitUnknown
 	case !errors.As(err, new(failure)):
 		fmt.Fprintf(screen, "Usage: %s\nSee `%s --help`.\n", usageLine(cmd), cmd.CommandPath())
 	case !errors.As(err, new(config.Error)):
-		os.Exit(exitFailed)
+		return exitFailed
 	}
-	os.Exit(exitUsage)
+	return exitUsage
 }
 
 func newRoot() *cobra.Command {
@@ -114,7 +128,8 @@ func withSettings(cmd *cobra.Command, defaultFile string, run func(context.Conte
 		load := func() (*config.Config, error) { return config.Load(cmd.Flags(), defaultFile) }
 		c, err := load()
 		if err == nil {
-			err = run(interruptible(), invocation{c, args, newLogger(c), load})
+			screen.configure(c)
+			err = run(interruptible(), invocation{c, args, slog.New(newHandler(screen, c.LogFormat, c.LogLevel)), load})
 		}
 		if err != nil {
 			return failure{err}
@@ -138,18 +153,30 @@ func interruptible() context.Context {
 	return ctx
 }
 
-func newLogger(c *config.Config) *slog.Logger {
-	options := &slog.HandlerOptions{Level: c.LogLevel}
-	if c.LogFormat == "json" {
-		return slog.New(slog.NewJSONHandler(screen, options))
-	}
-	if screen.isTerminal || os.Getenv("JOURNAL_STREAM") != "" { // the time is known there
-		options.ReplaceAttr = func(_ []string, a slog.Attr) slog.Attr {
-			if a.Key == slog.TimeKey {
-				return slog.Attr{}
-			}
-			return a
+func newHandler(out io.Writer, format string, level slog.Level) slog.Handler {
+	timeIsKnown := format != "json" && (screen.isTerminal || os.Getenv("JOURNAL_STREAM") != "")
+	options := &slog.HandlerOptions{Level: level, ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
+		if a.Key == slog.TimeKey && timeIsKnown {
+			return slog.Attr{}
 		}
+		if text := a.Value.String(); len(text) > maxText {
+			return slog.String(a.Key, shorten(text))
+		}
+		return a
+	}}
+	if format == "json" {
+		return slog.NewJSONHandler(out, options)
 	}
-	return slog.New(slog.NewTextHandler(screen, options))
+	return slog.NewTextHandler(out, options)
+}
+
+// maxText bounds each value in the log, and the last error, since any may quote a peer.
+const maxText = 4 << 10
+
+// shorten cuts the middle out of a long text, because an error ends with its advice.
+func shorten(text string) string {
+	if len(text) <= maxText {
+		return text
+	}
+	return strings.ToValidUTF8(text[:maxText/2]+" [...] "+text[len(text)-maxText/2:], "")
 }

@@ -2,51 +2,14 @@ package main
 
 import (
 	"fmt"
-	"os"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/dustin/go-humanize"
-	"golang.org/x/term"
 
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
-
-// screen is standard error. On a terminal, its last line may be a progress bar.
-var screen = &statusLine{isTerminal: term.IsTerminal(int(os.Stderr.Fd()))}
-
-type statusLine struct {
-	isTerminal bool
-
-	mu   sync.Mutex // guards line, and the terminal
-	line string
-}
-
-const eraseLine = "\r\x1b[K"
-
-// Write prints p above the status line.
-func (s *statusLine) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.line == "" {
-		return os.Stderr.Write(p)
-	}
-	_, err := fmt.Fprintf(os.Stderr, "%s%s%s", eraseLine, p, s.line)
-	return len(p), err
-}
-
-func (s *statusLine) set(line string) {
-	if width, _, err := term.GetSize(int(os.Stderr.Fd())); err == nil && width > 1 {
-		line = line[:min(len(line), width-1)]
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if line != s.line {
-		s.line = line
-		fmt.Fprint(os.Stderr, eraseLine, line)
-	}
-}
 
 // showProgress draws a bar on a terminal, until stop is called.
 func showProgress(latest func() report.Report) (stop func()) {

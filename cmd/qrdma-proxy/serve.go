@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
@@ -66,4 +67,11 @@ func serve(ctx context.Context, in invocation) error {
 	return nil
 }
 
-func tellSystemd(state string) { _, _ = systemd.SdNotify(false, state) } // there may be none to tell
+// tellSystemd ignores errors, since there may be nobody to tell, and does not wait
+// long for a service manager whose queue is full.
+func tellSystemd(state string) {
+	_ = within(time.Second, func() error {
+		_, err := systemd.SdNotify(false, state)
+		return err
+	})
+}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -33,11 +34,15 @@ func printJSON(out io.Writer, value any) error {
 
 // printReport returns no error, because the exit code is about the guest.
 func printReport(out io.Writer, r report.Report, asJSON bool) {
+	var text bytes.Buffer
 	var err error
 	if asJSON {
-		err = printJSON(out, r)
+		err = printJSON(&text, r)
 	} else if r.Status == report.Completed { // otherwise the error says it all
-		err = printSummary(out, r)
+		err = printSummary(&text, r)
+	}
+	if text.Len() > 0 {
+		err = screen.writeAfter(out, text.Bytes())
 	}
 	if err != nil {
 		fmt.Fprintf(screen, "qrdma-proxy: print the report: %v\n", err)
