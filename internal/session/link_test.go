@@ -19,11 +19,12 @@ import (
 type condition int32
 
 const (
-	up       condition = iota
-	silent             // nothing crosses, not even a close
-	oneWay             // nothing reaches the source
-	down               // connections are closed, and so are new ones
-	refusing           // connections are closed, and new ones refused
+	up            condition = iota
+	silent                  // nothing crosses, not even a close
+	oneWay                  // nothing reaches the source
+	oneWayNoDials           // nor does a dial complete, as with real TCP
+	down                    // connections are closed, and so are new ones
+	refusing                // connections are closed, and new ones refused
 )
 
 // link is a network of pipes, and the destination's listener on it.
@@ -64,8 +65,9 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.conns = append(l.conns, near, far)
-	go carry(near, far, func() bool { return l.is(silent) })
-	go carry(far, near, func() bool { return l.is(silent) || l.is(oneWay) })
+	unanswered := l.is(oneWayNoDials)
+	go carry(near, far, func() bool { return l.is(silent) || unanswered })
+	go carry(far, near, func() bool { return l.is(silent) || l.is(oneWay) || l.is(oneWayNoDials) })
 	l.backlog <- destination
 	return source, nil
 }
@@ -139,7 +141,7 @@ func newPair(t *testing.T, source, destination Config) *pair {
 		t.Fatal(err)
 	}
 	t.Cleanup(p.source.Close)
-	time.Sleep(time.Second) // heartbeats begin
+	time.Sleep(1100 * time.Millisecond) // heartbeats begin, and faults fall between two
 	return p
 }
 

@@ -25,6 +25,7 @@ func TestByDefaultASessionOutlasts(t *testing.T) {
 	}{
 		"minutes of silence":                  {silent, 290 * time.Second},
 		"minutes of silence in one direction": {oneWay, 290 * time.Second},
+		"the same when no dial gets through":  {oneWayNoDials, 290 * time.Second},
 		"a reset and 29 s of a dead link":     {down, 29 * time.Second},
 		"4 s of refused dials":                {refusing, 4 * time.Second},
 	} {
@@ -39,18 +40,6 @@ func TestByDefaultASessionOutlasts(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestOneWaySilenceDoesNotLookLikeDeathWhenNoDialGetsThrough(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		p := newPair(t, byDefault, byDefault)
-		p.link.set(oneWay)
-		time.Sleep(noticed + time.Second/2 - time.Millisecond)
-		p.link.set(silent)
-		time.Sleep(time.Minute)
-		p.link.set(up)
-		p.works()
-	})
 }
 
 func TestHowLongEachEndWaits(t *testing.T) {
