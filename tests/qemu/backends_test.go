@@ -26,9 +26,11 @@ func TestSharedBackendsArePlacedDirectly(t *testing.T) {
 		{"a file on disk", lab.Guest{Backend: onFile("/var/tmp")}, []string{"ram"}},
 		{"a file at an offset", lab.Guest{Backend: onFile("{dir}/ram,offset=6M")}, []string{"ram"}},
 		{"preallocated memory", lab.Guest{Backend: "memory-backend-memfd,share=on,prealloc=on"}, []string{"ram"}},
+		// The guest writes to node b, which is created first so that QEMU tracks it. The
+		// blocks' names, their addresses and their creation each give another order.
 		{"NUMA nodes and DIMMs of one size", lab.Guest{Backend: "none", Args: []string{
-			"-m", "64M,slots=2,maxmem=1G", "-object", node + "b", "-object", node + "a", "-numa", "node,memdev=a", "-numa", "node,memdev=b",
-			"-object", node + "d", "-object", node + "c", "-device", "pc-dimm,memdev=c", "-device", "pc-dimm,memdev=d",
+			"-m", "64M,slots=2,maxmem=1G", "-object", node + "b", "-object", node + "d", "-object", node + "c", "-object", node + "a",
+			"-numa", "node,memdev=b", "-numa", "node,memdev=a", "-device", "pc-dimm,memdev=c", "-device", "pc-dimm,memdev=d",
 		}}, []string{"a", "b", "c", "d"}},
 		{"a shared node beside a private one", lab.Guest{Backend: "none", Args: []string{
 			"-m", "64M", "-object", "memory-backend-ram,size=32M,id=a", "-object", node + "b", "-numa", "node,memdev=a", "-numa", "node,memdev=b",

@@ -18,6 +18,7 @@ const pageSize = 4096
 type Range struct {
 	Start, Size uint64
 	Name        string
+	ReadOnly    bool
 }
 
 // Monitored is a QEMU whose RAM can be read.
@@ -26,7 +27,7 @@ type Monitored interface {
 	PID() int
 }
 
-var ramLine = regexp.MustCompile(`([0-9a-f]{16})-([0-9a-f]{16}) \(prio -?\d+, (?:nv-)?(?:ram|rom)\): (\S+)`)
+var ramLine = regexp.MustCompile(`([0-9a-f]{16})-([0-9a-f]{16}) \(prio -?\d+, (?:nv-)?(ram|rom)\): (\S+)`)
 
 // RAM returns all of the guest's address space that is memory.
 func RAM(t testing.TB, vm Monitored) (ranges []Range) {
@@ -36,7 +37,7 @@ func RAM(t testing.TB, vm Monitored) (ranges []Range) {
 			for _, m := range ramLine.FindAllStringSubmatch(view, -1) {
 				first, _ := strconv.ParseUint(m[1], 16, 64)
 				last, _ := strconv.ParseUint(m[2], 16, 64)
-				ranges = append(ranges, Range{first, last - first + 1, m[3]})
+				ranges = append(ranges, Range{Start: first, Size: last - first + 1, Name: m[4], ReadOnly: m[3] == "rom"})
 			}
 		}
 	}

@@ -16,11 +16,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 )
 
-// OddSize is added to a running guest's RAM, because QEMU 7.2 without KVM loses
-// dirty pages of a block whose size is a multiple of 256 KiB. Later releases do so
-// in any block but the first.
-const OddSize = 8 << 10
-
 // Busy is the usual load of the tiny guest.
 var Busy = testguest.Load{Hot: 2 * MiB, Rate: 32 * MiB, Cold: 16 * MiB}
 
@@ -45,6 +40,8 @@ type Guest struct {
 	Prefix []string
 }
 
+func (g Guest) release() string { return cmp.Or(g.QEMU, "10.0") }
+
 // VM is a QEMU.
 type VM struct {
 	*Process
@@ -55,7 +52,8 @@ type VM struct {
 	QMP string
 }
 
-// Start starts a QEMU for the guest, with more options.
+// Start starts a QEMU for the guest, with more options. It refuses to run a guest whose
+// writes QEMU would lose.
 func (g Guest) Start(t testing.TB, more ...string) *VM {
 	t.Helper()
 	vm := &VM{Guest: g, Dir: TempDir(t, "/dev/shm")}
@@ -75,7 +73,7 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 		Check(t, os.WriteFile(vm.Path("bios"), cmp.Or(g.Load, Busy).Image(), 0o644))
 		args = append(args, "-bios", "{dir}/bios")
 	}
-	command := slices.Concat(g.Prefix, []string{Emulator(t, cmp.Or(g.QEMU, "10.0"), cmp.Or(g.Arch, "x86_64"))}, args, g.Args, more)
+	command := slices.Concat(g.Prefix, []string{Emulator(t, g.release(), cmp.Or(g.Arch, "x86_64"))}, args, g.Args, more)
 	for i := range command {
 		command[i] = strings.ReplaceAll(command[i], "{dir}", vm.Dir)
 	}
@@ -91,6 +89,9 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 		return err == nil
 	})
 	vm.Do("qmp_capabilities", Args{"enable": []string{"oob"}})
+	if !slices.Contains(command, "-S") {
+		vm.refuseUntrackedWrites()
+	}
 	return vm
 }
 
@@ -119,6 +120,9 @@ func (vm *VM) Try(command string, arguments Args, result any) error {
 // Do runs a QMP command that must succeed.
 func (vm *VM) Do(command string, arguments Args) {
 	vm.t.Helper()
+	if command == "cont" {
+		vm.refuseUntrackedWrites()
+	}
 	Check(vm.t, vm.call(command, arguments, nil))
 }
 
