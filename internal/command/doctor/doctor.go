@@ -75,6 +75,7 @@ func Migration(ctx context.Context, c *config.Config, domain string, peer config
 		return f
 	}
 	f.memory(memory)
+	f.disks(ctx, c, domain)
 	f.daemon(ctx, c)
 	if link, reached := f.Peer(ctx, c, peer, 0); reached && link.Transport == session.RDMA && link.MaxPinned < memory.Size {
 		f.add("peer "+peer.Name, Warn, fmt.Sprintf("it pins at most %s of the guest's %s at a time", humanize.IBytes(link.MaxPinned), humanize.IBytes(memory.Size)),
@@ -177,6 +178,18 @@ func (f *Findings) memory(m virt.Memory) {
 			"add <allocation mode='immediate'/> to its <memoryBacking>")
 	default:
 		f.ok(check, "%s of shared memory", humanize.IBytes(m.Size))
+	}
+}
+
+// disks fails a domain that QEMU itself would lose in a migration.
+func (f *Findings) disks(ctx context.Context, c *config.Config, domain string) {
+	check := "domain " + domain
+	remedy := fmt.Sprintf("resume it once with `virsh resume %s`; you may suspend it again before you migrate it", domain)
+	aborts, err := libvirtOf(c).AbortsIfMigrated(ctx, domain)
+	if err != nil {
+		f.add(check, Warn, "its disks cannot be checked: "+err.Error(), "if it arrived paused and has not run since, "+remedy)
+	} else if aborts {
+		f.add(check, Fail, "it arrived paused and has not run since, so its disks are inactive, and a QEMU before 10.0 would abort and lose the guest", remedy)
 	}
 }
 
