@@ -53,6 +53,23 @@ func TestMultifdChannelsConnectInAnyOrder(t *testing.T) {
 	})
 }
 
+// The destination's proxy has to tell its QEMU how many channels there are.
+func TestAChannelWhoseFirstBytesComeLateIsCounted(t *testing.T) {
+	t.Parallel()
+	eachRelease(t, []string{"10.0"}, func(t *testing.T, release string) {
+		g := small(release, "pc")
+		from, to := g.Boot(t), g.Await(t)
+		useMultifd(from, 3)
+		receiver, address := lab.Proxies{}.StartReceiver(t, "--qmp", to.QMP)
+		sender, socket := sendFrom(t, address)
+		link := newRelay(t, 4, nil, socket)
+		link.silence = 500 * time.Millisecond
+		from.Do("migrate", lab.Args{"uri": link.start()})
+		direct(t, lab.Completed(t, sender, receiver), "ram")
+		lab.Arrived(t, from, to)
+	})
+}
+
 func useMultifd(vm *lab.VM, channels int) {
 	vm.Enable("multifd")
 	vm.Set(lab.Args{"multifd-channels": channels})

@@ -6,6 +6,7 @@ import (
 	"net"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -24,6 +25,8 @@ type relay struct {
 	// beforeLast, if set, is called before the last channel connects, and lag
 	// between reading bytes and passing them on.
 	beforeLast, lag func()
+	// silence is how long the last channel says nothing after it has connected.
+	silence time.Duration
 }
 
 func newRelay(t *testing.T, channels int, order []int, targets ...string) *relay {
@@ -48,7 +51,12 @@ func (r *relay) start() string {
 			} else if i == len(r.order)-1 && r.beforeLast != nil {
 				r.beforeLast()
 			}
-			if carry := r.connect(inputs[channel]); channel == 0 && !r.overtake {
+			var silence time.Duration
+			if i == len(r.order)-1 {
+				silence = r.silence
+			}
+			carry := r.connect(inputs[channel], silence)
+			if channel == 0 && !r.overtake {
 				defer running.Go(carry)
 			} else {
 				running.Go(carry)
@@ -90,8 +98,9 @@ func (r *relay) accept(listener net.Listener) []*bufio.Reader {
 	return inputs
 }
 
-// connect passes on a channel's first bytes, and returns what carries the rest.
-func (r *relay) connect(input *bufio.Reader) (carry func()) {
+// connect passes on a channel's first bytes, unless it is to be silent for a while, and
+// returns what carries the rest.
+func (r *relay) connect(input *bufio.Reader, silence time.Duration) (carry func()) {
 	var outputs []net.Conn
 	for _, target := range r.targets {
 		conn, err := net.Dial("unix", target)
@@ -114,8 +123,12 @@ func (r *relay) connect(input *bufio.Reader) (carry func()) {
 		return err == nil
 	}
 	const magic = 4
-	more := step(magic)
+	more := true
+	if silence == 0 {
+		more = step(magic)
+	}
 	return func() {
+		time.Sleep(silence)
 		for more {
 			more = step(len(buffer))
 		}

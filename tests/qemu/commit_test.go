@@ -94,12 +94,19 @@ func TestCtrlCTakesTheGuestBackFromAFrozenQEMU(t *testing.T) {
 	s.neverTwice()
 }
 
+// Exit code 1 would say that the source still has the guest.
 func TestASourceQEMUThatDiesIsNamedOnBothSides(t *testing.T) {
 	t.Parallel()
-	s := startScene(t, lab.Proxies{}, lab.Guest{}, firstPass)
-	s.at(firstPass, s.from.Kill)
-	s.sender.Expect(1, "the source QEMU", "exited")
-	if s.receiver.Expect(1, "the source QEMU", "exited"); s.destinationHasRun() {
-		t.Error("the destination runs part of a guest")
+	for _, w := range []way{byQMP, fromSocket, bySockets} {
+		run(t, "with "+w.String(), func(t *testing.T) {
+			g := small(lab.Guest{})
+			s := w.start(t, lab.Proxies{}, g.Boot(t), g.Start(t, "-incoming", "defer"), firstPass)
+			s.at(firstPass, s.from.Kill)
+			s.sender.Expect(3, "the source QEMU has died")
+			s.receiver.Expect(3, "the source QEMU has died")
+			if s.destinationHasRun() {
+				t.Error("the destination runs part of a guest")
+			}
+		})
 	}
 }

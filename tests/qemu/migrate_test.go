@@ -42,6 +42,14 @@ func eachRelease(t *testing.T, test func(*testing.T, lab.Guest)) {
 	}
 }
 
+// longUnless leaves a case to the long tests, unless CI has time for it.
+func longUnless(t *testing.T, inCI bool) {
+	t.Helper()
+	if !inCI {
+		lab.Long(t)
+	}
+}
+
 // newest returns the guest on its QEMU's own machine type, whose stream differs from 7.2's.
 func newest(g lab.Guest) lab.Guest {
 	g.Machine = "pc"

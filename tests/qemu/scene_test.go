@@ -28,8 +28,7 @@ func (p phase) String() string {
 	return [...]string{"set-up", "the first pass", "a later pass", "the last pass", "switchover", "the device state", "the request to finish", "the final acknowledgement"}[p]
 }
 
-// scene is a migration under --qmp whose link the test controls. Nothing but the
-// proxy holds the destination back.
+// scene is a migration whose link the test controls.
 type scene struct {
 	t                *testing.T
 	from, to         *lab.VM
@@ -62,11 +61,33 @@ func (p phase) pace(from *lab.VM) {
 	}
 }
 
-// newScene starts a migration that will be held at each of the phases, in order.
+// way is how the proxies reach their QEMUs: the flag of send, and that of receive.
+type way struct{ send, receive string }
+
+var (
+	byQMP     = way{"--qmp", "--qmp"}
+	bySockets = way{"--from", "--to"}
+	// fromSocket leaves the destination's proxy to learn the settings from the stream.
+	fromSocket = way{"--from", "--qmp"}
+	toSocket   = way{"--qmp", "--to"}
+)
+
+func (w way) String() string { return "send " + w.send + " and receive " + w.receive }
+
+// newScene starts a migration under --qmp that will be held at each of the phases, in order.
 func newScene(t *testing.T, p lab.Proxies, from, to *lab.VM, held ...phase) *scene {
+	return byQMP.start(t, p, from, to, held...)
+}
+
+// start is newScene for any way.
+func (w way) start(t *testing.T, p lab.Proxies, from, to *lab.VM, held ...phase) *scene {
 	s := &scene{t: t, from: from, to: to, holds: map[phase]lab.Hold{}}
+	target := to.QMP
+	if w.receive == "--to" {
+		target = listen(t, to, "unix")
+	}
 	var address string
-	s.receiver, address = p.StartReceiver(t, "--qmp", to.QMP)
+	s.receiver, address = p.StartReceiver(t, w.receive, target)
 	s.wire = lab.NewWire(t, address)
 	for _, at := range held {
 		if at == finishReply && !slices.Contains(held, finish) {
@@ -77,7 +98,13 @@ func newScene(t *testing.T, p lab.Proxies, from, to *lab.VM, held ...phase) *sce
 	if len(held) > 0 {
 		held[0].pace(from)
 	}
-	s.sender = p.StartSender(t, s.wire.Address, "--qmp", from.QMP)
+	if w.send == "--qmp" {
+		s.sender = p.StartSender(t, s.wire.Address, "--qmp", from.QMP)
+		return s
+	}
+	var uri string
+	s.sender, uri = sendFrom(t, p, s.wire.Address, "unix")
+	from.Do("migrate", lab.Args{"uri": uri})
 	return s
 }
 
@@ -124,6 +151,17 @@ func (s *scene) neverTwice() {
 	stopped, resumed := s.from.Event("STOP"), s.from.Event("RESUME")
 	if s.destinationHasRun() && (state != "postmigrate" || !resumed.IsZero() || !stopped.Before(s.to.Event("RESUME"))) {
 		s.t.Fatalf("both QEMUs have run the guest: the source is %s, stopped at %v and resumed at %v", state, stopped, resumed)
+	}
+}
+
+// staysAtTheSource checks that both proxies fail with the causes, and that the guest runs on.
+func (s *scene) staysAtTheSource(causes ...string) {
+	s.t.Helper()
+	s.sender.Expect(1, causes...)
+	s.receiver.Expect(1, causes...)
+	s.from.AwaitRunning()
+	if s.destinationHasRun() {
+		s.t.Error("the destination has run the guest too")
 	}
 }
 

@@ -120,6 +120,17 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 	}
 }
 
+// RunStateMark returns bytes that look like the section of a migration stream that
+// holds the run state. Any guest can put them in its RAM.
+func RunStateMark(state string) []byte {
+	const header = "\x04\x00\x00\x00\x2a\x0bglobalstate\x00\x00\x00\x00\x00\x00\x00\x01"
+	const footer = "\x7e\x00\x00\x00\x2a"
+	field := make([]byte, 4+100) // a length and a name
+	field[3] = byte(len(state) + 1)
+	copy(field[4:], state)
+	return []byte(header + string(field) + footer)
+}
+
 // TempDir makes a folder under parent, which may be "". Its path is short enough
 // for sockets, and every user may use it.
 func TempDir(t testing.TB, parent string) string {

@@ -119,6 +119,15 @@ func Fill(t testing.TB, vm Monitored, address, size uint64) {
 	}
 }
 
+// Write writes to guest memory, which must lie in one range.
+func Write(t testing.TB, vm Monitored, address uint64, data []byte) {
+	t.Helper()
+	w := openWindow(t, vm, address)
+	defer w.memory.Close()
+	_, err := w.memory.WriteAt(data, w.at)
+	Check(t, err)
+}
+
 // Resident returns how much of the VM's memfd backends is allocated.
 func (vm *VM) Resident() (size uint64) {
 	dir := fmt.Sprintf("/proc/%d/fd/", vm.PID())

@@ -191,6 +191,12 @@ func (vm *VM) State() string {
 	return reply.Status
 }
 
+// AwaitState waits for a run state.
+func (vm *VM) AwaitState(state string) {
+	vm.t.Helper()
+	Eventually(vm.t, "the guest to be "+state, func() bool { return vm.State() == state })
+}
+
 // MigrationInfo is part of the reply to query-migrate.
 type MigrationInfo struct {
 	Status string

@@ -22,6 +22,7 @@ type Wire struct {
 	conns   []net.Conn
 	silent  bool
 	down    bool
+	oneWay  bool
 	epoch   int // connections of an earlier one carry nothing more
 	carried int
 	cues    []cue
@@ -198,13 +199,20 @@ func (w *Wire) SetSilent(silent bool) {
 	w.epoch++
 }
 
+// LoseWayBack loses all that goes towards the source from now on.
+func (w *Wire) LoseWayBack() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.oneWay = true
+}
+
 func (w *Wire) carry(from, to net.Conn, epoch int, forward bool) {
 	buffer := make([]byte, 256<<10)
 	for {
 		n, err := from.Read(buffer)
 		w.watch(buffer[:n], forward)
 		w.mu.Lock()
-		lost := w.silent || w.epoch != epoch
+		lost := w.silent || w.epoch != epoch || w.oneWay && !forward
 		w.mu.Unlock()
 		if !lost && err == nil {
 			_, err = to.Write(buffer[:n])
