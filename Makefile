@@ -10,8 +10,8 @@ PROXY := $(CURDIR)/bin/qrdma-proxy
 LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
 GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
 
-WITH_GUESTS = $(filter-out $(WITHOUT_GUESTS) %/tests/verbs,$(shell $(GO) list ./tests/...))
-WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -v /tests/) $(shell $(GO) list ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest)
+WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|qemusim|fabrictest|verbs)$$')
+WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -vE '/tests/|/handover$$') ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest
 
 .PHONY: build demo demo-rdma lab test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
 
@@ -43,7 +43,9 @@ test-long: lab
 	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k unit-tests guest-tests verbs-tests TIMEOUT=3h
 
 # These three are the parts of test, and count on lab.
+# The search of the hand-over has one goroutine, and would take minutes under the race detector.
 unit-tests:
+	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover
 	@$(GO_TEST) -race -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
 
 # One package at a time, since two of them change the host's allowance of huge pages.

@@ -27,6 +27,7 @@ type Destination struct {
 
 	finish  finishStage
 	resumed bool // QEMU may have been told to run the guest
+	runs    bool // and has taken that
 }
 
 // finishStage is how far the source's request to finish has come.
@@ -36,7 +37,7 @@ const (
 	unasked finishStage = iota
 	asked
 	checking
-	resuming
+	checked
 	finished
 )
 
@@ -93,8 +94,16 @@ func (m *Destination) Step(e Event) ([]Effect, error) {
 		m.sourceDied = true
 	case FinishAsked:
 		m.finish, m.paused = max(m.finish, asked), e.Paused
-	case Checked, Resumed:
-		effects = m.proceed(e.Kind)
+	case Checked:
+		if m.stage == running {
+			m.finish = checked
+			m.reach(Released)
+			effects = m.resume()
+		}
+		effects = append(effects, m.finishIfDue()...)
+	case Resumed:
+		m.runs = true
+		effects = m.finishIfDue()
 	case DoneHeard:
 		effects = m.fail(nil)
 	case Interrupted:
@@ -165,16 +174,9 @@ func (m *Destination) resume() []Effect {
 	return m.do(Resume)
 }
 
-// proceed takes the request to finish from one stage to the next.
-func (m *Destination) proceed(kind Kind) []Effect {
-	switch {
-	case kind == Checked && m.stage == running:
-		m.reach(Released)
-		if effects := m.resume(); effects != nil {
-			m.finish = resuming
-			return effects
-		}
-	case kind != Resumed || m.finish != resuming:
+// finishIfDue lets the source be told that the guest has moved, once nothing is left to do.
+func (m *Destination) finishIfDue() []Effect {
+	if m.finish != checked || m.resumed && !m.runs {
 		return nil
 	}
 	m.finish = finished
@@ -188,7 +190,7 @@ func (m *Destination) stopIfHarmless(cause error) []Effect {
 	switch m.finish {
 	case finished:
 		return m.fail(cause)
-	case resuming: // the source is about to hear that the guest has moved
+	case checked: // the source is about to hear that the guest has moved
 		return nil
 	}
 	return m.interrupt(cause)

@@ -14,17 +14,19 @@ import (
 
 // TestTheSeedsCatchABrokenProxy builds the simulation with one safeguard taken out.
 func TestTheSeedsCatchABrokenProxy(t *testing.T) {
-	const corrupt, failed = "guest memory differs", "has not completed"
+	const corrupt, failed, doubled = "guest memory differs", "has not completed", "both QEMUs have run"
 	for i, m := range []struct{ without, file, old, new, symptom string }{
-		{"the barrier at a sync point", "internal/source/placing.go", "c.strips == nil || len(p.channels) == 1", "true", corrupt},
+		{"the barrier at a sync point", "internal/source/placing.go", "c.direct != nil && len(c.migration.others) > 0", "false", corrupt},
 		{"the wait for acknowledgements there", "internal/source/placing.go", "\n\tif err := c.drain(ctx)", "\n\tif err := c.flush(ctx)", corrupt},
-		{"the wait for them at the seal", "internal/source/placing.go", "\t\t\tif err := c.drain(ctx)", "\t\t\tif err := c.flush(ctx)", failed},
-		{"the wait for them between passes", "internal/source/records.go", "&& c.strips != nil", "&& false", corrupt},
-		{"the wait for them before a ring is reused", "internal/source/outbox.go", ".seq <= acked", ".seq <= acked+2", corrupt},
-		{"zeros as data", "internal/source/packets.go", "if p.mayHaveData(", "if false && p.mayHaveData(", corrupt},
+		{"the wait for them at the seal", "internal/source/placing.go", "\t\tif err := c.drain(ctx)", "\t\tif err := c.flush(ctx)", failed},
+		{"the wait for them between passes", "internal/source/records.go", "&& c.direct != nil", "&& false", corrupt},
+		{"the wait for them before a ring is reused", "internal/source/outbox.go", "if idle && o.batch == nil", "if o.batch == nil", corrupt},
+		{"zeros as data", "internal/source/packets.go", "if packet.Offset(packet.Normal+i) <", "if false && packet.Offset(packet.Normal+i) <", corrupt},
 		{"the mending of the last block", "stream/encoder.go", "case behind && (", "case false && (", failed},
-		{"the sweep of old content", "internal/dest/memory.go", "b.Sweep()", "", corrupt},
+		{"the sweep of old content", "internal/ram/shared.go", "m.stale.each(0, m.pages(), m.clear)", "", corrupt},
 		{"the skipping of replayed bytes", "internal/lane/run.go", "min(l.delivered-op.Offset,", "min(0,", failed},
+		{"the wait for the source in postcopy", "internal/handover/destination.go", "if m.postcopy == entered {", "if m.inPostcopy {", doubled},
+		{"the doubt after asking to finish", "internal/handover/source.go", "!m.setup.Held || m.phase == Released", "!m.setup.Held", doubled},
 	} {
 		t.Run(m.without, func(t *testing.T) {
 			if i > 0 {
