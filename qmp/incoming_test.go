@@ -130,3 +130,27 @@ func TestMachineIsAsOnTheCommandLine(t *testing.T) {
 		t.Error(machine, err)
 	}
 }
+
+func TestRestoreTakesBackWhatListenHasSet(t *testing.T) {
+	for _, c := range []struct {
+		name, state string
+		user        object
+		want        []string
+	}{
+		{"a running guest has active disks", "running", nil, nil},
+		{"a paused one gets them", "paused", nil, []string{"block-export-add"}},
+		{"unless its user has asked for late activation", "paused", object{"late-block-activate": true}, nil},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			q, in := receiving(t)
+			q.set(c.user)
+			before := q.settings()
+			check(t, in.Listen(t.Context(), qmp.Settings{Capabilities: map[string]bool{"multifd": true}, Parameters: object{"multifd-channels": 4}}, "unix:here"))
+			q.with(func() { q.actions = nil; q.become(c.state, "completed") })
+			check(t, in.Restore(t.Context()))
+			if wantActions(t, q, c.want...); !maps.Equal(q.settings(), before) {
+				t.Errorf("got %v\nwant %v", q.settings(), before)
+			}
+		})
+	}
+}

@@ -178,3 +178,25 @@ func TestAQEMUThatExitsIsErrClosed(t *testing.T) {
 		})
 	}
 }
+
+func TestAnEventBehindALongReplyDoesNotTearIt(t *testing.T) {
+	q, m := connect(t, "running")
+	want, asked := strings.Repeat("0123456789", 3000), 0
+	q.on("query-long", func(q *fakeQEMU, _ object) (any, error) {
+		asked++
+		go q.with(func() { q.emit(strings.Repeat("EVENT", 1000), time.Now()) })
+		return want, nil
+	})
+	const rounds = 200
+	for range rounds {
+		var got string
+		if check(t, m.Execute(t.Context(), "query-long", nil, &got)); got != want {
+			t.Fatal("the reply is torn")
+		}
+	}
+	q.with(func() {
+		if asked != rounds {
+			t.Errorf("QEMU was asked %d times for %d replies", asked, rounds)
+		}
+	})
+}

@@ -254,3 +254,18 @@ func TestABackgroundSnapshotIsRefused(t *testing.T) {
 	_, err := m.Outgoing(t.Context())
 	wantError(t, err, "running on both hosts")
 }
+
+func TestPostcopyDeviceIsNotYetPostcopy(t *testing.T) {
+	q, _, out := sending(t, "running")
+	q.with(func() { q.become("finish-migrate", "postcopy-device") })
+	if p, err := out.Progress(t.Context()); err != nil || p.Postcopy || !p.Switchover {
+		t.Fatal(p, err)
+	}
+	q.on("query-migrate", func(q *fakeQEMU, _ object) (any, error) {
+		clear(q.scripts)
+		q.become("running", "failed")
+		return object{"status": "postcopy-device"}, nil
+	})
+	check(t, out.Undo(t.Context(), true))
+	wantActions(t, q, "migrate")
+}

@@ -112,7 +112,7 @@ func (q *fakeQEMU) serve() {
 }
 
 func (q *fakeQEMU) answer(command string, arguments object) {
-	if slices.Contains([]string{"stop", "cont", "migrate", "migrate-incoming", "migrate_cancel"}, command) {
+	if slices.Contains([]string{"stop", "cont", "migrate", "migrate-incoming", "migrate_cancel", "block-export-add"}, command) {
 		q.actions = append(q.actions, command)
 	}
 	var result any
@@ -169,6 +169,10 @@ func (q *fakeQEMU) model(command string, arguments object) (any, error) {
 		}
 	case "cont":
 		q.state = "running"
+	case "query-named-block-nodes":
+		return []object{{"node-name": "disk"}}, nil
+	case "block-export-add":
+		return nil, errors.New("NBD server not running")
 	case "qmp_capabilities":
 	default:
 		return nil, fmt.Errorf("the command %s has not been found", command)

@@ -20,9 +20,7 @@ func track(tracker *report.Tracker, out io.Writer, asJSON bool, run func() error
 	err := run()
 	stop()
 	tracker.End(err)
-	final := tracker.Report()
-	final.SetResult(err)
-	printReport(out, final, asJSON)
+	printReport(out, tracker.Report(), asJSON)
 	return err
 }
 

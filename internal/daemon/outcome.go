@@ -19,8 +19,8 @@ func (d *Daemon) refuse(m *live, cause error) {
 
 // record logs how a migration has ended, and takes it off the live ones.
 func (d *Daemon) record(m *live, result error) {
+	m.tracker.End(result)
 	r := m.tracker.Report()
-	r.SetResult(result)
 	defer d.registry.end(m, r)
 	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)
 	if r.Status != report.Completed {

@@ -19,6 +19,8 @@ const (
 	controlSocket  = "control.sock"
 	controlMode    = 0o660
 	controlTimeout = 5 * time.Second
+
+	maxStatusClients = 16
 )
 
 // Status is what the control socket writes to each client. The JSON names are a
@@ -48,6 +50,7 @@ func (d *Daemon) status() Status {
 
 func (d *Daemon) serveStatus(listener net.Listener) {
 	defer d.dir.remove(controlSocket)
+	clients := make(chan struct{}, maxStatusClients) // each holds a whole status until it has read it
 	for {
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -56,7 +59,9 @@ func (d *Daemon) serveStatus(listener net.Listener) {
 			_ = notify.Sleep(d.serving, 100*time.Millisecond) // descriptors may come free
 			continue
 		}
+		clients <- struct{}{}
 		d.workers.Go(func() {
+			defer func() { <-clients }()
 			defer conn.Close()
 			_ = conn.SetDeadline(time.Now().Add(controlTimeout))
 			_ = json.NewEncoder(conn).Encode(d.status()) // a client that has gone needs no status

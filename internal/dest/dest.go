@@ -148,9 +148,7 @@ func (m *Migration) do(ctx context.Context, e handover.Effect) {
 		if failure := m.session.PeerFailure(0); failure != nil && failure.SourceDied {
 			m.loop.Note(handover.SourceDied)
 		}
-		if e.Verdict.Owner == handover.AtDestination { // the clock stops before memory is released
-			m.Tracker.End(nil)
-		}
+		m.Tracker.End(e.Verdict.Err()) // releasing memory is not part of the migration's time
 		m.session.Close()
 		m.memory.close()
 		m.process.Close()

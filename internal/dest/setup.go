@@ -109,7 +109,9 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 		return probe, err
 	}
 	probe = ramblocks.Request{PID: int(m.pid), QEMU: &sink{migration: m}, PageSize: request.PageSize, Exclude: m.exclude}
-	if request.Fence != nil {
+	// The fence has a section footer, which only a QEMU that is told so does not expect.
+	options := strings.Join(m.pid.Arguments(), " ")
+	if request.Fence != nil && !strings.Contains(options, "send-section-footer") && !m.pid.Has("readconfig") {
 		probe.Fence = func(ctx context.Context) error { return m.fence(ctx, *request.Fence, request.PageSize) }
 	}
 	for _, b := range request.Blocks {

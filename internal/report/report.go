@@ -185,17 +185,16 @@ func (t *Tracker) refresh() {
 	}
 }
 
-// End fixes the report, with err as the result. Later calls change nothing.
+// End fixes the report, with err as the result. Later calls change only that.
 func (t *Tracker) End(err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	r := &t.report
-	if r.Status != Running {
-		return
+	if r.Status == Running {
+		t.refresh()
+		t.sources = nil
+		r.PinnedBytes = 0
+		r.Rate = (r.BytesDirect + r.BytesRelayed) * 1000 / uint64(max(r.TotalMS, 1))
 	}
-	t.refresh()
-	t.sources = nil
-	r.PinnedBytes = 0
-	r.Rate = (r.BytesDirect + r.BytesRelayed) * 1000 / uint64(max(r.TotalMS, 1))
 	r.SetResult(err)
 }

@@ -74,6 +74,10 @@ func (w *world) checkCompleted() {
 		t.Error("the migration has not completed everywhere")
 		return
 	}
+	// A page that is replayed counts once.
+	if sent, got := w.source.Report(), w.dest.Report(); sent.BytesRDMA > sent.BytesDirect || got.BytesRDMA > got.BytesDirect || got.BytesDirect != sent.BytesDirect {
+		t.Errorf("the source has placed %d bytes, %d by RDMA, and the destination %d, %d by RDMA", sent.BytesDirect, sent.BytesRDMA, got.BytesDirect, got.BytesRDMA)
+	}
 	w.hosts.checkMoved()
 	if err := w.loader.Check(w.stream); err != nil {
 		t.Error(err)

@@ -42,7 +42,8 @@ type world struct {
 	play                     func(context.Context, func() (qemusim.Conn, error)) ([]byte, error)
 	meddle                   func(channel int, data []byte) []byte // sees each write of the source QEMU
 	atRAMEnd                 func()
-	asSource, asDest         func() error // each replaces a proxy
+	toQEMU                   func(net.Conn) net.Conn // wraps each connection to the destination QEMU
+	asSource, asDest         func() error            // each replaces a proxy
 
 	// The results. Each has one writer, and is read when all have ended.
 	source, dest     proxy
@@ -206,7 +207,11 @@ func (w *world) dialer(incoming *listener) func(context.Context) (net.Conn, erro
 	return func(context.Context) (net.Conn, error) {
 		w.reach(opened)
 		w.dials++
-		return incoming.dial(w.local(2, w.dials, 1), w.local(2, w.dials, 2))
+		conn, err := incoming.dial(w.local(2, w.dials, 1), w.local(2, w.dials, 2))
+		if err != nil || w.toQEMU == nil {
+			return conn, err
+		}
+		return w.toQEMU(conn), nil
 	}
 }
 
