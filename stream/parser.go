@@ -23,6 +23,7 @@ const (
 	End                       // the end of the RAM section; device state follows
 	Opaque                    // nothing from here on can be parsed; Raw is empty
 	Package                   // postcopy begins; the devices follow as Framing, and then all is Opaque
+	Discard                   // a command before the Package, by which the destination drops pages that are out of date
 )
 
 // Record is one piece of the main channel. Its slices alias the parsed buffer.
@@ -51,9 +52,11 @@ type Facts struct {
 	IgnoreShared bool   // x-ignore-shared: shared blocks are listed but not sent
 	ReturnPath   bool   // the source reads replies
 	Postcopy     bool   // the source may switch to postcopy, for RAM or for dirty bitmaps
-	PostcopyRAM  bool   // it may for RAM, so the destination must load each page itself
+	PostcopyRAM  bool   // it may for RAM, so the destination must know which pages it has
 	Stopped      bool   // the source has stopped the guest for switchover
 	Opaque       string // why parsing has ended, once it has
+	// OpaqueBetweenSections means that it has ended where a section may begin.
+	OpaqueBetweenSections bool
 }
 
 type state uint8
@@ -133,6 +136,7 @@ func (p *Parser) Next(buf []byte) (Record, error) {
 }
 
 func (p *Parser) giveUp(format string, args ...any) Record {
+	p.facts.OpaqueBetweenSections = p.state == betweenSections
 	p.state = opaque
 	p.facts.Opaque = fmt.Sprintf(format, args...)
 	return Record{Kind: Opaque}
@@ -163,8 +167,11 @@ func (p *Parser) command(c *cursor) Record {
 	case number == cmdOpenReturnPath:
 		p.facts.ReturnPath = true
 	case number == cmdPing:
-	case number == cmdSwitchoverStart, number == cmdPostcopyDiscard && p.followsPostcopy():
+	case number == cmdSwitchoverStart:
 		p.facts.Stopped = true
+	case number == cmdPostcopyDiscard && p.followsPostcopy():
+		p.facts.Stopped = true
+		return Record{Kind: Discard}
 	case number == cmdPostcopyAdvise:
 		// An empty one concerns dirty bitmaps only, and discards no RAM.
 		p.facts.Postcopy, p.facts.PostcopyRAM = true, len(data) > 0

@@ -441,7 +441,9 @@ func (w *world) canDo(p proxy, m *common) bool {
 		return p.peer != 0
 	case Settle:
 		moved := m.verdict.Owner == AtDestination
-		return !(m.control == Libvirt && moved && !w.libvirtDone && !w.src.entered || m == &w.source.common && m.control == QMP && !moved && !w.src.ended())
+		awaitsLibvirt := m.control == Libvirt && moved && !w.libvirtDone && !w.src.entered
+		awaitsQEMU := m == &w.source.common && m.control == QMP && !moved && !w.src.ended()
+		return !awaitsLibvirt && !awaitsQEMU
 	}
 	return p.effects != ""
 }

@@ -102,7 +102,7 @@ func (c *channel) carryFraming(ctx context.Context, encoder *stream.Encoder, r s
 	if r.Sync {
 		return c.carryMarker(ctx, encoder, r)
 	}
-	urgent := c.urgent || r.Kind == stream.Command
+	urgent := c.urgent || r.Kind == stream.Command || r.Kind == stream.Discard
 	c.keep(encoder, r)
 	c.urgent = urgent
 	return c.step(ctx)
