@@ -93,13 +93,21 @@ linters:
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a fabric knows nothing of the layers above it}
         leaves:
-          files: ["**/internal/handover/**", "**/internal/ram/**", "**/internal/notify/**", "!$test"]
+          files: ["**/internal/handover/**", "**/internal/notify/**", "!$test"]
           list-mode: lax
           allow:
-            - github.com/qrdma/qrdma-proxy/internal/ram/fault
             - github.com/qrdma/qrdma-proxy/internal/notify
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: these are the lowest}
+        ram:
+          files: ["**/internal/ram/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/qrdma/qrdma-proxy/internal/host/proc
+            - github.com/qrdma/qrdma-proxy/internal/ram/fault
+            - github.com/qrdma/qrdma-proxy/internal/notify
+          deny:
+            - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a store knows QEMU's process and nothing else}
         machines:
           files: ["**/internal/handover/*.go", "!**/loop.go", "!$test"]
           list-mode: lax

@@ -2,6 +2,7 @@ package ramblocks
 
 import (
 	"fmt"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,6 +22,10 @@ type Block struct {
 	FileSystem string
 	// DAX means that the file is persistent memory, mapped without a page cache.
 	DAX bool
+	// Unnamed means that the file has no name by which an earlier guest could have used it.
+	Unnamed bool
+	// Address is where QEMU maps the block.
+	Address uint64
 
 	backing *backing
 	mapped  []byte
@@ -38,6 +43,7 @@ func (b *backing) mapBlock(size uint64) (*Block, error) {
 	}
 	b.taken = true
 	block := &Block{Memory: mapped[:size:size], Extents: extents, FileSystem: b.fileSystem, backing: b, mapped: mapped}
+	block.Unnamed, block.Address = strings.HasSuffix(b.Path, " (deleted)"), b.start
 	_ = unix.Madvise(mapped, unix.MADV_DONTDUMP) // a guest's secrets do not belong in a core file
 	_ = unix.Madvise(mapped, unix.MADV_HUGEPAGE) // as QEMU does, so that its pages come out the same
 	if block.FileSystem == "tmpfs" {

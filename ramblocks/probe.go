@@ -35,6 +35,9 @@ type Request struct {
 	Fence func(context.Context) error
 }
 
+// NotShared is the Reason of a block that is known to lie in no shared file.
+const NotShared = "it is not shared memory"
+
 // Result is the outcome for one block: a Block, or the Reason why there is none.
 type Result struct {
 	Block  *Block
@@ -117,7 +120,7 @@ func candidates(request Request, block stream.Block, mappings []Mapping, files *
 		}
 		found = append(found, b)
 	}
-	return found, "it is not shared memory"
+	return found, NotShared
 }
 
 // mapMatches maps the blocks that were found, and takes every nonce out again: the

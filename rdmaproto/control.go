@@ -55,6 +55,8 @@ type Blocks struct {
 	Relay string `json:"relay,omitempty"`
 	// Fence, if set, lets the destination ask its QEMU how far it has loaded.
 	Fence *Fence `json:"fence,omitempty"`
+	// Postcopy means that RAM may come by postcopy after the seal. It needs [FeaturePostcopy].
+	Postcopy bool `json:"postcopy,omitempty"`
 }
 
 // Fence says how to end the RAM section that holds the block list, and to open it again.

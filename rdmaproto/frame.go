@@ -25,7 +25,20 @@ const (
 	OpStaged  OpKind = 4 // the payload is to be copied into the range
 	OpZero    OpKind = 5 // the range is to be cleared
 	OpDelta   OpKind = 6 // the payload is an XBZRLE delta for the page at Offset
+	// OpReceived has QEMU note pages as loaded. Its payload is a [Received], which takes
+	// up the lane's byte stream from Offset on. It needs [FeaturePostcopy].
+	OpReceived OpKind = 7
 )
+
+// InStream says whether the operation belongs to the lane's byte stream, and so must be
+// applied once and in its place. The others are on pages, and may be repeated.
+func (k OpKind) InStream() bool { return k == OpBytes || k == OpEOF || k == OpReceived }
+
+// Received is a range of a block. It travels as its fields in order.
+type Received struct {
+	Block          uint16
+	Offset, Length uint64
+}
 
 // Op is one operation. Block indexes the block table.
 type Op struct {
@@ -37,7 +50,7 @@ type Op struct {
 
 // PayloadSize returns how many of the frame's payload bytes belong to the op.
 func (o Op) PayloadSize() int {
-	if o.Kind == OpBytes || o.Kind == OpStaged || o.Kind == OpDelta {
+	if o.Kind == OpBytes || o.Kind == OpStaged || o.Kind == OpDelta || o.Kind == OpReceived {
 		return int(o.Length)
 	}
 	return 0
@@ -108,7 +121,7 @@ func (f *Frame) Decode(b []byte) error {
 	var claimed uint64
 	for range count {
 		op := Op{OpKind(b[0]), binary.BigEndian.Uint16(b[2:]), binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:])}
-		if op.Kind < OpBytes || op.Kind > OpDelta || op.Length > MaxOpLength {
+		if op.Kind < OpBytes || op.Kind > OpReceived || op.Length > MaxOpLength {
 			return fmt.Errorf("a frame has an operation of kind %d and length %d", op.Kind, op.Length)
 		}
 		claimed += uint64(op.PayloadSize())

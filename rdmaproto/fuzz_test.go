@@ -10,6 +10,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/stream"
 	"github.com/qrdma/qrdma-proxy/tests/allocs"
 )
 
@@ -38,11 +39,11 @@ func FuzzFrame(f *testing.F) {
 		const pageSize, size = 1024, 4096
 		margin := bytes.Repeat([]byte{0xa5}, pageSize)
 		memory := slices.Concat(margin, make([]byte, size), margin)
-		block, payload := ram.NewShared(&ramblocks.Block{Memory: memory[pageSize:][:size]}, pageSize), frame.Payload
+		found := ram.Mapped(&ramblocks.Block{Memory: memory[pageSize:][:size]}, nil, false)
+		_ = new(ram.Writer).Apply(&frame, []*ram.Store{ram.NewStore(found, stream.Block{Size: size}, pageSize, true)})
+		payload := frame.Payload
 		for _, op := range frame.Ops {
-			data := payload[:op.PayloadSize()]
-			payload = payload[len(data):]
-			_, _ = ram.Apply(block, op, data)
+			payload = payload[op.PayloadSize():]
 		}
 		if len(payload) > 0 || !bytes.HasPrefix(memory, margin) || !bytes.HasSuffix(memory, margin) {
 			t.Fatalf("%+v leaves payload over, or writes outside the block", frame.Ops)

@@ -26,6 +26,10 @@ const (
 const (
 	FeatureResume = "resume" // a broken lane may be joined again
 	FeatureVerify = "verify" // frames may carry a checksum of their pages
+	// FeaturePostcopy is direct placement before a switch to postcopy.
+	FeaturePostcopy = "postcopy"
+	// FeatureStripes lets the lanes of channels that are not open carry pages.
+	FeatureStripes = "stripes"
 )
 
 // ErrNotProxy means that the other end does not speak this protocol.
@@ -42,7 +46,7 @@ type Offer struct {
 
 // NewOffer returns all that this release speaks.
 func NewOffer(requires ...string) Offer {
-	return Offer{minVersion, maxVersion, []string{FeatureResume, FeatureVerify}, requires}
+	return Offer{minVersion, maxVersion, []string{FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes}, requires}
 }
 
 // Agree returns the version and the features that both sides have. Each side

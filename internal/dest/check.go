@@ -11,6 +11,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
@@ -36,11 +37,13 @@ func NewCheck(s *session.Destination, budget *placement.Budget) session.Handler 
 }
 
 func (c *check) Describe(*rdmaproto.Welcome) {}
-func (c *check) Sink(int) lane.Sink          { return c }
-func (c *check) Bytes([]byte) error          { return nil }
-func (c *check) EOF() error                  { return nil }
+func (c *check) Sink(int) lane.Sink          { return &checkSink{pages{memory: &c.memory}} }
 
-func (c *check) Pages(frame *rdmaproto.Frame, domain int) error { return c.memory.Pages(frame, domain) }
+// checkSink has no QEMU to give bytes to.
+type checkSink struct{ pages }
+
+func (*checkSink) Bytes([]byte) error { return nil }
+func (*checkSink) EOF() error         { return nil }
 
 func (c *check) Handle(in session.Incoming) {
 	if in.Type == (rdmaproto.Done{}).Type() {
@@ -85,7 +88,7 @@ func (c *check) serve(ctx context.Context) (err error) {
 	return err
 }
 
-func (c *check) agree(_ context.Context, request rdmaproto.Blocks) (reply any, err error) {
+func (c *check) agree(ctx context.Context, request rdmaproto.Blocks) (reply any, err error) {
 	const pageSize = 4096
 	if c.scratch != nil || len(request.Blocks) != 1 || request.Blocks[0].Size != rdmaproto.CheckSize || request.PageSize != pageSize {
 		return nil, handover.ErrOutOfTurn
@@ -93,7 +96,6 @@ func (c *check) agree(_ context.Context, request rdmaproto.Blocks) (reply any, e
 	if c.scratch, err = unix.Mmap(-1, 0, rdmaproto.CheckSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON|unix.MAP_POPULATE); err != nil {
 		return nil, err
 	}
-	return c.memory.plan(request, []ramblocks.Result{{Block: &ramblocks.Block{
-		Memory: c.scratch, FileSystem: "tmpfs", Extents: []ramblocks.Extent{{Length: rdmaproto.CheckSize}},
-	}}})
+	block := &ramblocks.Block{Memory: c.scratch, FileSystem: "tmpfs", Extents: []ramblocks.Extent{{Length: rdmaproto.CheckSize}}, Unnamed: true}
+	return c.memory.plan(ctx, request, []ram.Found{ram.Mapped(block, nil, false)})
 }

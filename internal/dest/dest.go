@@ -22,9 +22,9 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -35,13 +35,13 @@ const (
 	doneTimeout = 10 * time.Second
 )
 
-// Prober finds the memory behind a guest's blocks, as [ramblocks.Probe] does.
-type Prober func(context.Context, ramblocks.Request) ([]ramblocks.Result, error)
+// Prober finds the memory behind a guest's blocks, as [ram.Probe] does.
+type Prober func(context.Context, ram.Request) ([]ram.Found, error)
 
 // Options describe one migration.
 type Options struct {
 	Host host.Incoming
-	// Probe, if set, replaces [ramblocks.Probe].
+	// Probe, if set, replaces [ram.Probe].
 	Probe   Prober
 	Budget  *placement.Budget
 	Tracker *report.Tracker
@@ -72,7 +72,7 @@ type Migration struct {
 	state    notify.Cond // guards the fields below
 	prepared host.Prepared
 	channels []*channel
-	fenced   bool   // QEMU has answered the fence's PING
+	fences   uint32 // that QEMU has answered
 	hint     string // why QEMU may fail to load the guest
 }
 
@@ -103,7 +103,9 @@ func (m *Migration) Describe(w *rdmaproto.Welcome) {
 }
 
 // Sink implements [session.Handler].
-func (m *Migration) Sink(channel int) lane.Sink { return &sink{&m.memory, m, channel} }
+func (m *Migration) Sink(channel int) lane.Sink {
+	return &sink{pages{memory: &m.memory}, m, channel}
+}
 
 // Run implements [session.Handler].
 func (m *Migration) Run(ctx context.Context) {
@@ -173,6 +175,7 @@ func (m *Migration) check() {
 func (m *Migration) halt() {
 	m.stop()
 	m.closeChannels()
+	m.memory.abandon()
 	m.workers.Wait()
 	m.closeChannels() // one may have been opened meanwhile
 	if !m.loop.Is((*handover.Destination).Finished) {

@@ -43,6 +43,7 @@ func (m *Migration) watchMain(ctx context.Context, unreadable bool) error {
 	}
 	var path watch.ReturnPath
 	_, err := m.passReplies(ctx, 0, func(data []byte) error { return m.readReplies(&path, data) })
+	m.memory.abandon()
 	if _, loaded := path.Result(); loaded || err != nil && !errors.Is(err, errRefused) {
 		return err
 	}
@@ -60,7 +61,11 @@ func (m *Migration) watchMain(ctx context.Context, unreadable bool) error {
 
 func (m *Migration) readReplies(path *watch.ReturnPath, data []byte) error {
 	_, _ = path.Write(data)
-	m.state.Update(func() { m.fenced = path.Answered(watch.FencePing) })
+	m.state.Update(func() {
+		for path.Answered(watch.FencePing + m.fences) {
+			m.fences++
+		}
+	})
 	reported, loaded := path.Result()
 	switch {
 	case !reported:

@@ -4,24 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
+	"slices"
 	"sync"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
-	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
-	"github.com/qrdma/qrdma-proxy/internal/ram/fault"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/stream"
 )
-
-// The survey slows down for as long as the stream skips no page.
-const minSurveyPause, maxSurveyPause = 50 * time.Millisecond, 400 * time.Millisecond
 
 // memory is the guest's RAM, for as long as the peer may write to it.
 type memory struct {
@@ -29,47 +25,54 @@ type memory struct {
 	tracker   *report.Tracker
 	registrar *placement.Registrar
 
-	registering sync.Mutex // the registrar takes one request at a time
-
-	// ended stops the survey.
-	ended context.Context
-	end   context.CancelFunc
+	registering sync.Mutex // the registrar takes one request at a time; taken before access
 
 	// Whatever touches the blocks holds access shared, so a seal waits for it.
-	access sync.RWMutex
-	blocks []block           // by their place in the table
-	sealed *rdmaproto.Sealed // nil until access has ended
-}
-
-type block struct {
-	name  string
-	store ram.Mapped // nil if the block is relayed
+	access    sync.RWMutex
+	listed    rdmaproto.Blocks
+	stores    []*ram.Store      // by block, and nil for one that is relayed; none after release
+	sealed    *rdmaproto.Sealed // nil until access has ended
+	abandoned bool              // QEMU takes no guest any more, so pages are dropped
 }
 
 func (mem *memory) init(s *session.Destination, budget *placement.Budget, tracker *report.Tracker) {
 	mem.session, mem.tracker = s, tracker
-	mem.ended, mem.end = context.WithCancel(context.Background())
 	mem.registrar = placement.NewRegistrar(placement.Merge(s.Config.Pinning, s.Hello.Pinning), budget, s.Domains)
 	tracker.Follow(func(r *report.Report) { r.PinnedBytes, r.PeakPinnedBytes = mem.registrar.Pinned() })
 }
 
 // plan takes over the blocks that were found.
-func (mem *memory) plan(request rdmaproto.Blocks, found []ramblocks.Result) (rdmaproto.Table, error) {
+func (mem *memory) plan(ctx context.Context, request rdmaproto.Blocks, found []ram.Found) (rdmaproto.Table, error) {
 	mem.registering.Lock()
 	defer mem.registering.Unlock()
 	mem.access.Lock()
 	defer mem.access.Unlock()
+	mem.listed, mem.stores = request, make([]*ram.Store, len(found))
+	entries, shared := make([]rdmaproto.Block, len(found)), make([]ramblocks.Result, len(found))
 	for i, f := range found {
-		b := block{name: request.Blocks[i].Name}
-		if f.Block != nil {
-			b.store = ram.NewShared(f.Block, request.PageSize)
+		b := stream.Block{Name: request.Blocks[i].Name, Size: request.Blocks[i].Size}
+		entries[i] = rdmaproto.Block{Name: b.Name, Size: b.Size, Placement: rdmaproto.Relay}
+		shared[i] = ramblocks.Result{Block: f.Shared, Reason: f.Reason}
+		if f.Medium != nil {
+			mem.stores[i] = ram.NewStore(f, b, request.PageSize, request.Postcopy)
+			entries[i].Placement = rdmaproto.Staged
 		}
-		mem.blocks = append(mem.blocks, b)
 	}
 	if mem.sealed != nil {
 		return rdmaproto.Table{}, handover.ErrOutOfTurn
 	}
-	table, err := mem.registrar.Table(request.Blocks, found)
+	for i, store := range mem.stores {
+		if store == nil || found[i].Fresh {
+			continue
+		}
+		if err := store.Sweep(ctx); err != nil {
+			return rdmaproto.Table{}, err
+		}
+	}
+	if request.Postcopy {
+		mem.registrar.BoundForPostcopy()
+	}
+	table, err := mem.registrar.Table(entries, shared)
 	mem.tracker.SetBlocks(table.Blocks)
 	return table, err
 }
@@ -77,6 +80,9 @@ func (mem *memory) plan(request rdmaproto.Blocks, found []ramblocks.Result) (rdm
 func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any, error) {
 	mem.registering.Lock()
 	defer mem.registering.Unlock()
+	if mem.isSealed() && len(request.Want) <= rdmaproto.MaxRegister { // the source was looking ahead
+		return rdmaproto.Grants{Grants: slices.Repeat([]rdmaproto.Grant{{Placement: rdmaproto.Staged}}, len(request.Want))}, nil
+	}
 	grants, err := mem.registrar.Register(request)
 	mem.access.RLock()
 	defer mem.access.RUnlock()
@@ -86,39 +92,43 @@ func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any,
 	return grants, err
 }
 
-// Pages implements [lane.Sink].
-func (mem *memory) Pages(frame *rdmaproto.Frame, domain int) error {
+func (mem *memory) isSealed() bool {
 	mem.access.RLock()
 	defer mem.access.RUnlock()
-	var sum uint32
-	payload := frame.Payload
+	return mem.sealed != nil
+}
+
+// pages takes the page operations of one lane.
+type pages struct {
+	*memory
+	writer ram.Writer
+}
+
+// Pages implements [lane.Sink].
+func (p *pages) Pages(frame *rdmaproto.Frame, domain int) error {
 	for _, op := range frame.Ops {
-		data := payload[:op.PayloadSize()]
-		payload = payload[len(data):]
-		if op.Kind == rdmaproto.OpBytes || op.Kind == rdmaproto.OpEOF {
-			continue
-		}
-		if mem.sealed != nil || int(op.Block) >= len(mem.blocks) || mem.blocks[op.Block].store == nil {
-			return fmt.Errorf("the peer sent pages of block %d, which is not open to it", op.Block)
-		}
-		b := &mem.blocks[op.Block]
-		if err := fault.Guard(func() error {
-			filled, err := ram.Apply(b.store, op, data)
-			if frame.HasChecksum {
-				sum = crc32.Update(sum, lane.Castagnoli, filled)
-			}
-			return err
-		}); err != nil {
-			return fmt.Errorf("block %q: %w", b.name, err)
-		}
 		if domain > 0 && op.Kind == rdmaproto.OpWritten { // the fabric cannot see these arrive
-			mem.session.Counters.Received.Add(uint64(op.Length))
+			p.session.Counters.Received.Add(uint64(op.Length))
 		}
 	}
-	if frame.HasChecksum && sum != frame.Checksum {
-		return errors.New("verify: guest memory differs from what was sent; do not trust this link or device until that is explained")
+	err := p.apply(frame)
+	if errors.Is(err, proc.ErrDied) { // whoever watches QEMU has a better account
+		p.abandon()
+		return nil
 	}
-	return nil
+	return err
+}
+
+func (p *pages) apply(frame *rdmaproto.Frame) error {
+	p.access.RLock()
+	defer p.access.RUnlock()
+	switch {
+	case p.sealed != nil:
+		return p.writer.Apply(frame, nil)
+	case p.abandoned:
+		return nil
+	}
+	return p.writer.Apply(frame, p.stores)
 }
 
 // Count implements [lane.Counter].
@@ -130,43 +140,47 @@ func (mem *memory) Count(bytes *lane.Tally, domain int) {
 	}
 }
 
-// eachMapped visits the blocks that are placed directly. The caller holds access.
-func (mem *memory) eachMapped(visit func(ram.Store) error) error {
-	for i := range mem.blocks {
-		if b := &mem.blocks[i]; b.store != nil {
-			if err := fault.Guard(func() error { return visit(b.store) }); err != nil {
-				return fmt.Errorf("block %q: %w", b.name, err)
-			}
+// locate returns the block of a range that the peer says it has placed, and its page size.
+func (mem *memory) locate(r rdmaproto.Received) (name string, pageSize uint64, err error) {
+	mem.access.RLock()
+	defer mem.access.RUnlock()
+	if list := mem.listed; list.Postcopy && list.Relay == "" && int(r.Block) < len(list.Blocks) {
+		b, pageSize := list.Blocks[r.Block], uint64(list.PageSize)
+		if r.Offset < b.Size && r.Length > 0 && r.Length <= b.Size-r.Offset && (r.Offset|r.Length)%pageSize == 0 {
+			return b.Name, pageSize, nil
 		}
 	}
-	return nil
+	return "", 0, fmt.Errorf("the peer marks %d bytes at %#x of block %d as received, which it cannot have placed", r.Length, r.Offset, r.Block)
 }
 
-// survey looks at skipped pages while the guest runs, so that seal need not.
-func (mem *memory) survey(ctx context.Context) (err error) {
-	ctx, cancel := notify.Join(ctx, mem.ended)
-	defer cancel(nil)
-	for pause := minSurveyPause; err == nil && notify.Sleep(ctx, pause) == nil; {
-		pause = min(2*pause, maxSurveyPause)
-		mem.access.RLock()
-		err = mem.eachMapped(func(store ram.Store) error {
-			if store.Survey(ctx) {
-				pause = minSurveyPause
-			}
-			return nil
-		})
-		mem.access.RUnlock()
+// abandon ends all writing by this process. A QEMU that has failed may reuse its addresses.
+func (mem *memory) abandon() {
+	mem.access.Lock()
+	defer mem.access.Unlock()
+	mem.abandoned = true
+}
+
+// seal ends the peer's access. It takes no longer for a large guest than for a small one.
+func (mem *memory) seal(request rdmaproto.Seal) (*rdmaproto.Sealed, error) {
+	sealed, mayPostcopy, err := mem.endAccess(request.Relay)
+	precopyEnds := request.Commit && !request.Postcopy && request.Relay == ""
+	if err != nil || !mayPostcopy || precopyEnds {
+		return sealed, err
 	}
-	return err
+	// QEMU is about to punch out the pages that are out of date. One that is pinned may stay as
+	// zeros, and one that is mapped here may be filled in again. The guest would then read it
+	// without asking the source.
+	return sealed, mem.release()
 }
 
-// seal ends the peer's access, and leaves the blocks as QEMU would have.
-func (mem *memory) seal(relay string) (*rdmaproto.Sealed, error) {
-	mem.end()
+func (mem *memory) endAccess(relay string) (sealed *rdmaproto.Sealed, mayPostcopy bool, err error) {
 	mem.access.Lock()
 	defer mem.access.Unlock()
 	if mem.sealed != nil {
-		return mem.sealed, nil
+		return mem.sealed, mem.listed.Postcopy, nil
+	}
+	if mem.abandoned {
+		return nil, false, errors.New("the destination QEMU has closed the migration; its log says why")
 	}
 	mem.sealed = new(rdmaproto.Sealed)
 	_, mem.sealed.PeakPinned = mem.registrar.Pinned()
@@ -178,28 +192,53 @@ func (mem *memory) seal(relay string) (*rdmaproto.Sealed, error) {
 		mem.sealed.Blocks = append(mem.sealed.Blocks, final)
 	}
 	mem.tracker.SetBlocks(mem.sealed.Blocks)
-	return mem.sealed, mem.eachMapped(func(store ram.Store) error {
+	if slices.ContainsFunc(mem.stores, func(store *ram.Store) bool { return store != nil }) {
 		mem.session.Revoke()
-		return store.Seal()
-	})
+	}
+	return mem.sealed, mem.listed.Postcopy, settle(mem.stores)
 }
 
-// settle fails if a backing file no longer holds its block.
+// settle fails if a block no longer holds what was placed in it.
 func (mem *memory) settle() error {
 	mem.access.RLock()
 	defer mem.access.RUnlock()
-	return mem.eachMapped(ram.Store.Settle)
+	return settle(mem.stores)
+}
+
+func settle(stores []*ram.Store) error {
+	for _, store := range stores {
+		if store == nil {
+			continue
+		}
+		if err := store.Settle(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// release deregisters and unmaps all blocks. No fabric may be able to write any more.
+func (mem *memory) release() error {
+	mem.registering.Lock()
+	defer mem.registering.Unlock()
+	mem.access.Lock()
+	defer mem.access.Unlock()
+	err := mem.registrar.Close()
+	for _, store := range mem.stores {
+		if store != nil {
+			store.Close()
+		}
+	}
+	mem.stores = nil
+	if err != nil {
+		return fmt.Errorf("deregister guest memory: %w", err)
+	}
+	return nil
 }
 
 // close must come after the session's, when nothing can write any more.
 func (mem *memory) close() {
-	mem.end()
-	if err := mem.registrar.Close(); err != nil {
-		mem.session.Log.Warn("cannot deregister guest memory", "cause", err)
-	}
-	for _, b := range mem.blocks {
-		if b.store != nil {
-			b.store.Close()
-		}
+	if err := mem.release(); err != nil {
+		mem.session.Log.Warn("guest memory is not released", "cause", err)
 	}
 }

@@ -12,8 +12,10 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 // causeTimeout is how long a failed write waits for a better explanation.
@@ -111,7 +113,7 @@ func (m *Migration) passReplies(ctx context.Context, index int, watch func([]byt
 
 // sink takes what arrives on one channel's lanes.
 type sink struct {
-	*memory
+	pages
 	migration *Migration
 	index     int
 }
@@ -152,6 +154,24 @@ func (s *sink) Bytes(p []byte) error {
 		m.state.Update(func() { c.fed += len(p) })
 	}
 	m.loop.Fail(err) // and not the lane, which has the failure to carry
+	return nil
+}
+
+// MarkReceived implements [lane.Marker].
+func (s *sink) MarkReceived(r rdmaproto.Received) error {
+	const perWrite = 64 << 10
+	name, pageSize, err := s.locate(r)
+	if err != nil || s.index != 0 {
+		return cmp.Or(err, fmt.Errorf("the peer marks pages as received on channel %d", s.index))
+	}
+	records := stream.AppendDelta(nil, name, r.Offset, nil) // it names the block
+	for at, end := r.Offset, r.Offset+r.Length; at < end && err == nil; records = records[:0] {
+		for ; at < end && len(records) < perWrite; at += pageSize {
+			records = watch.AppendMark(records, at)
+		}
+		_, err = s.Write(records)
+	}
+	s.migration.loop.Fail(err) // and not the lane, which has the failure to carry
 	return nil
 }
 

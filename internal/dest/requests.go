@@ -112,7 +112,7 @@ func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error)
 	if request.Commit && request.Relay == "" && !m.loop.Is((*handover.Destination).MayPostcopy) {
 		m.session.SetSwitchover(true)
 	}
-	sealed, err := m.memory.seal(request.Relay)
+	sealed, err := m.memory.seal(request)
 	if err != nil {
 		return nil, err
 	}

@@ -79,7 +79,7 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 		return nil, err
 	}
 	mappings, unseen := ramblocks.SharedMappings(probe.PID)
-	if err := cmp.Or(m.refuseAmong(mappings), m.checkSizes(probe, mappings)); err != nil {
+	if err := cmp.Or(m.refuseAmong(mappings), m.checkSizes(probe.Request, mappings)); err != nil {
 		return nil, err
 	}
 	if _, err := probe.QEMU.Write(request.Record); err != nil {
@@ -90,25 +90,25 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 	if err != nil {
 		return nil, err
 	}
-	table, err := m.memory.plan(request, found)
+	table, err := m.memory.plan(ctx, request, found)
 	if err != nil {
 		return nil, err
 	}
 	report.LogPlacements(m.log, table.Blocks)
-	if !slices.ContainsFunc(found, func(r ramblocks.Result) bool { return r.Block != nil }) {
+	if !slices.ContainsFunc(found, func(f ram.Found) bool { return f.Medium != nil }) {
 		return table, m.note(handover.PagesRelayed)
 	}
-	m.spawn(m.memory.survey)
 	return table, m.note(handover.PagesPlaced)
 }
 
-func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Request, err error) {
+func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ram.Request, err error) {
 	m.opening.Lock()
 	defer m.opening.Unlock()
 	if err := m.note(handover.TableAsked); err != nil {
 		return probe, err
 	}
-	probe = ramblocks.Request{PID: int(m.pid), QEMU: &sink{migration: m}, PageSize: request.PageSize, Exclude: m.exclude}
+	probe.Process, probe.Postcopy = m.process, request.Postcopy
+	probe.Request = ramblocks.Request{PID: int(m.pid), QEMU: &sink{migration: m}, PageSize: request.PageSize, Exclude: m.exclude}
 	// The fence has a section footer, which only a QEMU that is told so does not expect.
 	options := strings.Join(m.pid.Arguments(), " ")
 	if request.Fence != nil && !strings.Contains(options, "send-section-footer") && !m.pid.Has("readconfig") {
@@ -128,7 +128,7 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ramblocks.Requ
 
 // find probes the blocks, unless relay says why not, or unseen why QEMU's mappings
 // cannot be read.
-func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Request, unseen error) ([]ramblocks.Result, error) {
+func (m *Migration) find(ctx context.Context, relay string, probe ram.Request, unseen error) ([]ram.Found, error) {
 	switch {
 	case relay != "":
 	case m.Probe != nil:
@@ -138,22 +138,25 @@ func (m *Migration) find(ctx context.Context, relay string, probe ramblocks.Requ
 	case unseen != nil:
 		relay = cmp.Or(proc.Shortage(unseen), fmt.Errorf("the destination QEMU cannot be inspected (run the proxy as its user, or as root): %w", unseen)).Error()
 	default:
-		return ramblocks.Probe(ctx, probe)
+		return ram.Probe(ctx, probe)
 	}
-	return slices.Repeat([]ramblocks.Result{{Reason: relay}}, len(probe.Blocks)), nil
+	return slices.Repeat([]ram.Found{{Reason: relay}}, len(probe.Blocks)), nil
 }
 
 // fence returns once QEMU has loaded all that it has been given. Where the fence is a sync
 // point, each multifd channel gets a SYNC as soon as it has had its greeting. The source
 // sends no packet before it has the table.
 func (m *Migration) fence(ctx context.Context, f rdmaproto.Fence, pageSize int) error {
-	if _, err := (&sink{migration: m}).Write(watch.AppendFence(nil, f.Section)); err != nil {
+	m.state.Lock()
+	before := m.fences
+	m.state.Unlock()
+	if _, err := (&sink{migration: m}).Write(watch.AppendFence(nil, f.Section, watch.FencePing+before)); err != nil {
 		return err
 	}
 	for next := 1; ; next++ {
 		var passed bool
 		err := m.state.Wait(ctx, func() bool {
-			passed = m.fenced
+			passed = m.fences > before
 			return passed || f.Sync && next < len(m.channels) && m.channels[next].fed >= stream.MultifdGreeting
 		})
 		if err != nil || passed {

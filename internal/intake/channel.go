@@ -101,6 +101,14 @@ func (c *Channel) widen() {
 	}
 }
 
+// Narrow takes back widen, for a stream whose delay matters more than its cost.
+func (c *Channel) Narrow() {
+	const size = 128 << 10
+	if c.Local {
+		control(c.Conn, func(fd int) { _ = c.PID.ShrinkSendBuffer(fd, size) }) // then widen has failed too
+	}
+}
+
 // Roomy says whether QEMU can write a mebibyte without waiting, or waking the reader.
 func (c *Channel) Roomy() bool {
 	q, ok := c.Conn.(*quietConn)

@@ -1,6 +1,11 @@
 package lane
 
-import "github.com/qrdma/qrdma-proxy/rdmaproto"
+import (
+	"encoding/binary"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
 
 // maxOps bounds a batch, and with it the memory that describes one.
 const maxOps = 1024
@@ -8,6 +13,9 @@ const maxOps = 1024
 // Batch is a run of operations that is acknowledged as one. It refers to its
 // data and does not copy it, so the data must stay until that acknowledgement.
 type Batch struct {
+	// Start is the ring's position before the batch's data, if InRing says that it has any there.
+	Start  uint64
+	InRing bool
 	// End is the ring's position behind the batch's data, and Pass the pass it is of.
 	End  uint64
 	Pass int
@@ -21,6 +29,7 @@ type Batch struct {
 	size   int
 	held   []rdmaproto.Chunk // stay registered until the acknowledgement
 	byRDMA uint64            // bytes that went by RDMA WRITE when it was last posted
+	queued time.Time
 }
 
 // op is an operation and the number of its pieces. Pages are OpStaged here: how
@@ -59,6 +68,12 @@ func (b *Batch) AddBytes(data []byte) {
 func (b *Batch) AddCopy(data []byte) {
 	b.owned = append(b.owned, data...)
 	b.AddBytes(b.owned[len(b.owned)-len(data):])
+}
+
+// AddReceived adds a range of pages that QEMU is to note as loaded, at this place in the byte stream.
+func (b *Batch) AddReceived(r rdmaproto.Received) {
+	payload, _ := binary.Append(nil, binary.BigEndian, r)
+	b.add(rdmaproto.Op{Kind: rdmaproto.OpReceived, Length: uint32(len(payload))}, payload)
 }
 
 // AddEOF ends the lane's byte stream.

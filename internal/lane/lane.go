@@ -14,6 +14,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -37,6 +38,11 @@ type Sink interface {
 type Counter interface {
 	// Count takes the bytes of a batch's operations, by kind.
 	Count(bytes *Tally, domain int)
+}
+
+// Marker is a [Sink] that takes [rdmaproto.OpReceived], once and in its place among the bytes.
+type Marker interface {
+	MarkReceived(rdmaproto.Received) error
 }
 
 // Tally is a number of bytes for each kind of operation.
@@ -67,6 +73,8 @@ type Pages struct {
 	Router Router
 	// Ring holds the data of all pages.
 	Ring []byte
+	// AckEvery is after how many bytes an acknowledgement is asked for.
+	AckEvery int
 	// Verify adds a checksum to each frame.
 	Verify bool
 	// ByRDMA counts the acknowledged bytes that went by RDMA WRITE.
@@ -85,9 +93,9 @@ type Lane struct {
 	lastSeq uint64
 	due     uint64 // the last batch that may be posted
 	acked   uint64
-	freed   uint64 // the End of that batch
 	awaited uint64 // the last batch that somebody is waiting on
 	written uint64 // length of the outgoing byte stream
+	window  window
 
 	// These belong to the receiving goroutine.
 	delivered uint64 // length of the incoming byte stream
@@ -96,7 +104,7 @@ type Lane struct {
 }
 
 // New returns a lane that delivers to sink.
-func New(sink Sink) *Lane { return &Lane{sink: sink} }
+func New(sink Sink) *Lane { return &Lane{sink: sink, window: window{size: maxQueued}} }
 
 // CarryPages prepares the lane for batches that hold pages.
 func (l *Lane) CarryPages(pages Pages) { l.state.Update(func() { l.pages = pages }) }
@@ -124,14 +132,17 @@ func (l *Lane) Send(ctx context.Context, b *Batch) error {
 			b.held = l.pages.Router.Expect(b.held, b.Pass, int(o.Block), o.Offset, uint64(o.Length))
 		}
 	}
-	if err := l.state.Await(ctx, func() bool { return len(l.queue) < maxQueued }); err != nil {
+	if err := l.state.Await(ctx, func() bool { return len(l.queue) < l.window.size }); err != nil {
 		return err
 	}
 	for i := range b.ops {
-		if o := &b.ops[i]; o.Kind == rdmaproto.OpBytes || o.Kind == rdmaproto.OpEOF {
+		if o := &b.ops[i]; o.Kind.InStream() {
 			o.Offset = l.written
 			l.written += uint64(o.Length)
 		}
+	}
+	if l.window.tight {
+		b.queued = time.Now()
 	}
 	l.lastSeq++
 	l.queue = append(l.queue, b)
@@ -156,12 +167,23 @@ func (l *Lane) Acked() uint64 {
 	return l.acked
 }
 
-// Freed returns the position up to which the peer has applied the ring, and whether
-// that is all that was queued.
-func (l *Lane) Freed() (position uint64, idle bool) {
+// Holds returns the lowest position of the ring that a queued batch refers to, if any does.
+func (l *Lane) Holds() (position uint64, holds bool) {
 	l.state.Lock()
 	defer l.state.Unlock()
-	return l.freed, len(l.queue) == 0
+	for _, b := range l.queue {
+		if b.InRing {
+			return b.Start, true
+		}
+	}
+	return 0, false
+}
+
+// Queued returns the number of batches that the peer has yet to apply.
+func (l *Lane) Queued() int {
+	l.state.Lock()
+	defer l.state.Unlock()
+	return len(l.queue)
 }
 
 // Hurry ends the lag of the batches that are queued.
@@ -181,6 +203,13 @@ func (l *Lane) AwaitOldest(ctx context.Context) error {
 	return l.awaitAck(ctx, min(l.acked+1, l.lastSeq))
 }
 
+// Ask posts all that is queued and asks for its acknowledgement, as Drain does, but does not wait.
+func (l *Lane) Ask() {
+	l.state.Lock()
+	defer l.state.Unlock()
+	l.ask(l.lastSeq)
+}
+
 // Drain returns once the peer has applied all that is queued now.
 func (l *Lane) Drain(ctx context.Context) error {
 	l.state.Lock()
@@ -188,20 +217,20 @@ func (l *Lane) Drain(ctx context.Context) error {
 	return l.awaitAck(ctx, l.lastSeq)
 }
 
-func (l *Lane) awaitAck(ctx context.Context, seq uint64) error {
+func (l *Lane) ask(seq uint64) {
 	if seq > l.awaited {
 		l.awaited, l.due = seq, max(l.due, seq)
 		l.state.Broadcast()
 	}
+}
+
+func (l *Lane) awaitAck(ctx context.Context, seq uint64) error {
+	l.ask(seq)
 	return l.state.Await(ctx, func() bool { return l.acked >= seq })
 }
 
 // Idle says whether the peer has applied everything.
-func (l *Lane) Idle() bool {
-	l.state.Lock()
-	defer l.state.Unlock()
-	return len(l.queue) == 0
-}
+func (l *Lane) Idle() bool { return l.Queued() == 0 }
 
 // acknowledge frees the batches up to ack. The caller holds the lock.
 func (l *Lane) acknowledge(ack, sent uint64) error {
@@ -211,7 +240,7 @@ func (l *Lane) acknowledge(ack, sent uint64) error {
 	if ack > l.acked {
 		n := int(ack - l.acked)
 		for _, b := range l.queue[:n] {
-			l.freed = b.End
+			l.window.adapt(b)
 			if len(b.held) > 0 {
 				l.pages.Router.Release(b.held)
 			}

@@ -2,6 +2,7 @@ package lane
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"sync"
@@ -128,7 +129,7 @@ func (r *run) apply(frame *rdmaproto.Frame) error {
 	for _, op := range frame.Ops {
 		data := payload[:op.PayloadSize()]
 		payload = payload[len(data):]
-		if op.Kind != rdmaproto.OpBytes && op.Kind != rdmaproto.OpEOF {
+		if !op.Kind.InStream() {
 			hasPages = true
 			r.tally[op.Kind] += uint64(op.Length)
 		} else if err := r.deliver(op, data); err != nil {
@@ -166,5 +167,13 @@ func (l *Lane) deliver(op rdmaproto.Op, data []byte) error {
 		return errors.New("the peer sent bytes after the end of a lane")
 	}
 	l.delivered += uint64(len(data))
-	return l.sink.Bytes(data)
+	if op.Kind == rdmaproto.OpBytes {
+		return l.sink.Bytes(data)
+	}
+	var received rdmaproto.Received
+	marker, marks := l.sink.(Marker)
+	if n, _ := binary.Decode(data, binary.BigEndian, &received); !marks || n != int(op.Length) {
+		return errors.New("the peer sent a range of received pages that is malformed or out of place")
+	}
+	return marker.MarkReceived(received)
 }

@@ -8,8 +8,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// Castagnoli is the table for a frame's checksum.
-var Castagnoli = crc32.MakeTable(crc32.Castagnoli)
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // sender turns batches into frames and WRITEs. Its slices are reused.
 type sender struct {
@@ -63,11 +62,11 @@ func (s *sender) loop(ctx context.Context) error {
 }
 
 // syncWanted says whether to ask for an acknowledgement: when somebody waits for
-// one, and every quarter of the ring or the queue. The caller holds the lock.
+// one, after AckEvery bytes, and every quarter of the window. The caller holds the lock.
 func (s *sender) syncWanted() bool {
 	return s.awaited > s.askedAt && s.sent >= s.awaited ||
-		s.sent-s.askedAt >= maxQueued/4 ||
-		s.unasked > 0 && s.unasked >= len(s.pages.Ring)/4
+		s.sent-s.askedAt >= s.window.askEvery() ||
+		s.unasked > 0 && s.unasked >= s.pages.AckEvery
 }
 
 func (s *sender) sendBatch(ctx context.Context, b *Batch, seq uint64) error {
@@ -187,7 +186,7 @@ func (s *sender) takeData(dst [][]byte, op rdmaproto.Op) [][]byte {
 		data := s.piece[:min(left, len(s.piece))]
 		dst, s.piece, left = append(dst, data), s.piece[len(data):], left-len(data)
 		if summed {
-			s.frame.Checksum, s.frame.HasChecksum = crc32.Update(s.frame.Checksum, Castagnoli, data), true
+			s.frame.Checksum, s.frame.HasChecksum = crc32.Update(s.frame.Checksum, castagnoli, data), true
 		}
 	}
 	return dst

@@ -16,6 +16,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
+const postcopyPinned = 256 << 20
+
 // Registrar registers one migration's memory at the destination. One goroutine at
 // a time may call Table, Register and Close; the other methods are always safe.
 type Registrar struct {
@@ -23,6 +25,7 @@ type Registrar struct {
 	budget   *Budget
 	limit    uint64
 	limitWhy string
+	postcopy bool
 	domains  func() []fabric.Domain // by number; 0 is TCP's
 
 	mu           sync.Mutex // guards the fields below, and those of the blocks
@@ -52,16 +55,24 @@ func NewRegistrar(settings rdmaproto.Pinning, budget *Budget, domains func() []f
 	return &Registrar{settings: settings, budget: budget, domains: domains, chunks: map[rdmaproto.Chunk]*registration{}}
 }
 
-// Table plans the blocks, of which those without a mapping are relayed.
+// BoundForPostcopy keeps what is pinned at one time small. It comes before Table. All of that
+// must be deregistered before postcopy begins, while the guest is stopped.
+func (r *Registrar) BoundForPostcopy() { r.postcopy = true }
+
+// Table plans the blocks. One without a mapping keeps the placement that it is listed with.
 func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (rdmaproto.Table, error) {
 	r.limit, r.limitWhy = r.budget.limit(r.settings.MaxPinned)
 	domains := r.domains()
 	common := facts{Pinning: r.settings, rdma: len(domains) > 1, limits: commonLimits(domains),
 		budget: r.limit / uint64(max(1, len(domains)-1)), budgetWhy: r.limitWhy}
 
+	if r.postcopy && common.budget > postcopyPinned {
+		common.budget, common.budgetWhy = postcopyPinned, "postcopy"
+	}
+
 	var blocks []*block
 	for i, entry := range listed {
-		b := &block{entry: rdmaproto.Block{Placement: rdmaproto.Relay, Reason: found[i].Reason}}
+		b := &block{entry: rdmaproto.Block{Placement: entry.Placement, Reason: found[i].Reason}}
 		if mapped := found[i].Block; mapped != nil {
 			b.memory, b.facts = mapped.Memory, common
 			b.facts.size, b.facts.fileSystem = entry.Size, mapped.FileSystem

@@ -1,49 +1,45 @@
-// Package ram is where a migration's pages go at the destination.
+// Package ram is where a migration's pages go at the destination:
+//
+//	probe.go                 find the memory behind each block
+//	shared.go, private.go    the two kinds of [Medium]
+//	store.go                 what is known of a block's pages
+//	writer.go                apply a frame's operations
 package ram
 
-import (
-	"context"
+import "github.com/qrdma/qrdma-proxy/ramblocks"
 
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
-)
+// MaxPageSize is the largest page that can be placed directly.
+const MaxPageSize = 4096
 
-// Store is the memory of one RAM block. Its methods refuse a range that is not whole
-// pages of the block. Different goroutines may work on different pages at once. The
-// memory may fault if its backing file fails, so call them under fault.Guard.
-type Store interface {
-	// Write stores pages, and returns them as the guest will read them.
-	Write(offset uint64, pages []byte) ([]byte, error)
-	Zero(offset, length uint64) error
-	// Patch applies an XBZRLE delta to one page.
-	Patch(offset uint64, delta []byte) error
-	// Survey takes work off Seal, which runs while the guest is stopped, and says
-	// whether it has found any. It stores nothing, so pages may arrive meanwhile.
-	Survey(context.Context) (found bool)
-	// Seal clears the old content of the pages that never came. None may be on its way.
-	Seal() error
+// Piece is whole pages of a block.
+type Piece struct {
+	Offset uint64
+	Data   []byte
+}
+
+// Medium is the memory of one RAM block. Its ranges have been checked, and different
+// goroutines may work on different pages at once. It may fault if its backing file fails.
+type Medium interface {
+	Write(pieces []Piece) error
+	Read(offset uint64, into []byte) error
+	// Landed notes that pages have been filled, by Write or by a fabric.
+	Landed(offset, length uint64)
+	// Touch makes pages exist, so that QEMU's access to them raises no userfault.
+	Touch(offset, length uint64) error
 	// Settle fails if the memory no longer holds what was stored.
 	Settle() error
+	// Close ends all access, and may be repeated.
 	Close()
 }
 
-// Mapped is a [Store] in this process's address space. Only such a one can be
-// registered with a fabric.
-type Mapped interface {
-	Store
-	// Landed notes that a fabric has filled pages, and returns them.
-	Landed(offset, length uint64) ([]byte, error)
-}
-
-// Apply does what a page operation leaves to the CPU. It returns the pages that a
-// checksum covers.
-func Apply(store Mapped, op rdmaproto.Op, payload []byte) ([]byte, error) {
-	switch op.Kind {
-	case rdmaproto.OpWritten:
-		return store.Landed(op.Offset, uint64(op.Length))
-	case rdmaproto.OpZero:
-		return nil, store.Zero(op.Offset, uint64(op.Length))
-	case rdmaproto.OpDelta:
-		return nil, store.Patch(op.Offset, payload)
-	}
-	return store.Write(op.Offset, payload)
+// Found is what is behind a block: a Medium, or the Reason why there is none.
+type Found struct {
+	Medium Medium
+	Reason string
+	// Shared is set if a fabric can reach the block.
+	Shared *ramblocks.Block
+	// Extents are the ranges that may hold something. The rest are holes.
+	Extents []ramblocks.Extent
+	// Fresh means that nobody but this QEMU can have put anything there.
+	Fresh bool
 }

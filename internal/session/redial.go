@@ -53,26 +53,44 @@ type Lanes struct {
 
 // Connect dials a channel's lanes. What the peer sends on them goes to sink.
 func (s *Source) Connect(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
-	rest := lane.New(sink)
-	d := &dialled{id: tcpLane(channel)}
-	if err := s.redial(ctx, d, true); err != nil {
-		return Lanes{}, s.explain(d.id, err)
+	lanes, err := s.ConnectTCP(ctx, channel, sink)
+	switch {
+	case err != nil || len(s.links) == 0 || s.needless(bulkLane(channel)):
+	case channel == 0:
+		lanes.Bulk = s.firstBulk
+	default:
+		lanes.Bulk, err = s.connectLane(ctx, bulkLane(channel), sink)
 	}
-	s.run(d, rest)
+	return lanes, err
+}
+
+// ConnectTCP is Connect for a channel whose pages are never placed.
+func (s *Source) ConnectTCP(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
+	l, err := s.connectLane(ctx, tcpLane(channel), sink)
+	return Lanes{l, l}, err
+}
+
+// ConnectStripe dials one more lane for the pages of the main channel. Stripes take the
+// numbers of the last channels, which a migration without multifd never opens.
+func (s *Source) ConnectStripe(ctx context.Context, index int) (*lane.Lane, error) {
+	channel := rdmaproto.MaxChannels - 1 - index
 	if len(s.links) == 0 {
-		return Lanes{rest, rest}, nil
+		return s.connectLane(ctx, tcpLane(channel), lane.Discard)
 	}
-	if channel == 0 {
-		return Lanes{s.firstBulk, rest}, nil
+	return s.connectLane(ctx, bulkLane(channel), lane.Discard)
+}
+
+// Links returns the number of RDMA paths to the peer.
+func (s *Source) Links() int { return len(s.links) }
+
+func (s *Source) connectLane(ctx context.Context, id int, sink lane.Sink) (*lane.Lane, error) {
+	d := &dialled{id: id}
+	if err := s.redial(ctx, d, true); err != nil {
+		return nil, s.explain(id, err)
 	}
-	if d = (&dialled{id: bulkLane(channel)}); s.needless(d.id) {
-		return Lanes{rest, rest}, nil
-	} else if err := s.redial(ctx, d, true); err != nil {
-		return Lanes{}, s.explain(d.id, err)
-	}
-	bulk := lane.New(sink)
-	s.run(d, bulk)
-	return Lanes{bulk, rest}, nil
+	l := lane.New(sink)
+	s.run(d, l)
+	return l, nil
 }
 
 // RetireBulk says that the peer is about to close the bulk lanes.

@@ -51,12 +51,13 @@ type Session struct {
 	endLife context.CancelFunc
 	workers sync.WaitGroup
 
-	id      [rdmaproto.SessionSize]byte
-	secret  []byte
-	accepts bool // this is the destination
-	secure  bool
-	timeout resumeTimeout
-	control *control
+	id       [rdmaproto.SessionSize]byte
+	secret   []byte
+	accepts  bool // this is the destination
+	secure   bool
+	features []string
+	timeout  resumeTimeout
+	control  *control
 
 	state       notify.Cond // guards the fields below, and those of the two ends
 	transport   string
@@ -84,11 +85,15 @@ func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
 
 func (s *Session) agree(own, peer rdmaproto.Offer, timeout resumeTimeout) error {
 	_, features, err := own.Agree(peer)
-	if slices.Contains(features, rdmaproto.FeatureResume) {
+	s.features = features
+	if s.Has(rdmaproto.FeatureResume) {
 		s.timeout = timeout
 	}
 	return err
 }
+
+// Has says whether both sides have an optional part of the protocol.
+func (s *Session) Has(feature string) bool { return slices.Contains(s.features, feature) }
 
 // Context ends, with the cause, when the peer fails or the link stays broken.
 func (s *Session) Context() context.Context { return s.ctx }

@@ -11,6 +11,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 // maxRead keeps a read small enough to be parsed and sent while it is in cache.
@@ -21,12 +22,15 @@ type channel struct {
 	intake.Channel
 	migration *Migration
 	lanes     session.Lanes
+	gate      *gate // the migration's, unless the channel can have no pages to place
 	pace      pacer
+	readSize  int
 
 	// The last page seen, and how often the stream has turned back.
 	lastBlock  int
 	lastOffset uint64
 	passes     int
+	discarding bool // postcopy's discards have begun
 
 	// These belong to the channel's worker, or to a seal while that is idle at the gate.
 	outbox
@@ -43,18 +47,27 @@ func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) 
 	if index == 0 {
 		sink = replySink{&m.replies}
 	}
-	if c.lanes, err = m.session.Connect(ctx, index, sink); err != nil {
+	connect := m.session.Connect
+	c.gate = &m.gate
+	if c.isPreempt() { // neither a seal nor the end of the bulk lanes may hold it up
+		connect, c.gate = m.session.ConnectTCP, new(gate)
+	}
+	if c.lanes, err = connect(ctx, index, sink); err != nil {
 		return err
 	}
-	c.lane, c.tracker, c.pass = c.lanes.Bulk, m.Tracker, &m.notices.pass
+	c.own.lane, c.tracker, c.pass, c.readSize = c.lanes.Bulk, m.Tracker, &m.notices.pass, maxRead
 	c.limit = min(maxBatch, ringSize/8)
 	if m.session.Status().Transport == session.RDMA {
 		c.limit = min(maxRDMABatch, ringSize/8)
 	}
-	c.lanes.Rest.CarryPages(lane.Pages{Ring: c.ring.mem})
-	c.lanes.Bulk.CarryPages(lane.Pages{Ring: c.ring.mem})
+	bytesOnly := lane.Pages{Ring: c.ring.mem, AckEvery: c.ring.ackEvery()}
+	c.lanes.Rest.CarryPages(bytesOnly)
+	c.lanes.Bulk.CarryPages(bytesOnly)
 	return nil
 }
+
+// isPreempt says whether this is postcopy's preempt channel, which alone has no magic.
+func (c *channel) isPreempt() bool { return c.Kind == stream.ChannelUnknown }
 
 // turnsBack notes a page, and says whether it begins another pass. Until one
 // does, no page comes twice.
@@ -80,16 +93,15 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if err != nil {
 		return err
 	}
-	gate := &c.migration.gate
 	if betweenRecords {
-		gate.leave()
+		c.gate.leave()
 	}
-	c.pace.rest(ctx, gate)
-	room = room[:min(len(room), maxRead)]
+	c.pace.rest(ctx, c.gate)
+	room = room[:min(len(room), c.readSize)]
 	n, err := c.read(room)
 	c.pace.drained = n < len(room)
 	if betweenRecords {
-		if err := gate.enter(ctx, atOnce); err != nil {
+		if err := c.gate.enter(ctx, atOnce); err != nil {
 			return err
 		}
 	}
@@ -152,6 +164,6 @@ func (c *channel) relayRest(ctx context.Context, watch func([]byte)) error {
 }
 
 func (c *channel) end(ctx context.Context) error {
-	c.open().AddEOF()
+	c.own.open().AddEOF()
 	return c.flush(ctx)
 }

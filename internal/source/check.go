@@ -78,7 +78,7 @@ func (link *Link) measure(ctx context.Context, s *session.Source, data []byte, d
 	if err != nil {
 		return err
 	}
-	lanes.Bulk.CarryPages(lane.Pages{Router: router, Ring: data, Verify: s.Verify, ByRDMA: new(atomic.Uint64), Log: s.Log})
+	lanes.Bulk.CarryPages(lane.Pages{Router: router, Ring: data, AckEvery: len(data) / 4, Verify: s.Verify, ByRDMA: new(atomic.Uint64), Log: s.Log})
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return router.Serve(ctx, s.Call) })

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 	"time"
 
@@ -95,7 +96,7 @@ func (m *Migration) expects(in intake.Channel) bool {
 		return in.Kind == stream.ChannelTLS
 	}
 	// Postcopy's preempt channel has no magic.
-	return in.Kind == stream.ChannelUnknown && m.mayPostcopy && !m.gate.isOpen()
+	return in.Kind == stream.ChannelUnknown && m.mayPostcopy
 }
 
 // countChannels returns what QEMU has opened beside the main channel. It has connected
@@ -128,6 +129,11 @@ func (cs *connections) channels() []*channel {
 		return cs.others
 	}
 	return append([]*channel{cs.main}, cs.others...)
+}
+
+// placers returns the channels that may have pages to place, the main one first.
+func (cs *connections) placers() []*channel {
+	return slices.DeleteFunc(cs.channels(), (*channel).isPreempt)
 }
 
 // discard reads the channels until they end, for a limited time: QEMU may be asleep to

@@ -22,12 +22,6 @@ type gate struct {
 
 func (g *gate) open(members int) { g.state.Update(func() { g.members = members }) }
 
-func (g *gate) isOpen() bool {
-	g.state.Lock()
-	defer g.state.Unlock()
-	return g.members > 0
-}
-
 // leave makes the caller's channel idle.
 func (g *gate) leave() {
 	g.state.Lock()

@@ -15,114 +15,200 @@ const (
 	maxBatch, maxRDMABatch = 512 << 10, 1 << 20
 	// A page of zeros has no payload, but the destination may have to read it.
 	zeroDiscount = 8
+	// maxFraming is how short bytes must be for a copy to be better than a hold on the ring.
+	maxFraming = 64
 )
 
-// outbox fills one channel's batches. The lane keeps them until the peer has
-// acknowledged them, and says how much of the ring that frees.
+// outbox fills one channel's batches. Its lanes keep them until the peer has acknowledged
+// them, and say how much of the ring they still hold.
+//
+// The stream's bytes keep to the channel's own lane, and so stay in order. Pages go with
+// them, or else over the stripes in any order: between two drains, no page comes twice.
 type outbox struct {
 	ring    *ring
-	lane    *lane.Lane
 	tracker *report.Tracker
 	pass    *atomic.Int64
 	lag     int // bytes to keep unsent in the first pass
 	limit   int // bytes in a batch
 
-	batch                 *lane.Batch // the open one, or nil
-	placed, zero, relayed int         // bytes in it
-	urgent                bool        // something unsent is for the destination QEMU
+	own, striped parcel
+	stripes      []*lane.Lane
+	turn         int  // where the search for the next stripe begins
+	urgent       bool // something unsent is for the destination QEMU
 }
 
-func (o *outbox) open() *lane.Batch {
-	if o.batch == nil {
-		o.batch = o.lane.NewBatch()
+// parcel is a lane and the batch that is being filled for it.
+type parcel struct {
+	lane                  *lane.Lane
+	batch                 *lane.Batch // nil if none is open
+	placed, zero, relayed int         // bytes in it
+}
+
+func (p *parcel) open() *lane.Batch {
+	if p.batch == nil {
+		p.batch = p.lane.NewBatch()
 	}
-	return o.batch
+	return p.batch
+}
+
+// openInRing is open for data that lies in the ring, at its position or behind.
+func (p *parcel) openInRing(r *ring) *lane.Batch {
+	b := p.open()
+	if !b.InRing {
+		b.Start, b.InRing = r.position(), true
+	}
+	return b
+}
+
+// forPages returns the parcel that takes the next page. A new batch goes to the stripe
+// that has the least to do, so a slow link gets fewer.
+func (o *outbox) forPages() *parcel {
+	if o.stripes == nil {
+		return &o.own
+	}
+	if o.striped.batch == nil {
+		o.turn++
+		o.striped.lane = o.stripes[o.turn%len(o.stripes)]
+		for i := range o.stripes {
+			if l := o.stripes[(o.turn+i)%len(o.stripes)]; l.Queued() < o.striped.lane.Queued() {
+				o.striped.lane = l
+			}
+		}
+	}
+	return &o.striped
 }
 
 func (o *outbox) addPage(r stream.Record, pageSize int) {
+	p := o.forPages()
 	switch r.Kind {
 	case stream.Zero:
-		o.open().AddZero(r.Block, r.Offset, pageSize)
-		o.zero += pageSize
+		p.open().AddZero(r.Block, r.Offset, pageSize)
+		p.zero += pageSize
 		return
 	case stream.Delta:
-		o.open().AddDelta(r.Block, r.Offset, r.Data)
+		p.openInRing(o.ring).AddDelta(r.Block, r.Offset, r.Data)
 	default:
-		o.open().AddPages(r.Block, r.Offset, r.Data)
+		p.openInRing(o.ring).AddPages(r.Block, r.Offset, r.Data)
 	}
-	o.placed += len(r.Data)
+	p.placed += len(r.Data)
 }
 
 // relay passes on bytes that lie in the ring, or that never change.
 func (o *outbox) relay(data []byte) {
-	o.open().AddBytes(data)
-	o.relayed, o.urgent = o.relayed+len(data), true
+	if len(data) <= maxFraming && !o.own.open().InRing {
+		o.relayCopy(data)
+		return
+	}
+	o.own.openInRing(o.ring).AddBytes(data)
+	o.own.relayed += len(data)
+	o.urgent = true
 }
 
 // relayCopy passes on any other bytes.
 func (o *outbox) relayCopy(data []byte) {
-	o.open().AddCopy(data)
-	o.relayed, o.urgent = o.relayed+len(data), true
+	o.own.open().AddCopy(data)
+	o.own.relayed += len(data)
+	o.urgent = true
 }
 
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
-	if o.batch == nil || o.placed+o.relayed+o.zero/zeroDiscount < o.limit && !o.batch.Full() {
-		return nil
+	for _, p := range []*parcel{&o.striped, &o.own} {
+		if p.batch == nil || p.placed+p.relayed+p.zero/zeroDiscount < o.limit && !p.batch.Full() {
+			continue
+		}
+		if o.pass.Load() <= 1 && (p == &o.striped || o.stripes == nil) {
+			p.batch.Lag = o.lag
+		}
+		if err := o.send(ctx, p); err != nil {
+			return err
+		}
 	}
-	if o.pass.Load() <= 1 {
-		o.batch.Lag = o.lag
-	}
-	return o.send(ctx)
+	return nil
 }
 
-// flush sends all that there is.
+// flush sends all that there is for the channel's own lane.
 func (o *outbox) flush(ctx context.Context) error {
 	o.urgent = false
-	if o.batch == nil {
-		o.lane.Hurry()
+	if o.own.batch == nil {
+		o.own.lane.Hurry()
+	}
+	return o.send(ctx, &o.own)
+}
+
+func (o *outbox) send(ctx context.Context, p *parcel) error {
+	batch := p.batch
+	if batch == nil {
 		return nil
 	}
-	return o.send(ctx)
-}
-
-func (o *outbox) send(ctx context.Context) error {
-	batch := o.batch
 	batch.End, batch.Pass = o.ring.position(), int(o.pass.Load())
-	o.tracker.Direct.Add(uint64(o.placed))
-	o.tracker.Zero.Add(uint64(o.zero))
-	o.tracker.Relayed.Add(uint64(o.relayed))
-	o.batch, o.placed, o.zero, o.relayed = nil, 0, 0, 0
-	return o.lane.Send(ctx, batch)
+	o.tracker.Direct.Add(uint64(p.placed))
+	o.tracker.Zero.Add(uint64(p.zero))
+	o.tracker.Relayed.Add(uint64(p.relayed))
+	*p = parcel{lane: p.lane}
+	return p.lane.Send(ctx, batch)
 }
 
-// drain returns once the peer has applied everything.
+// drain returns once the peer has applied everything. All lanes are asked before any is
+// waited for, so that takes one round trip.
 func (o *outbox) drain(ctx context.Context) error {
+	if err := o.send(ctx, &o.striped); err != nil {
+		return err
+	}
+	for _, l := range o.stripes {
+		l.Ask()
+	}
 	if err := o.flush(ctx); err != nil {
 		return err
 	}
-	return o.lane.Drain(ctx)
+	if err := o.own.lane.Drain(ctx); err != nil {
+		return err
+	}
+	for _, l := range o.stripes {
+		if err := l.Drain(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // room returns where to read to, once the peer has freed enough.
 func (o *outbox) room(ctx context.Context) ([]byte, error) {
 	for {
-		freed, idle := o.lane.Freed()
-		if idle && o.batch == nil {
-			freed = o.ring.position()
-		}
-		o.ring.freed = max(o.ring.freed, freed)
+		held, queuedOn, unsent := o.oldest()
+		o.ring.freed = max(o.ring.freed, held)
 		if room := o.ring.room(); room != nil {
 			return room, nil
 		}
 		var err error
-		if idle {
-			err = o.flush(ctx)
+		if unsent != nil {
+			err = o.send(ctx, unsent)
 		} else {
-			err = o.lane.AwaitOldest(ctx)
+			err = queuedOn.AwaitOldest(ctx)
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
+}
+
+// oldest returns the lowest position of the ring that is still needed. If a batch needs it,
+// that is either queued on a lane or unsent.
+func (o *outbox) oldest() (position uint64, queuedOn *lane.Lane, unsent *parcel) {
+	position = o.ring.position()
+	look := func(l *lane.Lane) {
+		if start, holds := l.Holds(); holds && start <= position {
+			position, queuedOn = start, l
+		}
+	}
+	look(o.own.lane)
+	for _, l := range o.stripes {
+		look(l)
+	}
+	for _, p := range []*parcel{&o.striped, &o.own} {
+		if p.batch != nil && p.batch.InRing && p.batch.Start <= position {
+			position, unsent = p.batch.Start, p
+		}
+	}
+	return position, queuedOn, unsent
 }

@@ -30,7 +30,9 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 	if m.placing.parser == nil {
 		return c.relayRest(ctx, nil)
 	}
-	c.startPlacing()
+	if err := c.startPlacing(ctx); err != nil {
+		return err
+	}
 	parser := stream.NewPacketParser(m.placing.parser)
 	for {
 		packet, err := parser.Next(c.ring.unread())
@@ -126,7 +128,7 @@ func (c *channel) giveUpParsing(ctx context.Context, cause error) error {
 		return errors.New("the source QEMU has multifd-compression on, and the destination has not; set it there too, or use send --qmp")
 	}
 	if c.direct != nil {
-		if err := m.seal(ctx, rdmaproto.Seal{Relay: cause.Error()}); err != nil {
+		if err := c.seal(ctx, rdmaproto.Seal{Relay: cause.Error()}, nil); err != nil {
 			return err
 		}
 	}
@@ -137,7 +139,7 @@ func (c *channel) giveUpParsing(ctx context.Context, cause error) error {
 }
 
 func (c *channel) endAfterSeal(ctx context.Context) error {
-	if cut, err := c.migration.gate.end(ctx); err != nil {
+	if cut, err := c.gate.end(ctx); err != nil {
 		return err
 	} else if cut {
 		return io.EOF

@@ -15,19 +15,26 @@ import (
 type placing struct {
 	parser   *stream.Parser
 	pageSize int
+	fence    rdmaproto.Fence
 	direct   []bool // by block; nil if none is
 	router   *placement.Router
+	multifd  int     // channels
+	marks    []marks // by block; nil unless postcopy may follow
 	// dataEnd is set by the seal. By block, no data was placed at this offset or above.
 	dataEnd []uint64
 }
 
 // startPlacing makes the channel follow the agreement.
-func (c *channel) startPlacing() {
+func (c *channel) startPlacing(ctx context.Context) error {
 	m := c.migration
-	if p := m.placing; p.direct != nil {
-		c.direct, c.dataEnd, c.lag = p.direct, make([]uint64, len(p.direct)), min(p.router.Lag(), len(c.ring.mem)/2)
-		c.lane.CarryPages(lane.Pages{Router: p.router, Ring: c.ring.mem, Verify: m.session.Verify, ByRDMA: &m.Tracker.RDMA, Log: m.log})
+	p := &m.placing
+	if p.direct == nil {
+		return nil
 	}
+	c.direct, c.dataEnd, c.lag = p.direct, make([]uint64, len(p.direct)), min(p.router.Lag(), len(c.ring.mem)/2)
+	pages := lane.Pages{Router: p.router, Ring: c.ring.mem, AckEvery: c.ring.ackEvery(), Verify: m.session.Verify, ByRDMA: &m.Tracker.RDMA, Log: m.log}
+	c.own.lane.CarryPages(pages)
+	return c.stripe(ctx, pages)
 }
 
 func (c *channel) isDirect(block int) bool { return c.direct != nil && c.direct[block] }
@@ -35,10 +42,14 @@ func (c *channel) isDirect(block int) bool { return c.direct != nil && c.direct[
 // place lifts a page out of the stream, whichever channel it has come on. r.Raw is the
 // next thing in the ring.
 func (c *channel) place(ctx context.Context, r stream.Record) error {
+	p := &c.migration.placing
 	if r.Kind != stream.Zero {
 		c.dataEnd[r.Block] = max(c.dataEnd[r.Block], r.Offset+1)
 	}
-	c.addPage(r, c.migration.placing.pageSize)
+	if p.marks != nil {
+		p.marks[r.Block].place(r.Offset + uint64(p.pageSize))
+	}
+	c.addPage(r, p.pageSize)
 	c.ring.consume(len(r.Raw))
 	return c.step(ctx)
 }
@@ -51,24 +62,29 @@ func (c *channel) sync(ctx context.Context) error {
 	if err := c.drain(ctx); err != nil {
 		return err
 	}
-	return c.migration.gate.sync(ctx, c == c.migration.main)
+	return c.gate.sync(ctx, c == c.migration.main)
 }
 
-// syncs says whether the channel's pages could cross with another's. The channels are
-// counted by the time that any places pages.
-func (c *channel) syncs() bool { return c.direct != nil && len(c.migration.others) > 0 }
+// syncs says whether the channel's pages could cross with another's.
+func (c *channel) syncs() bool { return c.direct != nil && c.migration.placing.multifd > 0 }
 
 // seal ends direct placement: every channel stands still until the peer has placed all
-// pages and revoked access.
-func (m *Migration) seal(ctx context.Context, request rdmaproto.Seal) error {
-	return m.gate.seal(ctx, func(first bool) error {
+// pages and revoked access. If meanwhile is set, it runs before the peer is asked, and is
+// told whether the channels stand still, as they do for the first seal.
+func (c *channel) seal(ctx context.Context, request rdmaproto.Seal, meanwhile func(ctx context.Context, still bool) error) error {
+	m := c.migration
+	return c.gate.seal(ctx, func(first bool) (err error) {
 		if first {
-			if err := m.stopPlacing(ctx); err != nil {
-				return err
-			}
+			err = m.stopPlacing(ctx)
+		}
+		if err == nil && meanwhile != nil {
+			err = meanwhile(ctx, first)
 		}
 		var sealed rdmaproto.Sealed
-		if err := m.session.Call(ctx, request, &sealed); err != nil {
+		if err == nil {
+			err = m.session.Call(ctx, request, &sealed)
+		}
+		if err != nil {
 			return err
 		}
 		if request.Relay != "" && (first || m.placing.parser == nil) {
@@ -82,11 +98,11 @@ func (m *Migration) seal(ctx context.Context, request rdmaproto.Seal) error {
 }
 
 func (m *Migration) stopPlacing(ctx context.Context) error {
-	for _, c := range m.channels() {
+	for _, c := range m.placers() {
 		if err := c.drain(ctx); err != nil {
 			return err
 		}
-		c.lane, c.direct, c.lag = c.lanes.Rest, nil, 0
+		c.own.lane, c.stripes, c.direct, c.lag = c.lanes.Rest, nil, nil, 0
 		for block, end := range c.dataEnd {
 			m.placing.dataEnd[block] = max(m.placing.dataEnd[block], end)
 		}

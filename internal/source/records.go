@@ -14,7 +14,6 @@ func (c *channel) pumpMain(ctx context.Context, pro *prologue) error {
 	last, opaque := stream.Record{Kind: stream.Opaque}, pro.opaque
 	var err error
 	if pro.blockList != nil {
-		c.startPlacing()
 		last, err = c.pumpRAM(ctx, pro.parser, encoder)
 		opaque = pro.parser.Facts().Opaque
 	}
@@ -27,6 +26,9 @@ func (c *channel) pumpMain(ctx context.Context, pro *prologue) error {
 	}
 	if err != nil {
 		return err
+	}
+	if packaged || c.Kind == stream.ChannelRecovery {
+		c.keepShort()
 	}
 	noteTail := m.notices.noteTail
 	if !pro.answered || packaged && pro.parser.Facts().ReturnPath { // the tail can tell no more
@@ -55,10 +57,47 @@ func (c *channel) next(ctx context.Context, parser *stream.Parser) (stream.Recor
 	}
 }
 
+// nextUntilData is next, and before the first page of data sees whether those after it can be
+// parsed. QEMU's compress sends the first of a block as it is, and none should be placed then.
+func (c *channel) nextUntilData(ctx context.Context, parser *stream.Parser) (stream.Record, error) {
+	before := *parser
+	r, err := c.next(ctx, parser)
+	if err != nil || r.Kind != stream.Page || c.direct == nil || c.syncs() {
+		return r, err
+	}
+	ahead := *parser
+	*parser = before // a read may move the record, so it is parsed again
+	for at := len(r.Raw); at < stream.MaxRecord/2; at += len(r.Raw) {
+		if r, err = ahead.Next(c.ring.unread()[at:]); err != nil {
+			err = c.fill(ctx, false)
+		} else if r.Kind == stream.Opaque {
+			err = c.seal(ctx, rdmaproto.Seal{Relay: ahead.Facts().Opaque}, nil)
+		}
+		if err != nil {
+			return r, err
+		}
+		if r.Kind != 0 && r.Kind != stream.Zero {
+			break
+		}
+	}
+	return c.next(ctx, parser)
+}
+
 // pumpRAM carries the main channel up to the record that may complete the guest.
 func (c *channel) pumpRAM(ctx context.Context, parser *stream.Parser, encoder *stream.Encoder) (stream.Record, error) {
-	for stopped := false; ; {
-		r, err := c.next(ctx, parser)
+	if err := c.startPlacing(ctx); err != nil {
+		return stream.Record{}, err
+	}
+	var stopped, hasData bool
+	for {
+		var r stream.Record
+		var err error
+		if hasData {
+			r, err = c.next(ctx, parser)
+		} else {
+			r, err = c.nextUntilData(ctx, parser)
+			hasData = r.Kind == stream.Page
+		}
 		if err != nil {
 			return r, err
 		}
@@ -99,8 +138,16 @@ func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stre
 // carryFraming lets a record wait for the next batch, unless QEMU may wait for it.
 // Beside multifd channels, the main one has an empty section every few milliseconds.
 func (c *channel) carryFraming(ctx context.Context, encoder *stream.Encoder, r stream.Record) error {
-	if r.Sync {
+	switch {
+	case r.Sync:
 		return c.carryMarker(ctx, encoder, r)
+	case r.Kind == stream.Pause:
+		c.mark()
+	case r.Kind == stream.Discard && !c.discarding: // a page that landed later would outlive its discard
+		c.discarding = true
+		if err := c.seal(ctx, rdmaproto.Seal{}, c.markRest); err != nil {
+			return err
+		}
 	}
 	urgent := c.urgent || r.Kind == stream.Command || r.Kind == stream.Discard
 	c.keep(encoder, r)
@@ -115,11 +162,14 @@ func (c *channel) carryMarker(ctx context.Context, encoder *stream.Encoder, r st
 	if err := c.sync(ctx); err != nil {
 		return err
 	}
+	if r.Kind == stream.Pause {
+		c.mark()
+	}
 	c.keep(encoder, r)
 	if !c.syncs() {
 		return nil
 	}
-	defer c.migration.gate.pass()
+	defer c.gate.pass()
 	return c.flush(ctx)
 }
 
@@ -135,7 +185,11 @@ func (c *channel) commit(ctx context.Context, last stream.Record, opaque string)
 	if last.Kind == stream.Package {
 		m.loop.Note(handover.PostcopyOffered)
 	}
-	if err := m.seal(ctx, rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}); err != nil {
+	markRest := c.markRest
+	if last.Kind == stream.End { // no postcopy of RAM can follow
+		markRest = nil
+	}
+	if err := c.seal(ctx, rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}, markRest); err != nil {
 		return err
 	}
 	if last.Kind == stream.Opaque {

@@ -48,6 +48,10 @@ func (r *ring) unread() []byte   { return r.mem[r.start:r.end] }
 func (r *ring) consume(n int)    { r.start += n }
 func (r *ring) position() uint64 { return r.lap + uint64(r.start) }
 
+// ackEvery returns after how many bytes to ask for an acknowledgement, so that the ring is
+// freed well before it is full.
+func (r *ring) ackEvery() int { return len(r.mem) / 4 }
+
 // room returns where to read to, or nil until more is freed. At the end of a lap
 // it moves the incomplete record to the front, so that records stay in one piece.
 func (r *ring) room() []byte {

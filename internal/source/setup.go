@@ -213,7 +213,8 @@ func (m *Migration) openOthers(ctx context.Context) error {
 // agree hands the block list to the peer, and learns how each block is placed.
 func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Settings) error {
 	facts := pro.parser.Facts()
-	request := rdmaproto.Blocks{PageSize: facts.PageSize, Record: pro.blockList, Relay: whyRelay(facts, settings), Fence: &pro.fence}
+	request := rdmaproto.Blocks{PageSize: facts.PageSize, Record: pro.blockList, Relay: m.whyRelay(facts, settings), Fence: &pro.fence}
+	request.Postcopy = facts.PostcopyRAM && request.Relay == ""
 	for _, b := range pro.parser.Blocks() {
 		request.Blocks = append(request.Blocks, rdmaproto.Block{Name: b.Name, Size: b.Size})
 	}
@@ -227,7 +228,7 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	m.Tracker.SetBlocks(table.Blocks)
 	report.LogPlacements(m.log, table.Blocks)
 
-	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, dataEnd: make([]uint64, len(table.Blocks))}
+	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, fence: pro.fence, dataEnd: make([]uint64, len(table.Blocks))}
 	var direct []bool
 	for _, b := range table.Blocks {
 		direct = append(direct, request.Relay == "" && slices.Contains([]rdmaproto.Placement{rdmaproto.Pinned, rdmaproto.ODP, rdmaproto.Staged}, b.Placement))
@@ -243,19 +244,22 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	m.Tracker.Follow(func(r *report.Report) { r.RegistrationWaitMS = time.Duration(router.Waited.Load()).Milliseconds() })
 	// The probe has been loaded, so the destination has all the channels it expects.
 	m.state.Update(func() { m.counted = true })
-	m.placing.direct, m.placing.router = direct, router
-	m.gate.open(len(m.channels()))
+	m.placing.direct, m.placing.router, m.placing.multifd = direct, router, len(m.placers())-1
+	if request.Postcopy {
+		m.placing.marks = make([]marks, len(direct))
+	}
+	m.gate.open(1 + m.placing.multifd)
 	m.loop.Note(handover.PagesPlaced)
 	m.spawn(func(ctx context.Context) error { return router.Serve(ctx, m.session.Call) })
 	return nil
 }
 
 // whyRelay returns what is known up front to rule out direct placement.
-func whyRelay(facts stream.Facts, settings qmp.Settings) string {
+func (m *Migration) whyRelay(facts stream.Facts, settings qmp.Settings) string {
 	compression, _ := settings.Parameters["multifd-compression"].(string)
 	switch {
-	case facts.PostcopyRAM:
-		return "postcopy is enabled, so QEMU must load each page itself"
+	case facts.PostcopyRAM && !m.session.Has(rdmaproto.FeaturePostcopy):
+		return "postcopy is enabled, and the destination proxy is of an older release"
 	case facts.IgnoreShared:
 		return "x-ignore-shared is on"
 	case facts.PageSize > ram.MaxPageSize:

@@ -5,8 +5,9 @@
 //	outbox.go                add the page to a batch, and queue that on the lane
 //	package lane             WRITE or stage it, and keep it until it is acknowledged
 //
-// gate.go keeps a page's versions in order across channels. setup.go has what comes
-// before the first page. Who has the guest is decided by [handover.Source] alone, whose
+// gate.go keeps a page's versions in order across channels, and stripes.go spreads one
+// channel over many lanes. setup.go has what comes before the first page, and postcopy.go
+// what lets postcopy follow. Who has the guest is decided by [handover.Source] alone, whose
 // effects this file carries out.
 package source
 
@@ -38,7 +39,9 @@ type Options struct {
 	Peer string
 	Host host.Outgoing
 	// Port is where QEMU's connections come from, if it can make more than one.
-	Port    *intake.Port
+	Port *intake.Port
+	// Stripes, if set, is over how many lanes the pages of a single channel go.
+	Stripes int
 	Tracker *report.Tracker
 	Log     *slog.Logger
 }

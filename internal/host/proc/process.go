@@ -1,6 +1,7 @@
 package proc
 
 import (
+	"errors"
 	"strings"
 	"time"
 
@@ -42,8 +43,17 @@ func (p *Process) Died() bool {
 		return false
 	}
 	stat, err := p.pid.proc().Stat()
-	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(p.pidfd), Events: unix.POLLIN}}, 0)
-	return ready > 0 || err == nil && stat.Flags&exiting != 0
+	return p.exited() || err == nil && stat.Flags&exiting != 0
+}
+
+// exited is true before the process's number can be given to another.
+func (p *Process) exited() bool {
+	for {
+		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(p.pidfd), Events: unix.POLLIN}}, 0)
+		if !errors.Is(err, unix.EINTR) {
+			return ready != 0
+		}
+	}
 }
 
 // Blocked returns for how long the calls so far have found QEMU's main loop waiting for

@@ -11,6 +11,27 @@ import (
 // end is fd. Only the sender's buffer counts there, and at the default size the
 // two ends wake each other several times a packet. It needs the right to trace p.
 func (p PID) GrowSendBuffer(fd, size int) error {
+	return p.withFarEnd(fd, func(socket int) error {
+		if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has >= size {
+			return nil
+		}
+		if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+			_ = unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
+		}
+		if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has < size {
+			return fmt.Errorf("net.core.wmem_max allows only %d bytes", has)
+		}
+		return nil
+	})
+}
+
+// ShrinkSendBuffer takes back GrowSendBuffer.
+func (p PID) ShrinkSendBuffer(fd, size int) error {
+	return p.withFarEnd(fd, func(socket int) error { return unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size) })
+}
+
+// withFarEnd calls do with a copy of p's end of a unix connection.
+func (p PID) withFarEnd(fd int, do func(socket int) error) error {
 	inode, err := unixPeerInode(fd)
 	if err != nil {
 		return err
@@ -30,16 +51,7 @@ func (p PID) GrowSendBuffer(fd, size int) error {
 	if err := unix.Fstat(socket, &stat); err != nil || stat.Ino != uint64(inode) {
 		return fmt.Errorf("process %d has closed the socket", p)
 	}
-	if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has >= size {
-		return nil
-	}
-	if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
-		_ = unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
-	}
-	if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has < size {
-		return fmt.Errorf("net.core.wmem_max allows only %d bytes", has)
-	}
-	return nil
+	return do(socket)
 }
 
 // unixPeerInode asks the kernel for the other end of a socket: see sock_diag(7).
