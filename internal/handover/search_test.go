@@ -1,7 +1,7 @@
 package handover
 
 import (
-	"math"
+	"hash/maphash"
 	"os"
 	"slices"
 	"strings"
@@ -31,17 +31,13 @@ func scenes() (all []scene) {
 // TestNoOrderOfEventsLosesTheGuestOrRunsItTwice visits every state of the model. CI has
 // time for one fault in a migration, and the long tests for any number.
 func TestNoOrderOfEventsLosesTheGuestOrRunsItTwice(t *testing.T) {
-	maxFaults := 1
-	if os.Getenv("QRDMA_TEST_LONG") != "" {
-		maxFaults = math.MaxInt
-	}
 	states, advised := 0, map[Advice]bool{}
 	for _, s := range scenes() {
-		search := &search{visits: []visit{{world: newWorld(&s)}}, seen: map[world]bool{}, advised: advised}
-		if trace := search.run(maxFaults); trace != "" {
+		search := &search{anyFaults: os.Getenv("QRDMA_TEST_LONG") != "", seen: map[[2]uint64]bool{}, advised: advised, path: []world{newWorld(&s)}}
+		if trace := search.visit(true); trace != "" {
 			t.Errorf("%+v:\n%s", s, trace)
 		}
-		states += len(search.visits)
+		states += len(search.seen)
 	}
 	t.Logf("%d states in %d scenes", states, len(scenes()))
 	for _, advice := range []Advice{ContIfCompleted, QuitDestination, AskDestination, AskBoth, AskBothFromDestination, Recover, UnlessPostcopy + AskBoth, Salvage, AskLibvirt} {
@@ -53,74 +49,67 @@ func TestNoOrderOfEventsLosesTheGuestOrRunsItTwice(t *testing.T) {
 
 var moves = slices.Concat(qemuMoves, senderMoves, receiverMoves)
 
-// search visits the states of one scene, those that take the fewest faults first.
+// search visits the states of one scene, depth first.
 type search struct {
-	visits  []visit
-	seen    map[world]bool
+	anyFaults bool // more than one may strike
+	// seen says of each state whether it was come to without a fault. States are too many to
+	// keep, so it has 128 bits of hash for each. Two are all but certain never to share them.
+	seen    map[[2]uint64]bool
 	advised map[Advice]bool
-	scratch world
+	path    []world // the states that lead to the current one, which is the last
 }
 
-type visit struct {
-	world
-	parent int
-	move   *move
-}
+var hashSeeds = [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}
 
-// run returns the way to a state that breaks a rule, or "".
-func (s *search) run(maxFaults int) (trace string) {
-	for count, first := 0, 0; first < len(s.visits); count++ {
-		for i := first; i < len(s.visits); i++ {
-			atRest := !s.expand(i, moves)
-			if broken := s.judge(&s.visits[i].world, atRest, count); broken != "" {
-				return s.trace(i) + broken
-			}
-		}
-		for end := len(s.visits); first < end; first++ {
-			if count < maxFaults {
-				s.expand(first, faults)
-			}
-		}
+// visit returns the way from the current state to one that breaks a rule, or "".
+func (s *search) visit(faultless bool) (trace string) {
+	w := &s.path[len(s.path)-1]
+	hash := [2]uint64{maphash.Comparable(hashSeeds[0], *w), maphash.Comparable(hashSeeds[1], *w)}
+	if wasFaultless, seen := s.seen[hash]; seen && (wasFaultless || !faultless) {
+		return ""
 	}
-	return ""
+	s.seen[hash] = faultless
+	moved, trace := s.expand(moves, faultless)
+	if trace == "" {
+		trace = s.judge(&s.path[len(s.path)-1], !moved, faultless)
+	}
+	if trace == "" && (faultless || s.anyFaults) {
+		_, trace = s.expand(faults, false)
+	}
+	return trace
 }
 
-// expand adds the states to which the moves lead, and says whether any leads anywhere.
-func (s *search) expand(from int, moves []move) (moved bool) {
-	for i := range moves {
-		if !moves[i].enabled(&s.visits[from].world) {
+// expand visits the states to which the moves lead, and says whether any leads anywhere.
+func (s *search) expand(moves []move, faultless bool) (moved bool, trace string) {
+	from := len(s.path) - 1
+	for _, m := range moves {
+		if !m.enabled(&s.path[from]) {
 			continue
 		}
-		s.scratch = s.visits[from].world
-		moves[i].do(&s.scratch)
-		s.scratch.forget()
-		if s.scratch == s.visits[from].world {
-			continue
+		s.path = append(s.path, s.path[from])
+		next := &s.path[from+1]
+		m.do(next)
+		next.forget()
+		if *next != s.path[from] {
+			moved, trace = true, s.visit(faultless)
 		}
-		if moved = true; !s.seen[s.scratch] {
-			s.seen[s.scratch] = true
-			s.visits = append(s.visits, visit{s.scratch, from, &moves[i]})
+		s.path = s.path[:from+1]
+		if trace != "" {
+			return true, m.name + "\n" + trace
 		}
 	}
-	return moved
+	return moved, ""
 }
 
-func (s *search) judge(w *world, atRest bool, faults int) string {
+func (s *search) judge(w *world, atRest, faultless bool) string {
 	if broken := w.doubled(); broken != "" || !atRest {
 		return broken
 	}
-	if faults == 0 && (w.source.phase != Done || w.dest.phase != Done) {
+	if faultless && (w.source.phase != Done || w.dest.phase != Done) {
 		return "the migration fails without a fault"
 	}
 	s.advised[w.source.verdict.Advice], s.advised[w.dest.verdict.Advice] = true, true
 	return w.misled()
-}
-
-func (s *search) trace(i int) (trace string) {
-	for ; i > 0; i = s.visits[i].parent {
-		trace = s.visits[i].move.name + "\n" + trace
-	}
-	return trace
 }
 
 // doubled is the rule for every state. Where nothing holds the destination back, a QEMU

@@ -29,7 +29,10 @@ type Batch struct {
 	size   int
 	held   []rdmaproto.Chunk // stay registered until the acknowledgement
 	byRDMA uint64            // bytes that went by RDMA WRITE when it was last posted
+
+	// In a tight window: when it was queued, and behind how many others.
 	queued time.Time
+	behind int
 }
 
 // op is an operation and the number of its pieces. Pages are OpStaged here: how

@@ -142,7 +142,7 @@ func (l *Lane) Send(ctx context.Context, b *Batch) error {
 		}
 	}
 	if l.window.tight {
-		b.queued = time.Now()
+		b.queued, b.behind = time.Now(), len(l.queue)
 	}
 	l.lastSeq++
 	l.queue = append(l.queue, b)

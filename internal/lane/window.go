@@ -7,13 +7,13 @@ const (
 	TightBatch = 128 << 10
 	// minTight lets one batch cross while the last is being acknowledged.
 	minTight = 2
-	// jitter is a delay that does not show a queue.
-	jitter = 500 * time.Microsecond
+	// headroom lets the window find out that the link could carry more.
+	headroom = 1.25
 )
 
 // window is how many batches may await acknowledgement. A tight one is just large enough to
-// fill the link, so that a new batch waits behind few others. It grows while batches are
-// acknowledged as fast as ever, and shrinks when they take longer, which shows a queue.
+// fill the link, so that a new batch waits behind few others. That is the rate at which
+// batches are acknowledged, times the least that one has ever taken.
 type window struct {
 	size    int
 	tight   bool
@@ -36,13 +36,10 @@ func (w *window) adapt(b *Batch) {
 	if b.queued.IsZero() || b.size < TightBatch/2 {
 		return
 	}
-	took := time.Since(b.queued)
+	took := max(time.Since(b.queued), 1)
 	if w.fastest == 0 || took < w.fastest {
 		w.fastest = took
 	}
-	if took > w.fastest+w.fastest/4+jitter {
-		w.size = max(w.size-1, minTight)
-	} else {
-		w.size = min(w.size+1, maxQueued)
-	}
+	fills := float64(b.behind+1) * float64(w.fastest) / float64(took)
+	w.size = min(max(int(headroom*fills)+1, minTight), maxQueued)
 }
