@@ -43,7 +43,6 @@ func (m *Migration) watchMain(ctx context.Context, unreadable bool) error {
 	}
 	var path watch.ReturnPath
 	_, err := m.passReplies(ctx, 0, func(data []byte) error { return m.readReplies(&path, data) })
-	m.memory.abandon()
 	if _, loaded := path.Result(); loaded || err != nil && !errors.Is(err, errRefused) {
 		return err
 	}
@@ -114,4 +113,18 @@ func (m *Migration) awaitSource(ctx context.Context) error {
 		}
 	}
 	return errors.New("the destination QEMU has closed the migration, and the source QEMU has not completed; the destination's log says why")
+}
+
+// limitLoad fails if a QEMU that has shown no sign of loading does not get to the end of a
+// stream that it has been given in full. It reads nothing until all channels have connected,
+// and a source that fails early omits some.
+func (m *Migration) limitLoad(ctx context.Context) error {
+	const limit = time.Minute
+	m.state.Lock()
+	loads := m.fences > 0
+	m.state.Unlock()
+	if loads || notify.Sleep(ctx, limit) != nil || m.loop.Is((*handover.Destination).Loaded) {
+		return nil
+	}
+	return fmt.Errorf("the destination QEMU has not loaded the guest within %v of the stream's end; it may be waiting for a channel that the source QEMU never opened", limit)
 }

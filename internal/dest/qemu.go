@@ -13,6 +13,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/watch"
+	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -142,6 +143,15 @@ func (s *sink) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// Pages implements [lane.Sink]. QEMU closes the main channel when its load fails. Whoever
+// reads that channel may be busy, so each frame looks for itself.
+func (s *sink) Pages(frame *rdmaproto.Frame, domain int) error {
+	if main := s.migration.channel(0); main != nil && intake.HungUp(main.Conn) {
+		s.abandon()
+	}
+	return s.pages.Pages(frame, domain)
+}
+
 func (s *sink) Bytes(p []byte) error {
 	m := s.migration
 	c, err := s.channel()
@@ -182,6 +192,9 @@ func (s *sink) EOF() error {
 	}
 	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite() // QEMU may have closed it first
+	}
+	if s.index == 0 {
+		s.migration.spawn(s.migration.limitLoad)
 	}
 	return nil
 }

@@ -77,6 +77,11 @@ type proxy struct {
 
 func (p proxy) works() bool { return !p.halted && !p.crashed }
 
+// heedsInterrupt keeps the states finite. Another interrupt would only repeat a warning that is still due.
+func (p proxy) heedsInterrupt() bool {
+	return p.works() && !strings.Contains(p.effects, string([]byte{byte(Persist), byte(Unknown)}))
+}
+
 // Control messages.
 const (
 	askSeal, askSealForPostcopy, sealReply = 's', 'S', 'r'
@@ -389,8 +394,8 @@ var faults = []move{
 	{"the link dies", func(w *world) bool { return !w.linkDead }, func(w *world) { w.linkDead = true }},
 	{"the sender crashes", func(w *world) bool { return !w.sender.crashed && w.source.stage != ended }, func(w *world) { w.sender = proxy{crashed: true} }},
 	{"the receiver crashes", func(w *world) bool { return !w.receiver.crashed && w.dest.stage != ended }, func(w *world) { w.receiver = proxy{crashed: true} }},
-	{"the sender is interrupted", func(w *world) bool { return w.sender.works() }, func(w *world) { w.atSource(Interrupted) }},
-	{"the receiver is interrupted", func(w *world) bool { return w.receiver.works() }, func(w *world) { w.atDest(Interrupted) }},
+	{"the sender is interrupted", func(w *world) bool { return w.sender.heedsInterrupt() }, func(w *world) { w.atSource(Interrupted) }},
+	{"the receiver is interrupted", func(w *world) bool { return w.receiver.heedsInterrupt() }, func(w *world) { w.atDest(Interrupted) }},
 	{"the sender meets an error", func(w *world) bool { return w.sender.works() }, func(w *world) { w.atSource(Fault) }},
 	{"the receiver meets an error", func(w *world) bool { return w.receiver.works() }, func(w *world) { w.atDest(Fault) }},
 	{"the migration is cancelled", func(w *world) bool {

@@ -116,9 +116,15 @@ func (c *Channel) Roomy() bool {
 }
 
 // HungUp says whether either end has closed the connection, even with bytes unread.
-func (c *Channel) HungUp() bool {
-	_, closed := c.Conn.(syscall.Conn)
-	control(c.Conn, func(fd int) {
+func (c *Channel) HungUp() bool { return HungUp(c.Conn) }
+
+// HungUp is that for any connection. One that is no socket may tell for itself.
+func HungUp(conn Conn) bool {
+	if telling, tells := conn.(interface{ HungUp() bool }); tells {
+		return telling.HungUp()
+	}
+	_, closed := conn.(syscall.Conn)
+	control(conn, func(fd int) {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
 		closed = n > 0
 	})

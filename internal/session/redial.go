@@ -21,7 +21,9 @@ const (
 	// A dial that went out while the link was down may never be answered, so the
 	// first ones of an outage are given up early.
 	firstRedialTimeout = time.Second
-	maxBackoff         = 250 * time.Millisecond
+	// firstDialTimeout leaves a new lane time for a second try, even at switchover.
+	firstDialTimeout = 2 * time.Second
+	maxBackoff       = 250 * time.Millisecond
 	// maxFruitless is how many useless RDMA connections a lane makes before TCP.
 	maxFruitless = 2
 )
@@ -118,16 +120,22 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 	began := time.Now()
 	refusedSince := began // every dial from then on was refused
 	patience := firstRedialTimeout
-	if first {
+	if first && s.timeout.limit == 0 { // it has only one try
 		patience = handshakeTimeout
+	} else if first {
+		patience = firstDialTimeout
 	}
 	for backoff := 10 * time.Millisecond; ; backoff = min(2*backoff, maxBackoff) {
 		err := s.dialOnce(ctx, d, patience)
 		if err == nil {
 			return nil
 		}
-		if errors.As(err, new(*fabric.Rejected)) || first && time.Since(began) >= s.allowedWait(wait{}).limit {
+		allowed := s.allowedWait(wait{})
+		if errors.As(err, new(*fabric.Rejected)) || first && allowed.limit == 0 {
 			return fmt.Errorf("connect to the peer proxy: %w", err)
+		}
+		if first && time.Since(began) >= allowed.limit {
+			return allowed.expired(err)
 		}
 		// A refusal by RDMA says nothing about the port that the proxy listens on.
 		if !errors.Is(err, syscall.ECONNREFUSED) || isBulk(d.id) {

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -218,6 +220,9 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	for _, b := range pro.parser.Blocks() {
 		request.Blocks = append(request.Blocks, rdmaproto.Block{Name: b.Name, Size: b.Size})
 	}
+	if facts.ReturnPath {
+		m.spawn(m.watchUntilAgreed)
+	}
 	var table rdmaproto.Table
 	if err := m.session.Call(ctx, request, &table); err != nil {
 		return err
@@ -251,6 +256,24 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	m.gate.open(1 + m.placing.multifd)
 	m.loop.Note(handover.PagesPlaced)
 	m.spawn(func(ctx context.Context) error { return router.Serve(ctx, m.session.Call) })
+	return nil
+}
+
+// watchUntilAgreed notices a QEMU that gives up while nobody reads its stream. The destination
+// QEMU may be waiting for one of its channels, and would keep the table back for ever. With a
+// return path, QEMU cannot have completed.
+func (m *Migration) watchUntilAgreed(ctx context.Context) error {
+	for notify.Sleep(ctx, noticeInterval) == nil {
+		m.state.Lock()
+		agreed := m.agreed
+		m.state.Unlock()
+		if agreed {
+			break
+		}
+		if m.main.HungUp() {
+			return io.EOF
+		}
+	}
 	return nil
 }
 
