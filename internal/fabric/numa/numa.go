@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -33,12 +34,18 @@ func Of(devices ...string) Node {
 	return Anywhere
 }
 
+// placing lets one move run at a time. A move skips the pages that another has in hand, and
+// its caller would pin them where they are.
+var placing sync.Mutex
+
 // Place moves a mapping to the node, and has its later pages come from there.
 func (n Node) Place(mem []byte) {
 	const preferred, move = 1, 2 // MPOL_PREFERRED, MPOL_MF_MOVE
 	if n == Anywhere {
 		return
 	}
+	placing.Lock()
+	defer placing.Unlock()
 	mask := make([]uint64, n/64+1)
 	mask[n/64] = 1 << (n % 64)
 	_, _, _ = unix.Syscall6(unix.SYS_MBIND, uintptr(unsafe.Pointer(&mem[0])), uintptr(len(mem)),
