@@ -42,20 +42,8 @@ func (p *Parser) bitmapRecord(c *cursor) Record {
 		return p.giveUp("a dirty bitmap has unknown flags")
 	case flags == bitmapEOS:
 		p.state = atFooter
-	case data > 0:
-		p.state, p.dataBytes, p.afterData = inData, data, inBitmaps
-	}
-	return Record{Kind: Framing}
-}
-
-// data passes over bytes whose length is known, as many at a time as there are.
-func (p *Parser) data(c *cursor) Record {
-	n := min(p.dataBytes, uint64(max(len(c.buf), 1)))
-	if c.take(int(n)); c.short {
-		return Record{}
-	}
-	if p.dataBytes -= n; p.dataBytes == 0 {
-		p.state = p.afterData
+	default:
+		p.passOver(data, inBitmaps)
 	}
 	return Record{Kind: Framing}
 }

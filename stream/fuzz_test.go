@@ -28,6 +28,10 @@ func FuzzStream(f *testing.F) {
 	f.Add(cat(pc, ramStart, uint64(1<<63|blockList), str8("huge"), uint64(1<<63), uint64(1<<62|zero), str8("huge"), 0), uint8(0))
 	f.Add(cat(setUp, named(start, 5, "dirty-bitmap", 1), 0x40, uint64(0), uint32(8), uint64(1<<63), "data"), uint8(3))
 	f.Add(cat(pc, virtioMem(1<<27, 1<<21), uint64(5), footer(1), ramStart, twoBlocks), uint8(2))
+	f.Add(cat(setUp, vfioStart(5, "vfio", 3), part, uint32(5), vfioData("state"), vfioData(""), tag(5), footer(5), ramPart), uint8(4))
+	f.Add(cat(setUp, vfioStart(5, "0000:00:03.0/vfio", 0), end, uint32(5), tag(4), uint64(1<<64-1), "state"), uint8(0))
+	f.Add(cat(pc, backupState(4, ""), ramStart, twoBlocks, pause, backupState(6, "twice")), uint8(5))
+	f.Add(cat(setUp, backupState(4, "state"), ramPart, end, uint32(4), footer(4)), uint8(6))
 	f.Add(header("pc-", subsection("capabilities", uint32(1<<32-1), str8("x-ignore-shared"))), uint8(9))
 
 	f.Fuzz(func(t *testing.T, data []byte, step uint8) {
@@ -51,7 +55,7 @@ func FuzzStream(f *testing.F) {
 			t.Fatal("the encoder changes a stream that keeps all its records")
 		}
 
-		// Only bitmaps come in pieces that depend on the reads.
+		// Only the data of other sections comes in pieces that depend on the reads.
 		isFraming := func(r stream.Record) bool { return r.Kind == stream.Framing }
 		records = slices.DeleteFunc(records, isFraming)
 		if !slices.EqualFunc(slices.DeleteFunc(parseInSteps(data, 1+int(step)), isFraming), records, sameRecord) {

@@ -12,7 +12,7 @@ type Kind uint8
 // The kinds of record.
 const (
 	Preamble  Kind = iota + 1 // the header, the configuration, or a command before the first section
-	Command                   // a later command, to which the destination may reply
+	Command                   // a later command, or anything else to which the destination may reply
 	Framing                   // anything else that is understood and is not about RAM
 	BlockList                 // the list of RAM blocks, now in [Parser.Blocks]
 	Page                      // one page, in Data
@@ -66,6 +66,8 @@ const (
 	betweenSections
 	inRAM
 	inBitmaps
+	inVFIO
+	inBackupState
 	inData
 	atFooter
 	afterPackage
@@ -88,7 +90,7 @@ type Parser struct {
 	lastBlock   int  // 1 + the block that CONTINUE refers to
 	syncByFlush bool // START had a FLUSH, so EOS is no sync point
 	ramEnded    bool
-	dataBytes   uint64 // of a bitmap or a package, yet to pass
+	dataBytes   uint64 // of a device or a package, yet to pass
 	afterData   state
 }
 
@@ -112,6 +114,10 @@ func (p *Parser) Next(buf []byte) (Record, error) {
 		r = p.ramRecord(&c)
 	case inBitmaps:
 		r = p.bitmapRecord(&c)
+	case inVFIO:
+		r = p.vfioRecord(&c)
+	case inBackupState:
+		r = p.backupState(&c)
 	case inData:
 		r = p.data(&c)
 	case atFooter:
@@ -180,7 +186,7 @@ func (p *Parser) command(c *cursor) Record {
 		}
 	case number == cmdPackaged && len(data) == 4 && p.followsPostcopy():
 		p.facts.Stopped = true
-		p.state, p.dataBytes, p.afterData = inData, uint64(binary.BigEndian.Uint32(data)), afterPackage
+		p.passOver(uint64(binary.BigEndian.Uint32(data)), afterPackage)
 		return Record{Kind: Package}
 	default:
 		return p.giveUp("the stream has command %d", number)
@@ -204,19 +210,27 @@ func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 		return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
 	case typ == sectionFull && p.bodies == nil && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
 		return p.virtioMem(c, id)
-	case typ == sectionFull || instance != 0:
+	case typ == sectionFull:
+	case isVFIO(name) && version == vfioVersion:
+		body = inVFIO
+	case instance != 0:
 	case string(name) == "ram" && version == ramVersion:
 		body = inRAM
 	case string(name) == "dirty-bitmap" && version == bitmapVersion:
 		body = inBitmaps
+	case string(name) == backupStateName && version == backupStateVersion:
+		body = inBackupState
 	}
 	for known, kind := range p.bodies {
-		if known == id || kind == body {
+		if known == id || kind == body && body != inVFIO { // only devices come several times
 			body = 0
 		}
 	}
 	if body == 0 {
 		return p.giveUp("the stream has a section %q that the proxy cannot parse", name)
+	}
+	if len(p.bodies) == maxSections {
+		return p.giveUp("the stream starts more than %d sections", maxSections)
 	}
 	if p.bodies == nil {
 		p.bodies = map[uint32]state{}
@@ -235,6 +249,9 @@ func (p *Parser) laterSection(c *cursor, typ uint8) Record {
 	if !ok {
 		return p.giveUp("section %d continues without having started", id)
 	}
+	if body == inBackupState {
+		return p.giveUp("the section %q goes on after its start", backupStateName)
+	}
 	p.facts.Stopped = p.facts.Stopped || typ == sectionEnd
 	p.state, p.sectionID, p.sectionType = body, id, typ
 	return Record{Kind: Framing}
@@ -252,5 +269,25 @@ func (p *Parser) footer(c *cursor) Record {
 		return p.giveUp("section %d has no footer", p.sectionID)
 	}
 	p.state = betweenSections
+	return Record{Kind: Framing}
+}
+
+// passOver makes the next n bytes Framing, whatever they look like, and goes on in the state next.
+func (p *Parser) passOver(n uint64, next state) {
+	p.state, p.dataBytes, p.afterData = inData, n, next
+	if n == 0 {
+		p.state = next
+	}
+}
+
+// data passes over bytes whose length is known, as many at a time as there are.
+func (p *Parser) data(c *cursor) Record {
+	n := min(p.dataBytes, uint64(max(len(c.buf), 1)))
+	if c.take(int(n)); c.short {
+		return Record{}
+	}
+	if p.dataBytes -= n; p.dataBytes == 0 {
+		p.state = p.afterData
+	}
 	return Record{Kind: Framing}
 }

@@ -17,7 +17,7 @@ func (p *Parser) virtioMem(c *cursor, id uint32) Record {
 		return p.giveUp("the state of a virtio-mem device is malformed")
 	}
 	words := (regionSize/blockSize-1)/64 + 1 // one bit for each block
-	p.state, p.dataBytes, p.afterData = inData, 8*words, atFooter
+	p.passOver(8*words, atFooter)
 	p.sectionID, p.sectionType = id, sectionFull
 	return Record{Kind: Framing}
 }

@@ -10,6 +10,9 @@ const (
 	MaxRecord = 66 << 10
 	// MaxBlocks bounds the block list. A stream that has more is opaque.
 	MaxBlocks = 1024
+
+	// maxSections bounds the sections that may go on, of which each VFIO device has one.
+	maxSections = 1024
 )
 
 // ErrShort means that the buffer ends inside a record.

@@ -74,6 +74,11 @@ type Config struct {
 	ReturnPath  bool
 	Bitmaps     bool // a dirty-bitmap section runs beside RAM's
 	DeviceState bool // device state follows the last SYNC on multifd channels
+	VFIO        int  // devices, each with a section beside RAM's
+	Proxmox     bool // the state of its backups has a section
+	// OthersFirst puts the sections of those two before RAM's. QEMU has them behind it,
+	// but only because it registers RAM first.
+	OthersFirst bool
 	Obstacle    Obstacle
 	// EntersPostcopy makes the last pages come by postcopy, as on QEMU 11.1. It needs
 	// the obstacle Postcopy and a return path, and no multifd.
@@ -116,6 +121,7 @@ func Random(seed uint64) Config {
 	case 1, 2, 3:
 		c.Obstacle = pick(r, UnknownSection, UnknownCommand, UnknownCommand, compressed, NoEnd)
 	}
+	c.VFIO, c.Proxmox, c.OthersFirst = pick(r, 0, 0, 0, 0, 0, 0, 1, 3), r.IntN(6) == 0, r.IntN(3) == 0
 	return c
 }
 

@@ -118,9 +118,13 @@ func (g *generator) command(number int, data buffer) {
 }
 
 func (g *generator) section(typ, id int, name string, version int, body func()) {
+	g.instance(typ, id, name, 0, version, body)
+}
+
+func (g *generator) instance(typ, id int, name string, instance, version int, body func()) {
 	g.put(buffer{}.u8(typ).u32(id))
 	if typ == typeStart || typ == typeFull {
-		g.put(buffer{}.name(name).u32(0).u32(version))
+		g.put(buffer{}.name(name).u32(instance).u32(version))
 	}
 	body()
 	g.put(buffer{typeFooter}.u32(id))
@@ -149,6 +153,7 @@ func (g *generator) setUp() {
 	if g.Obstacle == EarlyDevice {
 		g.device(typeFull, 20, "future-device-early", 100)
 	}
+	g.sectionsBeforeRAM(typeStart)
 	g.section(typeStart, g.ramID, "ram", 4, func() {
 		g.blockList()
 		if g.syncsByFlush() {
@@ -156,7 +161,7 @@ func (g *generator) setUp() {
 		}
 		g.endOfSection()
 	})
-	g.otherSections(typeStart)
+	g.sectionsAfterRAM(typeStart)
 }
 
 func (g *generator) configuration() {
@@ -191,6 +196,7 @@ func (g *generator) blockList() {
 // iterate sends up to limit dirty pages in one RAM section. The scan goes on where
 // it last stopped, so a section may hold the end of one pass and the start of the next.
 func (g *generator) iterate(typ, limit int) {
+	g.sectionsBeforeRAM(typ)
 	g.section(typ, g.ramID, "", 0, func() {
 		for clean := 0; limit > 0 && clean < len(g.pages); {
 			if p := &g.pages[g.next]; p.dirty && !g.ignores(p.block) {
@@ -205,7 +211,7 @@ func (g *generator) iterate(typ, limit int) {
 		}
 		g.endOfSection()
 	})
-	g.otherSections(typ)
+	g.sectionsAfterRAM(typ)
 	if typ == typePart && g.ReturnPath && g.chance(30) {
 		g.command(commandPing, buffer{}.u32(len(g.writes)))
 	}
@@ -253,30 +259,6 @@ func (g *generator) record(p *page, flags int) buffer {
 	return g.main.u64(p.offset | flags).name(g.Blocks[p.block].Name)
 }
 
-// otherSections follows a RAM section with those of the other iterative devices.
-func (g *generator) otherSections(typ int) {
-	if g.Bitmaps {
-		g.section(typ, 10, "dirty-bitmap", 1, func() { g.bitmap(typ) })
-	}
-	if g.Obstacle == UnknownSection {
-		g.device(typ, 11, "0000:00:03.0/vfio", g.rand.IntN(3000))
-	}
-}
-
-func (g *generator) bitmap(typ int) {
-	if typ == typeStart {
-		g.put(buffer{bitmapStart | bitmapDevice | bitmapName}.name("disk0").name("backup").u32(65536).u8(1))
-	} else {
-		size := g.rand.IntN(2000)
-		g.put(buffer{bitmapBits}.u64(0).u32(128).u64(size).raw(g.noise(size)))
-		g.put(buffer{bitmapBits | bitmapZeroes}.u64(128).u32(128))
-	}
-	if typ == typeEnd {
-		g.put(buffer{bitmapComplete})
-	}
-	g.put(buffer{bitmapEOS})
-}
-
 func (g *generator) lateObstacle() {
 	switch g.Obstacle {
 	case UnknownCommand:
@@ -292,6 +274,7 @@ func (g *generator) reach(status Status) { g.writes = append(g.writes, write{sta
 func (g *generator) devices() {
 	state := map[bool]string{false: "running", true: "paused"}[g.Paused]
 	g.device(typeFull, 30, "cpu", g.rand.IntN(pick(g.rand, 100, 5000, 40000)))
+	g.vfioConfigurations()
 	g.section(typeFull, 31, "globalstate", 1, func() { g.put(buffer{}.u32(len(state)+1).padded(state, runStateSize)) })
 }
 

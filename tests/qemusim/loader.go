@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -260,7 +261,7 @@ func (l *Loader) section(typ int) {
 	if typ == typeFull && len(l.sections) > 1 && !l.packaged {
 		l.endRAM()
 	}
-	switch l.sections[id] {
+	switch name := l.sections[id]; name[strings.LastIndex(name, "/")+1:] {
 	case "":
 		refuse("section %d has not started", id)
 	case "ram":
@@ -269,6 +270,10 @@ func (l *Loader) section(typ int) {
 		}
 	case "dirty-bitmap":
 		l.bitmap()
+	case "vfio":
+		l.vfio()
+	case "pbs-state":
+		l.in.bytes(l.in.u64())
 	case "globalstate":
 		l.in.bytes(4 + runStateSize)
 	default:
@@ -280,20 +285,5 @@ func (l *Loader) section(typ int) {
 func (l *Loader) endRAM() {
 	if l.RAMEnded != nil {
 		l.ramEnded.Do(l.RAMEnded)
-	}
-}
-
-func (l *Loader) bitmap() {
-	for flags := l.in.u8(); flags != bitmapEOS; flags = l.in.u8() {
-		if flags&bitmapStart != 0 {
-			l.in.name()
-			l.in.name()
-			l.in.bytes(4 + 1)
-		}
-		if flags&bitmapBits != 0 {
-			if l.in.bytes(8 + 4); flags&bitmapZeroes == 0 {
-				l.in.bytes(l.in.u64())
-			}
-		}
 	}
 }

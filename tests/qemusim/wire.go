@@ -77,6 +77,17 @@ const (
 	bitmapBits
 )
 
+// The tags of a VFIO device, each of which is a byte behind a prefix.
+const (
+	vfioPrefix = "\xff\xff\xff\xff\xef\x10\x00"
+
+	vfioEnd           = 1
+	vfioConfiguration = 2
+	vfioSetUp         = 3
+	vfioData          = 4
+	vfioInitialSent   = 5
+)
+
 // buffer builds a run of big-endian fields.
 type buffer []byte
 
@@ -87,6 +98,7 @@ func (b buffer) u64(v int) buffer     { return binary.BigEndian.AppendUint64(b, 
 func (b buffer) raw(p []byte) buffer  { return append(b, p...) }
 func (b buffer) text(s string) buffer { return append(b, s...) }
 func (b buffer) name(s string) buffer { return b.u8(len(s)).text(s) }
+func (b buffer) tag(v int) buffer     { return b.text(vfioPrefix).u8(v) }
 func (b buffer) blob(p []byte) buffer { return b.u32(len(p)).raw(p) }
 
 func (b buffer) padded(s string, size int) buffer { return b.text(s).raw(make([]byte, size-len(s))) }

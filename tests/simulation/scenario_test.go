@@ -163,7 +163,7 @@ func (s *scenario) addHosts(r *rand.Rand) {
 	g.ReturnPath = g.ReturnPath || s.From != handover.Bare && s.holds()
 	if r.IntN(4) == 0 {
 		g.Obstacle, g.EntersPostcopy, g.ReturnPath = qemusim.Postcopy, true, true
-		g.Multifd, g.DeviceState, g.Bitmaps, s.Backing = 0, false, false, holes
+		g.Multifd, g.DeviceState, g.Bitmaps, g.VFIO, s.Backing = 0, false, false, 0, holes
 	}
 	if g.Obstacle == qemusim.CompressedPackets && s.From == handover.QMP {
 		s.Backing = holes // it is relayed from the start
