@@ -113,6 +113,7 @@ func TestHazard11AnyChoiceOfRecordsKeepsItsMeaning(t *testing.T) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		config := qemusim.Random(seed)
 		config.Multifd, config.DeviceState, config.Obstacle = 0, false, ""
+		config.Postcopy, config.EntersPostcopy, config.Preempt = false, false, false
 		var want []stream.Record
 		_, got := parse(strip(qemusim.Generate(config).Channel(0), func(r stream.Record) bool {
 			if random.IntN(2) == 0 {

@@ -173,6 +173,7 @@ func TestGeneratedStreamsYieldTheGuestsMemoryAtEachPageSize(t *testing.T) {
 		for seed := range uint64(40) {
 			config := qemusim.Random(seed)
 			config.PageSize, config.Obstacle, config.XBZRLE = pageSize, "", config.XBZRLE && pageSize <= 4096
+			config.Postcopy, config.EntersPostcopy, config.Preempt = false, false, false
 			for i := range config.Blocks {
 				config.Blocks[i].Pages = min(config.Blocks[i].Pages, 128<<10/pageSize)
 			}

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 // follow parses a stream that may switch to postcopy, as it arrives byte by byte. It
@@ -54,6 +55,22 @@ func TestPostcopyIsFollowedToItsPackage(t *testing.T) {
 				t.Error("parsing has ended before the source has written past the package")
 			}
 		})
+	}
+}
+
+func TestGeneratedStreamsAreFollowedIntoPostcopy(t *testing.T) {
+	for seed := range uint64(60) {
+		config := qemusim.Random(seed)
+		config.Obstacle, config.Rounds, config.Zero = "", 1, 90
+		config.EnablePostcopy(true, false)
+		var want []stream.Block
+		for i, b := range config.Blocks {
+			want = append(want, stream.Block{Name: b.Name, Size: uint64(config.Size(i))})
+		}
+		p, packageAt, _ := follow(qemusim.Generate(config).Channel(0))
+		if !slices.Equal(p.Blocks(), want) || packageAt < 0 || p.Facts().Opaque != "postcopy has begun" {
+			t.Fatalf("%+v: the blocks are %v, and the facts %+v", config, p.Blocks(), p.Facts())
+		}
 	}
 }
 

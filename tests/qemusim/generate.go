@@ -20,10 +20,17 @@ type Stream struct {
 	// Devices is the device state of each multifd channel.
 	Devices [][]byte
 
+	// PlainPages counts the pages of data before the first compressed one on the main channel.
+	// CompressesAtOnce means that it is one, and that only zero pages lie between the two.
+	PlainPages       int
+	CompressesAtOnce bool
+
 	// Reached, if set, is told of each status that Play comes to.
 	Reached func(Status)
 
-	writes []write
+	ramID   int
+	skipped map[[2]int]bool // by block and offset
+	writes  []write
 }
 
 // Status is how far a source QEMU has come.
@@ -45,9 +52,16 @@ type write struct {
 	settle bool
 	// spare means that the migration may complete without it.
 	spare bool
+	// connect means that the channel connects here, and has no data yet.
+	connect bool
+	// requested means that the data waits until the destination has asked for a page.
+	requested bool
 	// status, if set, is what QEMU comes to before this write.
 	status Status
 }
+
+// Skips says whether a page is never sent, because the guest has it free throughout.
+func (s *Stream) Skips(block, offset int) bool { return s.skipped[[2]int{block, offset}] }
 
 // Channel returns all the bytes of a channel. 0 is the main one.
 func (s *Stream) Channel(index int) (data []byte) {
@@ -65,10 +79,13 @@ type generator struct {
 	pages []page
 	next  int // where the scan for dirty pages stands
 
-	main      buffer // not yet written
-	lastBlock int    // that a record has named
-	compress  bool
-	ramID     int
+	main            buffer // not yet written
+	lastBlock       int    // that a record has named
+	lastUrgentBlock int    // the same on the preempt channel
+	newRecords      bool   // pages go in records of an unknown kind
+
+	hasCompressed bool
+	behindPlain   bool // only zero pages have followed the last plain one
 
 	batch   []page // for the next multifd packet
 	packets []int  // by channel: how many compressed ones it has had
@@ -78,10 +95,26 @@ type generator struct {
 func Generate(config Config) *Stream {
 	config.PageSize = config.pageSize()
 	g := &generator{Stream: &Stream{Config: config, Devices: make([][]byte, config.Multifd)},
-		rand: rand.New(rand.NewPCG(config.Seed, 1)), lastBlock: -1, packets: make([]int, config.Multifd)}
+		rand: rand.New(rand.NewPCG(config.Seed, 1)), lastBlock: -1, lastUrgentBlock: -1, packets: make([]int, config.Multifd)}
 	g.ramID = 1 + g.rand.IntN(5)
 	g.boot()
 	g.setUp()
+	if g.EntersPostcopy && g.SwitchesEarly {
+		g.partOfAPass()
+	} else {
+		g.passes()
+	}
+	g.write(g.Dirty)
+	if g.EntersPostcopy {
+		g.postcopy()
+	} else {
+		g.complete()
+	}
+	g.Memory, g.skipped = g.memory(), g.unusedPages()
+	return g.Stream
+}
+
+func (g *generator) passes() {
 	obstacleAt := g.rand.IntN(g.Rounds + 1)
 	for round := range g.Rounds + 1 {
 		if round > 0 {
@@ -94,15 +127,19 @@ func Generate(config Config) *Stream {
 			g.lateObstacle()
 		}
 	}
-	g.write(g.Dirty)
-	g.complete()
-	g.Memory = g.memory()
-	return g.Stream
+}
+
+// partOfAPass leaves at least one page unsent, and may send none.
+func (g *generator) partOfAPass() {
+	if limit := g.rand.IntN(len(g.pages)); limit > 0 {
+		g.iterate(typePart, limit)
+	}
+	g.lateObstacle()
 }
 
 // put adds something other than a page record to the main channel.
 func (g *generator) put(b buffer) {
-	g.Rest = append(g.Rest, b...)
+	g.Rest, g.behindPlain = append(g.Rest, b...), false
 	g.main = g.main.raw(b)
 }
 
@@ -145,8 +182,12 @@ func (g *generator) setUp() {
 		g.command(commandPing, buffer{}.u32(1))
 	}
 	switch {
-	case g.Obstacle == Postcopy:
-		g.command(commandAdvise, buffer{}.u64(g.PageSize).u64(g.PageSize))
+	case g.Postcopy:
+		hostPages := 0
+		for block := range g.Blocks {
+			hostPages |= g.hostPage(block)
+		}
+		g.command(commandAdvise, buffer{}.u64(hostPages).u64(g.PageSize))
 	case g.Bitmaps:
 		g.command(commandAdvise, nil)
 	}
@@ -187,7 +228,11 @@ func (g *generator) configuration() {
 func (g *generator) blockList() {
 	g.put(buffer{}.u64(len(g.pages)*g.PageSize | flagBlockList))
 	for i, b := range g.Blocks {
-		if g.put(buffer{}.name(b.Name).u64(g.Size(i))); g.Obstacle == IgnoreShared {
+		g.put(buffer{}.name(b.Name).u64(g.Size(i)))
+		if g.Postcopy && b.Huge {
+			g.put(buffer{}.u64(HugePage))
+		}
+		if g.Obstacle == IgnoreShared {
 			g.put(buffer{}.u64(i << 30))
 		}
 	}
@@ -213,7 +258,7 @@ func (g *generator) iterate(typ, limit int) {
 	})
 	g.sectionsAfterRAM(typ)
 	if typ == typePart && g.ReturnPath && g.chance(30) {
-		g.command(commandPing, buffer{}.u32(len(g.writes)))
+		g.command(commandPing, buffer{}.u32(1000+len(g.writes))) // clear of the values that have a meaning
 	}
 }
 
@@ -234,16 +279,28 @@ func (g *generator) send(p *page) {
 	switch {
 	case g.Multifd > 0 && (p.data != nil || g.Style == QEMU10):
 		g.queue(*p)
-	case p.data == nil:
-		g.main = g.record(p, flagZero).u8(0)
-	case g.compress:
-		g.main = g.record(p, flagCompressed).blob(p.data)
+	case p.data != nil && g.Obstacle == CompressedPages && p.block == g.lastBlock: // QEMU sends a block's first page as it is
+		g.main = g.record(g.main, &g.lastBlock, *p, flagCompressed).blob(p.data)
+		if !g.hasCompressed {
+			g.hasCompressed, g.CompressesAtOnce = true, g.PlainPages == 1 && g.behindPlain
+		}
+	case p.data != nil && g.newRecords:
+		g.main = g.record(g.main, &g.lastBlock, *p, flagUnknown).blob(p.data)
 	case len(delta) > 0 && len(delta) < g.PageSize:
-		g.main = g.record(p, flagDelta).u8(1).u16(len(delta)).raw(delta)
+		g.main = g.record(g.main, &g.lastBlock, *p, flagDelta).u8(1).u16(len(delta)).raw(delta)
 	default:
-		g.main = g.record(p, flagPage).raw(p.data)
+		g.main = g.plainRecord(g.main, &g.lastBlock, *p)
+		if p.data != nil && !g.hasCompressed {
+			g.PlainPages, g.behindPlain = g.PlainPages+1, true
+		}
 	}
-	if p.dirty, p.sent = false, p.data; len(g.main) >= mainBuffer {
+	p.dirty, p.sent = false, p.data
+	g.spill()
+}
+
+// spill writes the main channel's buffer if that is full, even in the middle of a record.
+func (g *generator) spill() {
+	if len(g.main) >= mainBuffer {
 		rest := buffer{}.raw(g.main[mainBuffer:])
 		g.main = g.main[:mainBuffer]
 		g.flush()
@@ -251,20 +308,28 @@ func (g *generator) send(p *page) {
 	}
 }
 
-func (g *generator) record(p *page, flags int) buffer {
-	if p.block == g.lastBlock {
-		return g.main.u64(p.offset | flags | flagContinue)
+// record appends the head of a record to a channel that has last named lastBlock.
+func (g *generator) record(to buffer, lastBlock *int, p page, flags int) buffer {
+	if p.block == *lastBlock {
+		return to.u64(p.offset | flags | flagContinue)
 	}
-	g.lastBlock = p.block
-	return g.main.u64(p.offset | flags).name(g.Blocks[p.block].Name)
+	*lastBlock = p.block
+	return to.u64(p.offset | flags).name(g.Blocks[p.block].Name)
+}
+
+func (g *generator) plainRecord(to buffer, lastBlock *int, p page) buffer {
+	if p.data == nil {
+		return g.record(to, lastBlock, p, flagZero).u8(0)
+	}
+	return g.record(to, lastBlock, p, flagPage).raw(p.data)
 }
 
 func (g *generator) lateObstacle() {
 	switch g.Obstacle {
 	case UnknownCommand:
 		g.command(commandUnknown, g.noise(5))
-	case CompressedPages:
-		g.compress = true
+	case UnknownRecord:
+		g.newRecords = true
 	}
 }
 
@@ -278,43 +343,26 @@ func (g *generator) devices() {
 	g.section(typeFull, 31, "globalstate", 1, func() { g.put(buffer{}.u32(len(state)+1).padded(state, runStateSize)) })
 }
 
-func (g *generator) postcopy() {
-	ping := func(value int) buffer { return buffer{typeCommand}.u16(commandPing).u16(4).u32(value) }
-	g.command(commandDiscard, buffer{0}.name(g.Blocks[0].Name).u8(0))
-	g.command(commandPing, buffer{}.u32(2))
-	g.put(buffer{typeCommand}.u16(commandPackaged).u16(4).u32(0))
-	inMain, inRest := len(g.main), len(g.Rest)
-	g.put(buffer{typeCommand}.u16(commandListen).u16(0))
-	g.devices()
-	g.put(ping(3).raw(ping(pingPackageLoaded)).u8(typeCommand).u16(commandRun).u16(0))
-	length := buffer{}.u32(len(g.main) - inMain)
-	copy(g.main[inMain-4:], length)
-	copy(g.Rest[inRest-4:], length)
-	g.flush()
-	g.command(commandPing, buffer{}.u32(4))
-	g.reach(Packaged)
-	g.iterate(typePart, 1)
-	g.reach(Entered)
-	g.iterate(typeEnd, len(g.pages)+1)
-	g.put(buffer{typeEOF})
-	g.flush()
-}
-
-func (g *generator) complete() {
+func (g *generator) stop() {
 	g.reach(Stopped)
 	if g.Style == QEMU10 {
 		g.command(commandSwitchover, nil)
 	}
-	if g.EntersPostcopy {
-		g.postcopy()
-		return
+}
+
+func (g *generator) complete() {
+	g.stop()
+	// QEMU's threads for the devices run beside the one that sends the last pages.
+	devicesFirst := g.DeviceState && g.chance(50)
+	if devicesFirst {
+		g.deviceState()
 	}
 	if g.Obstacle == NoEnd {
 		g.iterate(typePart, len(g.pages)+1)
 	} else {
 		g.iterate(typeEnd, len(g.pages)+1)
 	}
-	if g.DeviceState {
+	if g.DeviceState && !devicesFirst {
 		g.deviceState()
 	}
 	g.devices()

@@ -19,7 +19,7 @@ type page struct {
 	block, offset int
 	data          []byte // nil if it is zero
 	sent          []byte // the version that the destination has, unless that is zero
-	dirty         bool
+	dirty, used   bool
 }
 
 func (g *generator) noise(n int) []byte {
@@ -55,7 +55,7 @@ func (g *generator) write(percent int) {
 			default:
 				p.data = g.noise(g.PageSize)
 			}
-			run[i].dirty = true
+			run[i].dirty, run[i].used = true, true
 		}
 	}
 }
@@ -77,6 +77,16 @@ func (g *generator) memory() [][]byte {
 		}
 	}
 	return memory
+}
+
+func (g *generator) unusedPages() map[[2]int]bool {
+	unused := map[[2]int]bool{}
+	for _, p := range g.pages {
+		if !p.used {
+			unused[[2]int{p.block, p.offset}] = true
+		}
+	}
+	return unused
 }
 
 func (g *generator) ignores(block int) bool {

@@ -16,7 +16,7 @@ import (
 
 // Loader is a destination QEMU. It is as strict as one, and has its quirks: it
 // starts once all channels have connected, holds them at sync points, and clears
-// a multifd zero page only if it has itself loaded that page before.
+// a multifd zero page only if it has received that page before, or expects postcopy.
 type Loader struct {
 	// Config is the machine. The loader takes its blocks, page size and channels.
 	Config Config
@@ -28,6 +28,9 @@ type Loader struct {
 	RAMEnded func()
 	// Started, if set, is called where the guest would start.
 	Started func()
+	// Switching, if set, is called before the first page is discarded for postcopy, or
+	// before postcopy begins if none is.
+	Switching func()
 	// Postcopy, if set, is called where it would start with pages yet to come.
 	Postcopy func()
 
@@ -36,7 +39,7 @@ type Loader struct {
 	Devices [][]byte
 	Replies []byte
 
-	received     [][]atomic.Bool // by block and page
+	pages        [][]pageState // by block
 	main         Conn
 	in           *reader
 	returnPath   bool
@@ -46,14 +49,17 @@ type Loader struct {
 	lastBlock    int
 	ramEnded     sync.Once
 
+	group    *errgroup.Group
 	ended    <-chan struct{}
 	channels []*channel
+	loaded   atomic.Bool
+	switchover
 }
 
-// Received returns how many pages of a block the loader has itself loaded.
-func (l *Loader) Received(block int) (pages int) {
-	for i := range l.received[block] {
-		if l.received[block][i].Load() {
+// Filled returns how many pages of a block the loader has itself stored to before postcopy.
+func (l *Loader) Filled(block int) (pages int) {
+	for i := range l.pages[block] {
+		if l.pages[block][i].filled.Load() {
 			pages++
 		}
 	}
@@ -63,70 +69,89 @@ func (l *Loader) Received(block int) (pages int) {
 // Load takes one migration from the connections that accept returns, and closes
 // them. accept must return when ctx ends.
 func (l *Loader) Load(ctx context.Context, accept func() (Conn, error)) error {
-	group, ctx := errgroup.WithContext(ctx)
+	l.group, ctx = errgroup.WithContext(ctx)
 	ctx, end := context.WithCancel(ctx)
 	defer end()
 	l.sections, l.lastBlock, l.ended = map[int]string{}, -1, ctx.Done()
 	l.channels, l.Devices = make([]*channel, l.Config.Multifd), make([][]byte, l.Config.Multifd)
 	for _, b := range l.Config.Blocks {
-		l.received = append(l.received, make([]atomic.Bool, b.Pages))
+		l.pages = append(l.pages, make([]pageState, b.Pages))
 	}
-	conns := make([]Conn, 1+l.Config.Multifd)
+	open := connections{ctx: ctx, open: accept}
+	defer open.close()
+	conns := make([]Conn, l.Config.firstChannels())
 	for i := range conns {
-		conn, err := accept()
+		conn, err := open.next()
 		if err != nil {
 			return err
 		}
-		defer conn.Close()
-		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 		if err := catch(func() { conns[i] = l.secure(conn) }); err != nil {
 			return fmt.Errorf("connection %d: %w", i, err)
 		}
 	}
+	l.preempt = open.next
+	if l.Config.preemptsFromTheStart() {
+		l.preempt = func() (Conn, error) { return conns[l.Config.preemptChannel()], nil }
+	}
 	// As in QEMU 7.2, the first connection is the main channel.
 	l.main, l.in = conns[0], newReader(conns[0])
-	for i, conn := range conns[1:] {
+	for i, conn := range conns[1:][:l.Config.Multifd] {
 		if err := catch(func() { l.greet(newReader(conn)) }); err != nil {
 			return fmt.Errorf("connection %d: %w", 1+i, err)
 		}
 	}
-	var loaded atomic.Bool
 	for id, c := range l.channels {
-		group.Go(func() error {
-			if err := catch(c.load); err != nil && !loaded.Load() {
-				return fmt.Errorf("multifd channel %d: %w", id, err)
-			}
-			return nil
-		})
+		l.spawn(fmt.Sprint("multifd channel ", id), c.load)
 	}
-	group.Go(func() error {
+	l.group.Go(func() error {
 		err := catch(l.load)
 		if l.Rest = l.in.kept; err != nil {
 			l.reply(replyShut, 1)
 			return fmt.Errorf("main channel: %w", err)
 		}
-		loaded.Store(true)
+		l.loaded.Store(true)
 		l.reply(replyShut, 0)
 		end()
 		return nil
 	})
-	return group.Wait()
+	return l.group.Wait()
+}
+
+// spawn loads a channel beside the main one. Once the guest is loaded, it may end as it likes.
+func (l *Loader) spawn(name string, load func()) {
+	l.group.Go(func() error {
+		if err := catch(load); err != nil && !l.loaded.Load() {
+			return fmt.Errorf("%s: %w", name, err)
+		}
+		return nil
+	})
 }
 
 // Check says how a finished load differs from the stream, apart from its memory.
 func (l *Loader) Check(s *Stream) error {
-	// A proxy may split the first RAM section around a PING.
-	const endAndFooter, partHeader = 8 + 5, 5
-	if before, after, fenced := bytes.Cut(l.Rest, buffer{typeCommand}.u16(commandPing).u16(4).u32(pingFence)); fenced {
-		l.Rest = slices.Concat(before[:len(before)-endAndFooter], after[partHeader:])
-	}
-	if !bytes.Equal(l.Rest, s.Rest) {
-		return fmt.Errorf("the rest of the stream has %d bytes, want %d, and differs from byte %d on", len(l.Rest), len(s.Rest), sharedPrefix(l.Rest, s.Rest))
+	if rest := l.restWithoutAdditions(s); !bytes.Equal(rest, s.Rest) {
+		return fmt.Errorf("the rest of the stream has %d bytes, want %d, and differs from byte %d on", len(rest), len(s.Rest), sharedPrefix(rest, s.Rest))
 	}
 	if !slices.EqualFunc(l.Devices, s.Devices, bytes.Equal) {
 		return fmt.Errorf("the device state of %d multifd channels is not what was sent", len(s.Devices))
 	}
 	return nil
+}
+
+// restWithoutAdditions takes out what a proxy may add. It may split the first RAM section
+// around each of two PINGs. With postcopy, it may add one RAM section for its marks.
+func (l *Loader) restWithoutAdditions(s *Stream) []byte {
+	opening, closing := buffer{typePart}.u32(s.ramID), buffer{}.u64(flagEOS).u8(typeFooter).u32(s.ramID)
+	rest := l.Rest
+	for _, value := range []int{pingFence, pingFence + 1} {
+		fence := slices.Concat(closing, buffer{typeCommand}.u16(commandPing).u16(4).u32(value), opening)
+		rest = bytes.Replace(rest, fence, nil, 1)
+	}
+	same := sharedPrefix(rest, s.Rest)
+	if after, added := bytes.CutPrefix(rest[same:], slices.Concat(opening, closing)); added && s.Postcopy {
+		return slices.Concat(rest[:same], after)
+	}
+	return rest
 }
 
 // CheckMemory names the first page of memory that is not the guest's.
@@ -162,12 +187,14 @@ func (l *Loader) greet(in *reader) {
 	if id >= len(l.channels) || l.channels[id] != nil {
 		refuse("multifd channel %d is not expected", id)
 	}
-	l.channels[id] = &channel{Loader: l, id: id, in: in, arrived: make(chan struct{}), released: make(chan struct{})}
+	l.channels[id] = &channel{Loader: l, id: id, in: in, arrived: make(chan struct{}), released: make(chan struct{}), hasDevice: make(chan struct{})}
 }
 
-func (l *Loader) reply(typ, value int) {
+func (l *Loader) reply(typ, value int) { l.send(typ, buffer{}.u32(value)) }
+
+func (l *Loader) send(typ int, data buffer) {
 	if l.returnPath {
-		message := buffer{}.u16(typ).u16(4).u32(value)
+		message := buffer{}.u16(typ).u16(len(data)).raw(data)
 		l.Replies = append(l.Replies, message...)
 		_, _ = l.main.Write(message) // QEMU carries on, too
 	}
@@ -184,8 +211,11 @@ func (l *Loader) load() {
 	}
 	for _, c := range l.channels {
 		if l.Config.DeviceState {
-			l.await(c.arrived)
+			c.awaitDevice()
 		}
+	}
+	if l.listening {
+		l.endPostcopy()
 	}
 	// The end mark commits, whatever becomes of the description.
 	_ = catch(func() {
@@ -232,18 +262,20 @@ func (l *Loader) command() {
 	case commandPing:
 		l.reply(replyPong, int(binary.BigEndian.Uint32(data)))
 	case commandAdvise:
-		for _, block := range l.Memory {
-			if len(data) > 0 {
-				clear(block)
-			}
+		if len(data) > 0 { // otherwise it is for dirty bitmaps alone
+			l.advise()
 		}
+	case commandDiscard:
+		l.discard(data)
+	case commandListen:
+		l.listen()
 	case commandPackaged: // its content follows as if it were the stream's
 		l.packaged = true
 	case commandRun:
 		if l.Postcopy != nil {
 			l.Postcopy()
 		}
-	case commandSwitchover, commandUnknown, commandDiscard, commandListen:
+	case commandSwitchover, commandUnknown:
 	default:
 		refuse("unknown command %d", number)
 	}
@@ -265,7 +297,7 @@ func (l *Loader) section(typ int) {
 	case "":
 		refuse("section %d has not started", id)
 	case "ram":
-		if l.ram(); typ == typeEnd {
+		if l.ram(); typ == typeEnd && !l.listening {
 			l.endRAM()
 		}
 	case "dirty-bitmap":

@@ -5,24 +5,28 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
+	"sync"
 )
 
 func (l *Loader) ram() {
 	for {
 		start, word := len(l.in.kept), l.in.u64()
 		flags := word & (l.Config.pageSize() - 1)
-		switch flags {
-		case flagBlockList:
-			l.blockList(word - flags)
-		case flagFlush:
-			l.syncChannels()
-		case flagEOS:
-			if !l.Config.syncsByFlush() {
+		switch {
+		case flags == flagEOS:
+			if !l.Config.syncsByFlush() && !l.listening {
 				l.syncChannels()
 			}
 			return
+		case l.listening:
+			l.postcopyRecord(l.in, &l.lastBlock, word)
+			l.in.kept = l.in.kept[:start]
+		case flags == flagBlockList:
+			l.blockList(word - flags)
+		case flags == flagFlush:
+			l.syncChannels()
 		default:
-			l.record(flags, word-flags)
+			l.record(word)
 			if l.in.kept = l.in.kept[:start]; l.Loaded != nil {
 				l.Loaded()
 			}
@@ -35,6 +39,9 @@ func (l *Loader) blockList(total int) {
 		block, size := l.block(l.in.name()), l.in.u64()
 		if total -= size; size != l.Config.Size(block) {
 			refuse("block %d is listed with %d bytes", block, size)
+		}
+		if l.advised && l.Config.Blocks[block].Huge {
+			l.in.expect(string(buffer{}.u64(HugePage)))
 		}
 		if l.ignoreShared {
 			l.in.u64()
@@ -50,36 +57,58 @@ func (l *Loader) block(name string) int {
 	return block
 }
 
-// page returns a page, and whether it has been loaded before.
+func (l *Loader) state(block, offset int) *pageState {
+	return &l.pages[block][offset/l.Config.pageSize()]
+}
+
+// page marks a page as received. It returns the page, and whether it had that mark before.
 func (l *Loader) page(block, offset int) (page []byte, before bool) {
 	size := l.Config.pageSize()
 	if block < 0 || offset < 0 || offset%size != 0 || offset >= l.Config.Size(block) {
 		refuse("block %d has no page at %#x", block, offset)
 	}
-	return l.Memory[block][offset : offset+size], l.received[block][offset/size].Swap(true)
+	return l.Memory[block][offset : offset+size], l.state(block, offset).received.Swap(true)
 }
 
-func (l *Loader) record(flags, offset int) {
+// stored notes that the loader has itself touched a page.
+func (l *Loader) stored(block, offset int) {
+	l.state(block, offset).filled.Store(true)
+	l.Allocate(block, offset, 1)
+}
+
+// locate reads the name of a record's block, if it has one, into lastBlock.
+func (l *Loader) locate(in *reader, lastBlock *int, word int) (flags, offset int) {
+	flags = word & (l.Config.pageSize() - 1)
 	if flags&flagContinue == 0 {
-		l.lastBlock = l.block(l.in.name())
+		*lastBlock = l.block(in.name())
 	}
+	return flags &^ flagContinue, word - flags
+}
+
+func (l *Loader) record(word int) {
+	flags, offset := l.locate(l.in, &l.lastBlock, word)
 	page, _ := l.page(l.lastBlock, offset)
-	switch flags &^ flagContinue {
+	switch flags {
 	case flagZero:
 		l.in.expect("\x00")
 		clear(page)
 	case flagPage:
 		l.in.fill(page)
-	case flagCompressed:
+	case flagCompressed, flagUnknown:
 		copy(page, l.in.blob())
 	case flagDelta:
 		l.in.expect("\x01")
-		if err := DecodeDelta(page, l.in.bytes(l.in.u16())); err != nil {
+		delta := l.in.bytes(l.in.u16())
+		if len(delta) == 0 { // it touches no memory
+			return
+		}
+		if err := DecodeDelta(page, delta); err != nil {
 			refuse("%w", err)
 		}
 	default:
 		refuse("a RAM record has flags %#x", flags)
 	}
+	l.stored(l.lastBlock, offset)
 }
 
 // DecodeDelta applies an XBZRLE delta to a page.
@@ -124,6 +153,14 @@ func (l *Loader) await(event chan struct{}) {
 	}
 }
 
+func (l *Loader) awaitClosed(event chan struct{}) {
+	select {
+	case <-event:
+	case <-l.ended:
+		refuse("the migration has ended")
+	}
+}
+
 func (l *Loader) signal(event chan struct{}) {
 	select {
 	case event <- struct{}{}:
@@ -139,11 +176,21 @@ type channel struct {
 	in                *reader
 	compressed        int // packets so far
 	arrived, released chan struct{}
+	hasDevice         chan struct{} // closed at its device state, or at its end
+}
+
+func (c *channel) awaitDevice() {
+	c.awaitClosed(c.hasDevice)
+	if c.Devices[c.id] == nil {
+		refuse("a multifd channel has ended early")
+	}
 }
 
 // load returns at the end of the channel. The main channel finds out if that is early.
 func (c *channel) load() {
 	defer close(c.arrived)
+	noMoreDevices := sync.OnceFunc(func() { close(c.hasDevice) })
+	defer noMoreDevices()
 	for c.in.next(packetMagic[0]) || c.in.Buffered() > 0 {
 		c.in.kept = c.in.kept[:0]
 		c.in.expect(packetMagic)
@@ -151,7 +198,7 @@ func (c *channel) load() {
 		if flags == packetDevice {
 			c.in.bytes(nameField + 4)
 			c.Devices[c.id] = bytes.Clone(c.in.blob())
-			c.signal(c.arrived)
+			noMoreDevices()
 			continue
 		}
 		if c.pages(flags); flags&packetSync != 0 {
@@ -181,11 +228,15 @@ func (c *channel) pages(flags int) {
 		}
 	}
 	for i := range normal + zero {
-		page, before := c.page(c.block(name), int(binary.BigEndian.Uint64(offsets[8*i:])))
-		if i < normal {
+		block, offset := c.block(name), int(binary.BigEndian.Uint64(offsets[8*i:]))
+		switch page, before := c.page(block, offset); {
+		case i < normal:
 			c.in.fill(page)
-		} else if before {
+		case before || c.Config.Postcopy:
 			clear(page)
+		default:
+			continue
 		}
+		c.stored(block, offset)
 	}
 }

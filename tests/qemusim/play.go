@@ -15,80 +15,109 @@ import (
 // completed or failed, or when ctx ends, and returns what came on the return path.
 func (s *Stream) Play(ctx context.Context, dial func() (Conn, error)) (replies []byte, err error) {
 	group, ctx := errgroup.WithContext(ctx)
-	conns := make([]Conn, 1+s.Multifd)
-	for i := range conns {
-		conn, err := dial()
-		if err != nil {
+	open := connections{ctx: ctx, open: dial}
+	defer open.close()
+	p := &player{Stream: s, dial: open.next, conns: make([]Conn, 2+s.Multifd), loaded: make(chan struct{}), requested: make(chan struct{})}
+	for i := range s.firstChannels() {
+		if err := p.connect(i); err != nil {
 			return nil, err
 		}
-		defer conn.Close()
-		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-		if conns[i] = conn; s.Obstacle == TLS {
-			if conns[i], err = handshake(conn); err != nil {
-				return nil, err
-			}
-		}
 	}
-	queues := make([]chan write, len(conns))
-	for i, conn := range conns[1:] {
-		queues[1+i] = make(chan write)
-		group.Go(func() error {
-			for w := range queues[1+i] {
-				if len(w.data) == 0 {
-					continue
-				}
-				if _, err := conn.Write(w.data); err != nil && !w.spare {
-					return fmt.Errorf("multifd channel %d: %w", i, err)
-				}
-			}
-			return nil
-		})
+	p.queues = make([]chan write, len(p.conns))
+	for i := 1; i < len(p.queues); i++ {
+		p.queues[i] = make(chan write)
+		group.Go(func() error { return p.serve(ctx, i) })
 	}
-	loaded := make(chan struct{})
 	if s.ReturnPath {
 		group.Go(func() (err error) {
-			replies, err = readReplies(conns[0], loaded)
+			replies, err = p.readReplies()
 			return err
 		})
 	}
-	group.Go(func() error { return s.feed(ctx, conns[0], queues, loaded) })
+	group.Go(func() error { return p.feed(ctx) })
 	err = group.Wait()
 	return replies, err
 }
 
+// player is a source QEMU.
+type player struct {
+	*Stream
+	dial func() (Conn, error)
+	// By channel. The last is the preempt channel, which may never connect.
+	conns  []Conn
+	queues []chan write
+	// These are closed when the destination has loaded postcopy's package, and has asked for a page.
+	loaded, requested chan struct{}
+}
+
+func (p *player) connect(channel int) (err error) {
+	p.conns[channel], err = p.dial()
+	if err == nil && p.Obstacle == TLS {
+		p.conns[channel], err = handshake(p.conns[channel])
+	}
+	return err
+}
+
+// serve is the thread of a channel beside the main one.
+func (p *player) serve(ctx context.Context, channel int) error {
+	for w := range p.queues[channel] {
+		if w.requested {
+			select {
+			case <-p.requested:
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			}
+		}
+		if len(w.data) == 0 {
+			continue
+		}
+		if _, err := p.conns[channel].Write(w.data); err != nil && !w.spare {
+			return fmt.Errorf("channel %d: %w", channel, err)
+		}
+	}
+	return nil
+}
+
 // feed is QEMU's migration thread.
-func (s *Stream) feed(ctx context.Context, main Conn, queues []chan write, loaded <-chan struct{}) error {
+func (p *player) feed(ctx context.Context) error {
 	hand := func(queue chan write, w write) {
 		select {
 		case queue <- w:
 		case <-ctx.Done():
 		}
 	}
-	for _, queue := range queues[1:] {
+	for _, queue := range p.queues[1:] {
 		defer close(queue)
 	}
-	for _, w := range s.writes {
-		for _, queue := range queues[1:] {
+	for _, w := range p.writes {
+		for _, queue := range p.queues[1:] {
 			if w.settle {
 				hand(queue, write{}) // taken once the channel has written what it had
 			}
 		}
 		if w.status == Entered {
 			select {
-			case <-loaded:
+			case <-p.loaded:
 			case <-ctx.Done():
 			}
 		}
-		if ctx.Err() != nil {
+		var err error
+		switch {
+		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		} else if w.status != "" {
-			if s.Reached != nil {
-				s.Reached(w.status)
+		case w.status != "":
+			if p.Reached != nil {
+				p.Reached(w.status)
 			}
-		} else if w.channel > 0 {
-			hand(queues[w.channel], w)
-		} else if _, err := main.Write(w.data); err != nil {
-			return fmt.Errorf("main channel: %w", err)
+		case w.connect:
+			err = p.connect(w.channel)
+		case w.channel > 0:
+			hand(p.queues[w.channel], w)
+		default:
+			_, err = p.conns[0].Write(w.data)
+		}
+		if err != nil {
+			return fmt.Errorf("channel %d: %w", w.channel, err)
 		}
 	}
 	return nil
@@ -103,22 +132,27 @@ func handshake(conn Conn) (Conn, error) {
 	return scrambled{conn}, err
 }
 
-// readReplies closes loaded when the destination has loaded postcopy's package.
-func readReplies(conn Conn, loaded chan<- struct{}) (replies []byte, err error) {
+// readReplies reads the return path up to the destination's last word.
+func (p *player) readReplies() (replies []byte, err error) {
 	for {
-		var message [8]byte // PONG and SHUT both have four bytes of data
-		if _, err := io.ReadFull(conn, message[:]); err != nil {
+		message := make([]byte, 4)
+		if _, err = io.ReadFull(p.conns[0], message); err == nil {
+			message = append(message, make([]byte, binary.BigEndian.Uint16(message[2:]))...)
+			_, err = io.ReadFull(p.conns[0], message[4:])
+		}
+		if err != nil {
 			return replies, fmt.Errorf("return path: %w", err)
 		}
-		if replies = append(replies, message[:]...); binary.BigEndian.Uint16(message[:]) != replyShut {
-			if binary.BigEndian.Uint32(message[4:]) == pingPackageLoaded {
-				close(loaded)
-			}
-			continue
-		}
-		if binary.BigEndian.Uint32(message[4:]) != 0 {
+		replies = append(replies, message...)
+		switch typ, value := binary.BigEndian.Uint16(message), binary.BigEndian.Uint32(message[4:]); {
+		case typ == replyRequest:
+			close(p.requested)
+		case typ == replyPong && value == pingPackageLoaded:
+			close(p.loaded)
+		case typ == replyShut && value != 0:
 			return replies, errors.New("the destination reports a failure")
+		case typ == replyShut:
+			return replies, nil
 		}
-		return replies, nil
 	}
 }

@@ -35,7 +35,7 @@ type reader struct {
 	kept []byte
 }
 
-func newReader(conn Conn) *reader { return &reader{Reader: bufio.NewReaderSize(conn, 512)} }
+func newReader(from io.Reader) *reader { return &reader{Reader: bufio.NewReaderSize(from, 512)} }
 
 // fill reads into p, and keeps nothing.
 func (r *reader) fill(p []byte) {

@@ -19,15 +19,23 @@ func (g *generator) sectionsBeforeRAM(typ int) {
 }
 
 func (g *generator) sectionsAfterRAM(typ int) {
-	if g.Bitmaps {
-		g.section(typ, idBitmaps, "dirty-bitmap", 1, func() { g.bitmap(typ) })
-	}
+	g.bitmaps(typ)
 	if !g.OthersFirst {
 		g.backups(typ)
 		g.vfioDevices(typ)
 	}
+	g.unknownSection(typ)
+}
+
+func (g *generator) unknownSection(typ int) {
 	if g.Obstacle == UnknownSection {
 		g.device(typ, idUnknown, "future-iterative-device", g.rand.IntN(3000))
+	}
+}
+
+func (g *generator) bitmaps(typ int) {
+	if g.Bitmaps {
+		g.section(typ, idBitmaps, "dirty-bitmap", 1, func() { g.bitmap(typ) })
 	}
 }
 

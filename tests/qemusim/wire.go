@@ -1,8 +1,10 @@
 package qemusim
 
 import (
+	"context"
 	"encoding/binary"
 	"io"
+	"slices"
 )
 
 const (
@@ -40,15 +42,17 @@ const (
 	commandSwitchover     = 11
 	commandUnknown        = 99
 
-	replyShut = 1
-	replyPong = 2
+	replyShut    = 1
+	replyPong    = 2
+	replyRequest = 3
 
 	pingPackageLoaded = 0x42
-	pingFence         = 'q' // a proxy's own
+	pingFence         = 'q' // a proxy's own, as is the next value
 )
 
 // Flags of a RAM record.
 const (
+	flagUnknown    = 0x001
 	flagZero       = 0x002
 	flagBlockList  = 0x004
 	flagPage       = 0x008
@@ -105,6 +109,32 @@ func (b buffer) padded(s string, size int) buffer { return b.text(s).raw(make([]
 
 // Conn is one end of a channel.
 type Conn = io.ReadWriteCloser
+
+// connections are a QEMU's channels. They are closed when ctx ends, or by close.
+type connections struct {
+	ctx     context.Context
+	open    func() (Conn, error)
+	closers []func()
+}
+
+func (c *connections) next() (Conn, error) {
+	conn, err := c.open()
+	if err == nil {
+		stop := context.AfterFunc(c.ctx, func() { _ = conn.Close() })
+		c.closers = append(c.closers, func() {
+			stop()
+			_ = conn.Close()
+		})
+	}
+	return conn, err
+}
+
+// close closes the main channel last, as QEMU does.
+func (c *connections) close() {
+	for _, closer := range slices.Backward(c.closers) {
+		closer()
+	}
+}
 
 // scrambled stands in for TLS: nothing in it looks like a migration.
 type scrambled struct{ Conn }

@@ -1,16 +1,19 @@
 package simulation
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net"
 	"regexp"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
@@ -22,8 +25,8 @@ func TestEachSideGoesThroughThePhasesInOrder(t *testing.T) {
 		"placed": {nil, []string{"prepared", "placing", "committed", "loaded", "released", "done"}},
 		"placed, and then relayed": {func(g *qemusim.Config) { g.Obstacle = qemusim.UnknownCommand },
 			[]string{"prepared", "placing", "relaying", "committed", "loaded", "released", "done"}},
-		"by postcopy": {func(g *qemusim.Config) { g.Obstacle, g.EntersPostcopy = qemusim.Postcopy, true },
-			[]string{"prepared", "relaying", "committed", "postcopy", "loaded", "released", "done"}},
+		"by postcopy": {func(g *qemusim.Config) { g.EnablePostcopy(true, false) },
+			[]string{"prepared", "placing", "committed", "postcopy", "loaded", "released", "done"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := busy(c.change)
@@ -80,4 +83,49 @@ func TestTheProbeWaitsForABusyQEMU(t *testing.T) {
 			}
 		})
 	})
+}
+
+// The destination QEMU reads nothing until all its channels have connected, so it does not
+// see the main one end. The world's watchdog tells if the proxies wait for it.
+func TestASourceQEMUThatGivesUpBeforeAllChannelsAreThroughLeavesNoProxyWaiting(t *testing.T) {
+	for name, c := range map[string]struct {
+		change func(*qemusim.Config)
+		// cancelAt is the channel at whose first write QEMU is cancelled.
+		cancelAt int
+	}{
+		"a multifd channel under TLS":     {func(g *qemusim.Config) { g.Obstacle, g.Multifd = qemusim.TLS, 3 }, 1},
+		"the preempt channel of QEMU 7.2": {func(g *qemusim.Config) { g.Style = qemusim.QEMU72; g.EnablePostcopy(true, true) }, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := busy(c.change)
+			s.Backing = holes
+			simulate(t, s, func(w *world) {
+				w.meddle = func(channel int, data []byte) []byte {
+					if channel == c.cancelAt {
+						time.AfterFunc(time.Microsecond, w.stop[cancelMigration])
+					}
+					return data
+				}
+			}, func(w *world) {
+				if w.checkSafe(); w.source.err == nil || w.dest.err == nil {
+					w.t.Error("a proxy reports success")
+				}
+			})
+		})
+	}
+}
+
+func TestALaneWhoseFirstAnswerIsLostIsDialledAgainAtSwitchover(t *testing.T) {
+	s := busy(func(g *qemusim.Config) { g.Multifd, g.Rounds, g.ReturnPath = 2, 0, false })
+	s.From, s.Transport, s.Buffer = handover.QMP, session.TCP, 1<<20 // QEMU writes all at once, and stops the guest
+	simulate(t, s, func(w *world) {
+		var dials atomic.Int32
+		w.sourceConfig.Dial = func(ctx context.Context, address string) (net.Conn, error) {
+			conn, err := w.link.dial(ctx, address)
+			if dials.Add(1) == 3 && err == nil { // behind the control lane and the main channel's
+				conn.(*end).update(func() { conn.(*end).peer.silent = true })
+			}
+			return conn, err
+		}
+	}, judge)
 }

@@ -44,7 +44,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
-// busy returns a guest with a shared and a private block, whose pages go by RDMA WRITE.
+// busy returns a guest with a shared block, whose pages go by RDMA WRITE, and a small one that is relayed.
 func busy(change func(*qemusim.Config)) scenario {
 	s := scenario{Backing: stale, Transport: session.RDMA, Registration: placement.Whole, Latency: time.Millisecond, Guest: qemusim.Config{
 		Blocks: []qemusim.Block{{Name: "ram", Pages: 24, Shared: true}, {Name: "rom", Pages: 3}}, Rounds: 3, Zero: 40, Dirty: 80, ReturnPath: true,
@@ -54,6 +54,8 @@ func busy(change func(*qemusim.Config)) scenario {
 	}
 	return s
 }
+
+func inPrivateMemory(g *qemusim.Config) { g.Blocks[0].Shared, g.Blocks[0].Private = false, true }
 
 // mustComplete runs a scenario with some seeds, and returns the sum of their reports.
 func mustComplete(t *testing.T, s scenario, prepare func(*world)) (sum report.Report) {
@@ -102,11 +104,25 @@ func TestHazard01ASectionThatCannotBeParsedIsRelayed(t *testing.T) {
 	mustRelay(t, busy(func(g *qemusim.Config) { g.Obstacle = qemusim.UnknownSection }))
 	// With multifd, pages come before the section's header does.
 	mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle, g.Multifd = qemusim.UnknownSection, 2 }))
-	mustStrip(t, busy(func(g *qemusim.Config) { g.Bitmaps = true }), nil)
+}
+
+// judge wants QEMU to load no page itself, and to get each byte of the other sections.
+func TestHazard01PagesArePlacedBesideTheSectionsThatAreKnown(t *testing.T) {
+	for name, change := range map[string]func(*qemusim.Config){
+		"dirty bitmaps":                     func(g *qemusim.Config) { g.Bitmaps = true },
+		"VFIO devices":                      func(g *qemusim.Config) { g.VFIO = 3 },
+		"those of QEMU 7.2":                 func(g *qemusim.Config) { g.VFIO, g.Style = 3, qemusim.QEMU72 },
+		"those with their state on multifd": func(g *qemusim.Config) { g.VFIO, g.Multifd, g.DeviceState = 2, 2, true },
+		"Proxmox's state":                   func(g *qemusim.Config) { g.Proxmox, g.Bitmaps = true, true },
+		"sections that come before RAM's":   func(g *qemusim.Config) { g.VFIO, g.Proxmox, g.OthersFirst = 2, true, true },
+	} {
+		t.Run(name, func(t *testing.T) { mustStrip(t, busy(change), nil) })
+	}
 }
 
 func TestHazard02TheSwitchToRelayingLosesNothing(t *testing.T) {
 	mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle, g.Blocks = qemusim.UnknownCommand, g.Blocks[:1] }))
+	mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle = qemusim.UnknownRecord }))
 	eachStyle(t, func(t *testing.T, style qemusim.Style) {
 		mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle, g.Multifd, g.Style = qemusim.UnknownCommand, 3, style }))
 	})
@@ -121,13 +137,18 @@ func TestHazard04ARelayedZeroEntryClearsWhatWasPlaced(t *testing.T) {
 	mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle, g.Multifd, g.Zero = qemusim.UnknownCommand, 2, 60 }))
 }
 
-func TestHazard05PostcopyIsRelayedFromTheStart(t *testing.T) {
-	mustRelay(t, busy(func(g *qemusim.Config) { g.Obstacle = qemusim.Postcopy }))
-}
-
-func TestHazard06CompressionSwitchesToRelaying(t *testing.T) {
-	mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle = qemusim.CompressedPages }))
-	mustSwitch(t, busy(func(g *qemusim.Config) { g.Obstacle, g.Multifd, g.Style = qemusim.CompressedPackets, 2, qemusim.QEMU72 }))
+func TestHazard06CompressionPlacesNoData(t *testing.T) {
+	for name, change := range map[string]func(*qemusim.Config){
+		"compress":            func(g *qemusim.Config) { g.Obstacle = qemusim.CompressedPages },
+		"multifd-compression": func(g *qemusim.Config) { g.Obstacle, g.Multifd = qemusim.CompressedPackets, 2 },
+		"that in QEMU 7.2":    func(g *qemusim.Config) { g.Obstacle, g.Multifd, g.Style = qemusim.CompressedPackets, 2, qemusim.QEMU72 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			if r := mustComplete(t, busy(change), nil); r.BytesDirect > 0 || r.Blocks[0].Placement != "relay" {
+				t.Errorf("it was not relayed: %+v", r)
+			}
+		})
+	}
 }
 
 func TestHazard06CompressionAfterPlacedDataFailsSafely(t *testing.T) {
@@ -221,7 +242,7 @@ func TestHazard15NothingIsWrittenAfterTheSeal(t *testing.T) {
 	})
 }
 
-func TestHazard15DeviceStateFollowsTheLastSync(t *testing.T) {
+func TestHazard15DeviceStateComesBesideOrBehindTheLastSync(t *testing.T) {
 	for _, style := range []qemusim.Style{qemusim.QEMU10, qemusim.QEMU10Machine80} {
 		mustStrip(t, busy(func(g *qemusim.Config) { g.Multifd, g.Style, g.DeviceState = 3, style, true }), nil)
 	}
@@ -231,15 +252,55 @@ func TestHazard16ADeltaMeetsThePagesLastVersion(t *testing.T) {
 	mustStrip(t, busy(func(g *qemusim.Config) { g.XBZRLE, g.Zero, g.Rounds = true, 5, 6 }), nil)
 }
 
-func TestHazard17ZeroPagesClearOldContent(t *testing.T) {
-	s := busy(func(g *qemusim.Config) { g.Zero, g.Rounds, g.Multifd = 90, 0, 2 })
-	for _, s.Backing = range []backing{stale, staleSpots} {
-		mustStrip(t, s, nil)
-	}
+// eachMemory runs a test for each kind of memory that is placed directly.
+func eachMemory(t *testing.T, s scenario, test func(*testing.T, scenario)) {
+	t.Run("a named file", func(t *testing.T) { test(t, s) })
+	s.Unnamed = true
+	t.Run("a file without a name", func(t *testing.T) { test(t, s) })
+	s.Guest.Blocks = slices.Clone(s.Guest.Blocks)
+	inPrivateMemory(&s.Guest)
+	t.Run("private memory", func(t *testing.T) { test(t, s) })
 }
 
-func TestHazard18PagesThatNeverComeAreCleared(t *testing.T) {
-	mustStrip(t, busy(func(g *qemusim.Config) { g.Free, g.Dirty = 70, 5 }), nil)
+func TestHazard17ZeroPagesClearOldContent(t *testing.T) {
+	eachMemory(t, busy(func(g *qemusim.Config) { g.Zero, g.Rounds, g.Multifd = 90, 0, 2 }), func(t *testing.T, s scenario) {
+		for _, s.Backing = range []backing{stale, staleSpots} {
+			mustStrip(t, s, nil)
+		}
+	})
+}
+
+// judge wants such a page cleared in a named file, and left as it is in fresh memory.
+func TestHazard18PagesThatNeverComeHoldNothingOfAnotherGuest(t *testing.T) {
+	eachMemory(t, busy(func(g *qemusim.Config) { g.Free, g.Dirty = 70, 5 }), func(t *testing.T, s scenario) { mustStrip(t, s, nil) })
+}
+
+// Without zero pages, deltas and checksums, no page gives the proxy a reason to read.
+func TestHazard18NoSealReadsTheMemory(t *testing.T) {
+	eachMemory(t, busy(func(g *qemusim.Config) { g.Free, g.Dirty, g.Zero = 70, 20, 0 }), func(t *testing.T, s scenario) {
+		for _, s.Guest.Obstacle = range []qemusim.Obstacle{"", qemusim.UnknownCommand} {
+			for _, s.Backing = range []backing{prealloc, stale} {
+				simulate(t, s, nil, func(w *world) {
+					judge(w)
+					if placed, read := w.source.Report().BytesDirect, w.ram.access.read.Load(); placed == 0 || read > 0 {
+						w.t.Errorf("%d bytes were placed, and %d were read from the first of them on", placed, read)
+					}
+				})
+			}
+		}
+	})
+}
+
+// Only a page that holds data is stored to, so a hole under a zero page stays one.
+func TestZeroPagesLeavePrivateMemorySparse(t *testing.T) {
+	s := busy(func(g *qemusim.Config) { inPrivateMemory(g); g.Zero = 100 })
+	s.Backing = holes
+	simulate(t, s, nil, func(w *world) {
+		judge(w)
+		if touched := w.ram.access.private.Load() + w.ram.access.read.Load(); touched > 0 {
+			w.t.Errorf("%d bytes were touched", touched)
+		}
+	})
 }
 
 // The simulated destination takes its first connection for the main channel.

@@ -40,11 +40,17 @@ func newHosts(w *world) *hosts {
 	h.to.autostart = !w.Held && w.To != handover.Libvirt
 	// The user sets at the destination too what no stream can tell the proxy.
 	setUp := []*vm{h.from}
-	if w.From == handover.Bare && (g.Obstacle == qemusim.TLS || g.Obstacle == qemusim.CompressedPackets) {
+	if w.From == handover.Bare && (g.Obstacle == qemusim.TLS || w.compresses() || g.Preempt && g.Style != qemusim.QEMU72) {
 		setUp = append(setUp, h.to)
 	}
 	for _, v := range setUp {
-		maps.Copy(v.settings.Capabilities, map[string]bool{"multifd": g.Multifd > 0, "postcopy-ram": g.Obstacle == qemusim.Postcopy, "return-path": g.ReturnPath && !w.holds()})
+		maps.Copy(v.settings.Capabilities, map[string]bool{
+			"multifd":          g.Multifd > 0,
+			"postcopy-ram":     g.Postcopy,
+			"postcopy-preempt": g.Preempt,
+			"compress":         g.Obstacle == qemusim.CompressedPages,
+			"return-path":      g.ReturnPath && !w.holds(),
+		})
 		v.settings.Parameters["multifd-channels"] = float64(g.Multifd)
 		if g.Obstacle == qemusim.CompressedPackets {
 			v.settings.Parameters["multifd-compression"] = "zlib"
@@ -288,7 +294,10 @@ func (h *hosts) check() {
 // checkMoved is for a migration that has completed.
 func (h *hosts) checkMoved() {
 	// Without QMP, only a stream that can be read to its end tells the run state.
-	hidden := h.From == handover.Bare && (h.Guest.Obstacle == qemusim.TLS || h.Guest.Obstacle == qemusim.UnknownConfig)
+	// In postcopy the devices are not at the end, so there it must be parsed up to them.
+	g := h.Guest
+	unparsed := g.Obstacle == qemusim.UnknownSection || g.Obstacle == qemusim.UnknownCommand || g.Obstacle == qemusim.UnknownRecord
+	hidden := h.From == handover.Bare && (g.Obstacle == qemusim.TLS || g.Obstacle == qemusim.UnknownConfig || g.EntersPostcopy && unparsed)
 	want := !h.Guest.Paused && (h.To == handover.Libvirt || !h.Held && (h.To == handover.Bare || !hidden))
 	if want && !h.to.runs() {
 		h.t.Errorf("the destination is %s", h.to.state)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // judge holds a migration to the rules: it is safe, and it completes if it can.
@@ -35,7 +36,7 @@ func (w *world) checkCauseCrossed() {
 	case stopSource:
 		told = w.dest.err
 	case cancelMigration:
-		if w.Guest.Obstacle == "" { // the end of a relayed stream is the destination QEMU's to find
+		if w.placesThroughout() && !w.reached[switching] { // the end of a relayed stream is the destination QEMU's to find
 			told = w.dest.err
 		}
 	case stopDestination, killDestination:
@@ -51,6 +52,7 @@ func (w *world) checkSafe() {
 	if w.memoryAtRAMEnd != nil {
 		t.Errorf("when devices begin to load, %v", w.memoryAtRAMEnd)
 	}
+	w.checkAccess()
 	if w.ramUsed && !w.ram.untouched() {
 		t.Error("guest memory was written to after the end of the RAM section")
 	}
@@ -65,6 +67,23 @@ func (w *world) checkSafe() {
 	w.hosts.check()
 	if peak := w.dest.Report().PeakPinnedBytes; w.MaxPinned > 0 && peak > w.MaxPinned {
 		t.Errorf("%d bytes were pinned at once, and the limit is %d", peak, w.MaxPinned)
+	}
+}
+
+// checkAccess holds the destination proxy to what it may do with the guest's memory, and when.
+func (w *world) checkAccess() {
+	t, access := w.t, &w.ram.access
+	if w.heldAtSwitch != nil {
+		t.Errorf("when postcopy begins to discard pages, %v", w.heldAtSwitch)
+	}
+	if media, regions := access.open.Load(), w.link.regions.Load(); media+regions > 0 {
+		t.Errorf("%d blocks are left open, and %d regions registered", media, regions)
+	}
+	if n := access.afterClose.Load(); n > 0 {
+		t.Errorf("guest memory was accessed %d times after it was closed", n)
+	}
+	if n := access.readUnsent.Load(); n > 0 {
+		t.Errorf("the proxy has walked guest memory: once pages were coming, it read %d that never came", n)
 	}
 }
 
@@ -85,10 +104,33 @@ func (w *world) checkCompleted() {
 	if w.Guest.ReturnPath && !bytes.Equal(w.replies, w.loader.Replies) {
 		t.Errorf("the return path has brought %x, want %x", w.replies, w.loader.Replies)
 	}
+	w.checkPlacements()
+}
+
+// checkPlacements is for a migration that has completed.
+func (w *world) checkPlacements() {
+	t, r := w.t, w.source.Report()
 	for i, b := range w.Guest.Blocks {
-		const probe = 1
-		if n := w.loader.Received(i); b.Shared && w.Guest.Obstacle == "" && n > probe {
-			t.Errorf("QEMU has itself loaded %d pages of a shared block: %+v", n, w.dest.Report().Blocks[i])
+		probed := 1
+		if b.Private {
+			probed = 2
 		}
+		if n := w.loader.Filled(i); (b.Shared || b.Private) && w.placesThroughout() && (n > probed || r.Blocks[i].Placement == rdmaproto.Relay) {
+			t.Errorf("QEMU has itself loaded %d pages of a block that can be placed: %+v", n, r.Blocks[i])
+		}
+		if b.Private && w.placesThroughout() && r.Blocks[i].Placement != rdmaproto.Staged {
+			t.Errorf("a private block is not staged: %+v", r.Blocks[i])
+		}
+	}
+	// Only QMP tells of compress beforehand, and QEMU sends the first page of each block as it is.
+	var unavoidable uint64
+	if w.From != handover.QMP && !w.stream.CompressesAtOnce {
+		unavoidable = uint64(w.stream.PlainPages * w.stream.PageSize)
+	}
+	if w.compresses() && r.BytesDirect > unavoidable {
+		t.Errorf("QEMU compresses its pages, and %d bytes were placed", r.BytesDirect)
+	}
+	if w.OlderPeer && (len(w.link.stripes.breakers) > 0 || w.Guest.Postcopy && r.BytesDirect+r.BytesZero > 0) {
+		t.Error("an older peer has been given stripes, or pages to place before postcopy")
 	}
 }

@@ -25,14 +25,17 @@ type link struct {
 	port    *listener
 	rdma    *memory.Network
 	carried func() // is told of each post
+	stripes stripes
+	regions atomic.Int64 // registered with the fabric
 
 	mu    sync.Mutex // guards the fields below
 	pipes []*end
 	down  map[kind]int // the outages and black holes under way
 }
 
-func newLink(s scenario, carried func()) *link {
+func newLink(s scenario, carried, striped func()) *link {
 	l := &link{scenario: s, port: newListener(), carried: carried, down: map[kind]int{}}
+	l.stripes.init(s.Guest, striped)
 	l.rdma = &memory.Network{Devices: s.Devices, Refuse: s.refuser(), Delays: l.delays}
 	if s.Limits != (fabric.Limits{}) {
 		l.rdma.Limits = &s.Limits
@@ -80,7 +83,7 @@ func (s scenario) limit(r *rand.Rand) func(int) int {
 // local returns the shape of one direction between a proxy and its QEMU.
 func (s scenario) local(purpose ...int) shape {
 	pace := s.pace(s.generator(purpose...))
-	return shape{s.buffer(), func([]byte) time.Duration { return pace() }, s.limit(s.generator(append(purpose, 0)...))}
+	return shape{buffer: s.buffer(), delay: func([]byte) time.Duration { return pace() }, limit: s.limit(s.generator(append(purpose, 0)...))}
 }
 
 func (s scenario) buffer() int { return max(s.Buffer, 8<<10) }
@@ -109,19 +112,37 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 		return unanswered, nil
 	}
 	// The first write is a greeting, and tells which lane this is.
+	var near *end
+	var join rdmaproto.Join
 	var forward, back func() time.Duration
-	near, err := l.port.dial(shape{8 * l.buffer(), func(data []byte) time.Duration {
+	there := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(4)), rewrite: l.age, delay: func(data []byte) time.Duration {
 		if forward == nil {
 			hello, _ := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data))
 			forward, back = l.delays(hello.Join, true), l.delays(hello.Join, false)
+			join, _ = rdmaproto.ParseJoin(hello.Join)
+			l.stripes.join(join, near.reset)
 		}
+		l.stripes.carry(join, len(data))
 		return forward()
-	}, l.limit(l.generator(4))}, shape{8 * l.buffer(), func([]byte) time.Duration { return back() }, l.limit(l.generator(5))})
+	}}
+	hither := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(5)), rewrite: l.age, delay: func([]byte) time.Duration { return back() }}
+	near, err := l.port.dial(there, hither)
 	if err != nil {
 		return nil, err
 	}
 	l.pipes = append(l.pipes, near)
 	return near, nil
+}
+
+// age makes each proxy take the other for an older release, if the scenario says so. It spoils
+// the names of the newer features in their greetings.
+func (l *link) age(data []byte) []byte {
+	if l.OlderPeer && bytes.HasPrefix(data, []byte("QRDM")) {
+		for _, feature := range []string{`"postcopy"`, `"stripes"`} {
+			data = bytes.Replace(data, []byte(feature), bytes.ToUpper([]byte(feature)), 1)
+		}
+	}
+	return data
 }
 
 // cut breaks connections on both fabrics.

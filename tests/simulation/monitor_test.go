@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/qmp"
 )
 
@@ -21,7 +22,7 @@ type vm struct {
 
 func newVM(state string) *vm {
 	v := &vm{state: state, settings: qmp.Settings{Capabilities: map[string]bool{}, Parameters: object{"multifd-channels": 2.0, "multifd-compression": "none"}}}
-	for name := range strings.FieldsSeq("events multifd return-path postcopy-ram postcopy-preempt dirty-bitmaps x-ignore-shared late-block-activate") {
+	for name := range strings.FieldsSeq("events compress multifd return-path postcopy-ram postcopy-preempt dirty-bitmaps x-ignore-shared late-block-activate") {
 		v.settings.Capabilities[name] = false
 	}
 	return v
@@ -113,6 +114,9 @@ func (h *hosts) execute(v *vm, command string, arguments object) any {
 		}
 	case "cont":
 		h.cont(v)
+		if v == h.to {
+			h.reach(continued)
+		}
 	case "qmp_capabilities":
 	default:
 		panic(fmt.Sprint("the model has no command ", command))
@@ -126,7 +130,9 @@ func (h *hosts) checkSettings(v *vm) {
 	if !has["multifd"] {
 		channels = 0
 	}
-	if channels != h.Guest.Multifd || h.Guest.EntersPostcopy && !has["postcopy-ram"] || v == h.from && has["return-path"] != h.Guest.ReturnPath {
+	// A channel that QEMU has closed before its first byte cannot be told from a port check.
+	preempts := h.Guest.Preempt == has["postcopy-preempt"] || h.From == handover.Bare && h.from.status == "failed"
+	if channels != h.Guest.Multifd || h.Guest.Postcopy && !has["postcopy-ram"] || !preempts || v == h.from && has["return-path"] != h.Guest.ReturnPath {
 		h.t.Errorf("a QEMU migrates with %v", v.settings)
 	}
 }

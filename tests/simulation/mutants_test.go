@@ -5,7 +5,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -14,16 +13,51 @@ import (
 
 // TestTheSeedsCatchABrokenProxy builds the simulation with one safeguard taken out.
 func TestTheSeedsCatchABrokenProxy(t *testing.T) {
-	const corrupt, failed, doubled = "guest memory differs", "has not completed", "both QEMUs have run"
+	const (
+		corrupt  = "guest memory differs"
+		failed   = "has not completed"
+		doubled  = "both QEMUs have run"
+		unmarked = "not marked as received"
+		hole     = "clean and a hole"
+		held     = "when postcopy begins to discard pages"
+		walked   = "has walked guest memory"
+	)
+	const (
+		placing  = "internal/source/placing.go"
+		records  = "internal/source/records.go"
+		outbox   = "internal/source/outbox.go"
+		postcopy = "internal/source/postcopy.go"
+		memory   = "internal/dest/memory.go"
+		store    = "internal/ram/store.go"
+	)
+	const drainBetweenPasses = "&& c.direct != nil {\n\t\tif err := c.drain(ctx)"
+	const drainAtSeal = "m.placers() {\n\t\tif err := c.drain(ctx)"
+	// drainOwn sends what a drain sends, and waits for no stripe.
+	const drainOwn = "func() error { _ = c.send(ctx, &c.striped); _ = c.flush(ctx); return c.own.lane.Drain(ctx) }()"
+	instead := func(old, call string) string { return strings.Replace(old, "c.drain(ctx)", call, 1) }
 	for i, m := range []struct{ without, file, old, new, symptom string }{
-		{"the barrier at a sync point", "internal/source/placing.go", "c.direct != nil && len(c.migration.others) > 0", "false", corrupt},
-		{"the wait for acknowledgements there", "internal/source/placing.go", "\n\tif err := c.drain(ctx)", "\n\tif err := c.flush(ctx)", corrupt},
-		{"the wait for them at the seal", "internal/source/placing.go", "\t\tif err := c.drain(ctx)", "\t\tif err := c.flush(ctx)", failed},
-		{"the wait for them between passes", "internal/source/records.go", "&& c.direct != nil", "&& false", corrupt},
-		{"the wait for them before a ring is reused", "internal/source/outbox.go", "if idle && o.batch == nil", "if o.batch == nil", corrupt},
+		{"the barrier at a sync point", placing, "c.direct != nil && c.migration.placing.multifd > 0", "false", corrupt},
+		{"the wait for acknowledgements there", placing, "\n\tif err := c.drain(ctx)", "\n\tif err := c.flush(ctx)", corrupt},
+		{"the wait for them at the seal", placing, drainAtSeal, instead(drainAtSeal, "c.flush(ctx)"), failed},
+		{"the wait for them between passes", records, "&& c.direct != nil", "&& false", corrupt},
+		{"the wait for them before a ring is reused", outbox, "\tlook(o.own.lane)\n", "", corrupt},
+		{"the wait for the stripes between passes", records, drainBetweenPasses, instead(drainBetweenPasses, drainOwn), corrupt},
+		{"the wait for the stripes at the seal", placing, drainAtSeal, instead(drainAtSeal, drainOwn), corrupt},
+		{"the wait for the stripes before a ring is reused", outbox, "\t\tlook(l)\n", "\t\t_ = l\n", corrupt},
 		{"zeros as data", "internal/source/packets.go", "if packet.Offset(packet.Normal+i) <", "if false && packet.Offset(packet.Normal+i) <", corrupt},
 		{"the mending of the last block", "stream/encoder.go", "case behind && (", "case false && (", failed},
-		{"the sweep of old content", "internal/ram/shared.go", "m.stale.each(0, m.pages(), m.clear)", "", corrupt},
+		{"the sweep of old content", memory, "store == nil || found[i].Fresh", "true || found[i].Fresh", corrupt},
+		{"a seal that leaves memory unread", store, "{ return s.guard(s.medium.Settle) }",
+			"{ _ = s.read(0, s.block.Size, func(uint64, []byte) {}); return s.guard(s.medium.Settle) }", walked},
+		{"the clearing of fresh memory under a zero page", store, "range found.Extents {", "range found.Extents {\nif found.Fresh { break }", corrupt},
+		{"the marks of received pages", placing, "if p.marks != nil {", "if false {", unmarked},
+		{"the marks before a switch to relaying", postcopy, "\tc.mark()\n", "", unmarked},
+		{"the SYNC for the section that has those", postcopy, "if !p.fence.Sync {", "if true {", failed},
+		{"the naming of the last block behind the marks", postcopy, "if c.passes > 0 {", "if false {", failed},
+		{"the touching of zero pages", store, "err != nil || !s.solid", "true", hole},
+		{"the seal at the first discard", records, "r.Kind == stream.Discard && !c.discarding", "false", held},
+		{"the release of memory before that", memory, "return sealed, mem.release()", "return sealed, nil", held},
+		{"the deregistration in that release", memory, "err := mem.registrar.Close()", "var err error", held},
 		{"the skipping of replayed bytes", "internal/lane/run.go", "min(l.delivered-op.Offset,", "min(0,", failed},
 		{"the wait for the source in postcopy", "internal/handover/destination.go", "if m.postcopy == entered {", "if m.inPostcopy {", doubled},
 		{"the doubt after asking to finish", "internal/handover/source.go", "!m.setup.Held || m.phase == Released", "!m.setup.Held", doubled},
@@ -33,11 +67,13 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 				lab.Long(t)
 			}
 			output := runSeedsWith(t, m.file, m.old, m.new)
-			seeds := regexp.MustCompile(`--- FAIL: TestSeeds/(QRDMA_SEED=\d+)`).FindAllStringSubmatch(output, -1)
-			if len(seeds) == 0 || !strings.Contains(output, m.symptom) {
-				t.Fatalf("no seed says %q:\n%.3000s", m.symptom, output)
+			for _, failure := range strings.Split(output, "--- FAIL: TestSeeds/")[1:] {
+				if strings.Contains(failure, m.symptom) {
+					t.Log("caught by", strings.Fields(failure)[0])
+					return
+				}
 			}
-			t.Log("caught by", seeds[0][1])
+			t.Fatalf("no seed says %q:\n%.3000s", m.symptom, output)
 		})
 	}
 }

@@ -18,6 +18,8 @@ type shape struct {
 	delay func(data []byte) time.Duration
 	// limit shortens a read.
 	limit func(n int) int
+	// rewrite returns as many other bytes for a write.
+	rewrite func(data []byte) []byte
 }
 
 // end is one end of a stream socket. Unlike net.Pipe's, it has a buffer, delays,
@@ -109,6 +111,9 @@ func (e *end) Read(p []byte) (n int, err error) {
 func (e *end) readable() bool { return len(e.arriving) > 0 && !time.Now().Before(e.arriving[0].due) }
 
 func (e *end) Write(p []byte) (n int, err error) {
+	if e.rewrite != nil {
+		p = e.rewrite(p)
+	}
 	var delay time.Duration
 	if e.delay != nil {
 		delay = e.delay(p)
@@ -156,6 +161,13 @@ func (e *end) Close() error {
 	_ = e.CloseWrite()
 	e.update(func() { e.err = net.ErrClosed })
 	return nil
+}
+
+// HungUp says whether either end has closed the connection, even with bytes unread.
+func (e *end) HungUp() bool {
+	e.changed.L.Lock()
+	defer e.changed.L.Unlock()
+	return e.err != nil || e.peer.err != nil
 }
 
 func (e *end) reset() {

@@ -3,17 +3,22 @@ package simulation
 import (
 	"bytes"
 	"context"
+	"slices"
 
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
-// ram is the destination QEMU's memory. It is on Go's heap, so the race detector
+// guestRAM is the destination QEMU's memory. It is on Go's heap, so the race detector
 // sees any two writes to a page that nothing puts in order.
-type ram struct {
-	blocks [][]byte
-	found  []ramblocks.Result
-	probes chan struct{} // has a token for each record that QEMU has loaded, up to its size
+type guestRAM struct {
+	world   *world
+	blocks  [][]byte
+	extents [][]ramblocks.Extent // by block: what is not a hole at first
+	probes  chan struct{}        // has a token for each record that QEMU has loaded, up to its size
+	access  accessCounts
 }
 
 var (
@@ -27,49 +32,98 @@ func fill(memory, pattern []byte) {
 	}
 }
 
-func newRAM(s scenario) *ram {
-	r, random := &ram{blocks: s.Guest.NewMemory(), probes: make(chan struct{}, len(s.Guest.Blocks))}, s.generator(6)
-	for i, b := range s.Guest.Blocks {
-		if !b.Shared {
-			r.found = append(r.found, ramblocks.Result{Reason: "it is not shared memory"})
+func newRAM(w *world) *guestRAM {
+	blocks := w.Guest.Blocks
+	r := &guestRAM{world: w, blocks: w.Guest.NewMemory(), extents: make([][]ramblocks.Extent, len(blocks)), probes: make(chan struct{}, len(blocks))}
+	random := w.generator(6)
+	for i, b := range blocks {
+		if !b.Shared && !b.Private {
 			continue
 		}
-		block := &ramblocks.Block{Memory: r.blocks[i], FileSystem: "tmpfs"}
-		size := len(block.Memory) / b.Pages
-		switch s.Backing {
+		size := w.stream.PageSize
+		switch w.Backing {
 		case stale:
-			fill(block.Memory, oldContent)
+			for page := range b.Pages {
+				r.leaveContent(i, page)
+			}
 			fallthrough
 		case prealloc:
-			block.Extents = []ramblocks.Extent{{Length: uint64(len(block.Memory))}}
+			r.extents[i] = []ramblocks.Extent{{Length: uint64(b.Pages * size)}}
 		case staleSpots:
 			for page := random.IntN(3); page < b.Pages; page += 1 + random.IntN(5) {
-				fill(block.Memory[page*size:][:size], oldContent)
-				block.Extents = append(block.Extents, ramblocks.Extent{Offset: uint64(page * size), Length: uint64(size)})
+				r.leaveContent(i, page)
+				r.extents[i] = append(r.extents[i], ramblocks.Extent{Offset: uint64(page * size), Length: uint64(size)})
 			}
 		}
-		r.found = append(r.found, ramblocks.Result{Block: block})
+	}
+	if w.Guest.Postcopy { // QEMU has punched all of it out by the time of the probe
+		clear(r.extents)
 	}
 	return r
 }
 
-func (r *ram) loaded() {
+// leaveContent puts something into a page before the migration. In fresh memory that is
+// QEMU's own doing, so it stays where no page comes, as it would without a proxy.
+func (r *guestRAM) leaveContent(block, page int) {
+	w := r.world
+	b, size := w.Guest.Blocks[block], w.stream.PageSize
+	// QEMU trusts fresh memory to be zero under a relayed zero entry, and the probe clears its pages.
+	if w.isFresh(b) && (w.Guest.Obstacle != "" || page == 0 || page == b.Pages-1) {
+		return
+	}
+	fill(r.blocks[block][page*size:][:size], oldContent)
+	if w.isFresh(b) && w.stream.Skips(block, page*size) {
+		fill(w.stream.Memory[block][page*size:][:size], oldContent)
+	}
+}
+
+func (s scenario) isFresh(b qemusim.Block) bool { return b.Private || b.Shared && s.Unnamed }
+
+func (r *guestRAM) loaded() {
 	select {
 	case r.probes <- struct{}{}:
 	default:
 	}
 }
 
-// probe does to the stream what the real probe does: it has QEMU load the first page
-// of each shared block, waits for that, and clears the page again.
-func (r *ram) probe(ctx context.Context, request ramblocks.Request) ([]ramblocks.Result, error) {
-	for i, f := range r.found {
-		if f.Block == nil {
+// probe does to the stream what the real probe does. It has QEMU load the first page of each
+// shared block, then the first and the last of each private one, and clears them again.
+func (r *guestRAM) probe(ctx context.Context, request ram.Request) ([]ram.Found, error) {
+	var shared, private []nonce
+	for i, b := range r.world.Guest.Blocks {
+		if b.Shared {
+			shared = append(shared, nonce{i, 0})
+		} else if b.Private && request.Fence != nil {
+			private = append(private, nonce{i, 0}, nonce{i, (b.Pages - 1) * request.PageSize})
+		}
+	}
+	for _, nonces := range [][]nonce{shared, private} {
+		if err := r.load(ctx, request, nonces); err != nil {
+			return nil, err
+		}
+	}
+	found := slices.Repeat([]ram.Found{{Reason: "it is not shared memory, and it is small"}}, len(r.blocks))
+	for i, b := range r.world.Guest.Blocks {
+		if b.Shared {
+			found[i] = ram.Mapped(&ramblocks.Block{Memory: r.blocks[i], Extents: r.extents[i], FileSystem: "tmpfs", Unnamed: r.world.Unnamed}, nil, request.Postcopy)
+		} else if b.Private && request.Fence != nil {
+			found[i] = ram.Found{Medium: privateMedium(r.blocks[i]), Reason: "it is private memory, which no NIC can write", Extents: r.extents[i], Fresh: true}
+		} else {
 			continue
 		}
-		nonce := bytes.Repeat([]byte{'?'}, request.PageSize)
-		if _, err := request.QEMU.Write(stream.AppendPage(nil, request.Blocks[i].Name, 0, nonce)); err != nil {
-			return nil, err
+		found[i].Medium = r.watch(i, found[i].Medium)
+	}
+	return found, nil
+}
+
+// nonce is where the probe has QEMU load a page.
+type nonce struct{ block, offset int }
+
+func (r *guestRAM) load(ctx context.Context, request ram.Request, nonces []nonce) error {
+	for _, n := range nonces {
+		record := stream.AppendPage(nil, request.Blocks[n.block].Name, uint64(n.offset), bytes.Repeat([]byte{'?'}, request.PageSize))
+		if _, err := request.QEMU.Write(record); err != nil {
+			return err
 		}
 		if request.Fence != nil {
 			continue
@@ -77,31 +131,29 @@ func (r *ram) probe(ctx context.Context, request ramblocks.Request) ([]ramblocks
 		select {
 		case <-r.probes:
 		case <-ctx.Done():
-			return nil, context.Cause(ctx)
+			return context.Cause(ctx)
 		}
 	}
-	if request.Fence != nil {
+	if request.Fence != nil && len(nonces) > 0 {
 		if err := request.Fence(ctx); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	for _, f := range r.found {
-		if f.Block != nil {
-			clear(f.Block.Memory[:request.PageSize])
-		}
+	for _, n := range nonces {
+		clear(r.blocks[n.block][n.offset:][:request.PageSize])
 	}
-	return r.found, nil
+	return nil
 }
 
 // use is the guest writing to all of its memory.
-func (r *ram) use() {
+func (r *guestRAM) use() {
 	for _, block := range r.blocks {
 		fill(block, guestsOwn)
 	}
 }
 
 // untouched says whether nobody has written to the memory since use.
-func (r *ram) untouched() bool {
+func (r *guestRAM) untouched() bool {
 	for _, block := range r.blocks {
 		if !bytes.HasPrefix(block, guestsOwn) || !bytes.Equal(block[len(guestsOwn):], block[:len(block)-len(guestsOwn)]) {
 			return false

@@ -16,6 +16,8 @@ import (
 type scenario struct {
 	Guest   qemusim.Config
 	Backing backing
+	// Unnamed means that no earlier guest can have used the files of the shared blocks.
+	Unnamed bool
 	// Who controls each QEMU. libvirt controls both or neither.
 	From, To handover.Control
 	// Held means that the destination QEMU has -S, where that is not implied.
@@ -29,6 +31,9 @@ type scenario struct {
 	Limits       fabric.Limits
 	Refuse       refusal
 	Verify       bool
+	Stripes      int // 0 for the default
+	// OlderPeer means that each proxy finds the other without the features postcopy and stripes.
+	OlderPeer bool
 
 	Latency    time.Duration // the usual delay; single lanes and posts take many times that
 	Buffer     int           // of a socket
@@ -38,7 +43,7 @@ type scenario struct {
 	Faults []fault
 }
 
-// backing is what the destination's shared memory holds at first.
+// backing is what the destination's shared and private memory holds at first.
 type backing string
 
 const (
@@ -70,12 +75,15 @@ type fault struct {
 type milestone string
 
 const (
-	opened   milestone = "opened" // the destination QEMU has a connection
-	probed   milestone = "probed"
-	ramEnded milestone = "RAM ended"
-	stopped  milestone = "stopped"  // the source QEMU has stopped the guest
-	packaged milestone = "packaged" // the destination QEMU is in postcopy
-	started  milestone = "started"  // the destination QEMU has all of the guest
+	opened    milestone = "opened" // the destination QEMU has a connection
+	probed    milestone = "probed"
+	striping  milestone = "striping"  // a stripe has carried pages
+	switching milestone = "switching" // the destination QEMU begins to discard pages
+	ramEnded  milestone = "RAM ended"
+	stopped   milestone = "stopped"   // the source QEMU has stopped the guest
+	packaged  milestone = "packaged"  // the destination QEMU is in postcopy
+	started   milestone = "started"   // the destination QEMU has all of the guest
+	continued milestone = "continued" // it has been told by QMP to run the guest
 )
 
 type kind string
@@ -85,6 +93,7 @@ const (
 	reset      kind = "reset"
 	strand     kind = "strand" // only the source is told, and old writes land late
 	silence    kind = "silence"
+	cutStripe  kind = "cut a stripe"
 	outage     kind = "outage"     // a reset, and for a while no new connections
 	blackHole  kind = "black hole" // silence for longer than it takes to notice, and no new connections
 	loseDevice kind = "lose a device"
@@ -121,6 +130,9 @@ func randomScenario(seed uint64) scenario {
 		Latency:      pick(r, 10*time.Microsecond, 200*time.Microsecond, 2*time.Millisecond),
 		Buffer:       pick(r, 8<<10, 32<<10, 200<<10),
 		ShortReads:   r.IntN(2) == 0,
+		Unnamed:      r.IntN(3) == 0,
+		Stripes:      pick(r, 0, 0, 2, 4, 8),
+		OlderPeer:    r.IntN(10) == 0,
 	}
 	if r.IntN(50) == 0 {
 		s.SetUp = resumeTimeout + 10*time.Second
@@ -146,10 +158,33 @@ func randomScenario(seed uint64) scenario {
 	if r.IntN(6) == 0 {
 		s.Faults = append(s.Faults, randomFault(r, fatal...))
 	}
+	for range pick(r, 0, 0, 1, 3) {
+		s.Faults = append(s.Faults, fault{Kind: cutStripe, From: striping, After: r.IntN(pick(r, 5, 50))})
+	}
 	if r.IntN(2) == 0 {
 		s.addHosts(r)
 	}
+	s.addRareCases(rand.New(rand.NewPCG(seed, 3)))
 	return s
+}
+
+// addRareCases brings together what chance alone too seldom does for every safeguard to be needed.
+func (s *scenario) addRareCases(r *rand.Rand) {
+	switch g := &s.Guest; {
+	case g.Obstacle != "":
+	case g.Multifd > 0 && g.EntersPostcopy && r.IntN(2) == 0:
+		// Multifd channels run ahead of the main one, so a switch to relaying finds their pages unmarked.
+		g.Obstacle = pick(r, qemusim.UnknownSection, qemusim.UnknownSection, qemusim.UnknownCommand, qemusim.CompressedPackets)
+		g.Dirty = 5
+	case g.Multifd > 0 && r.IntN(12) == 0: // zero entries are relayed over placed data
+		g.Obstacle = qemusim.UnknownCommand
+	case !g.Postcopy && r.IntN(25) == 0: // old content lies under pages that never come
+		g.Free, g.Dirty, s.Backing = 50, 5, stale
+	}
+	// The destination has run the guest, and its word of that is lost.
+	if s.From == handover.QMP && s.To == handover.QMP && r.IntN(6) == 0 {
+		s.Faults = append(s.Faults, fault{Kind: loseLink, From: continued})
+	}
 }
 
 // addHosts has somebody control the QEMUs, and aims more faults at the hand-over.
@@ -161,18 +196,26 @@ func (s *scenario) addHosts(r *rand.Rand) {
 	g := &s.Guest
 	g.Paused = r.IntN(6) == 0
 	g.ReturnPath = g.ReturnPath || s.From != handover.Bare && s.holds()
-	if r.IntN(4) == 0 {
-		g.Obstacle, g.EntersPostcopy, g.ReturnPath = qemusim.Postcopy, true, true
-		g.Multifd, g.DeviceState, g.Bitmaps, g.VFIO, s.Backing = 0, false, false, 0, holes
+	if r.IntN(6) == 0 {
+		g.EnablePostcopy(true, r.IntN(2) == 0)
 	}
-	if g.Obstacle == qemusim.CompressedPackets && s.From == handover.QMP {
+	if s.compresses() && s.From == handover.QMP {
 		s.Backing = holes // it is relayed from the start
 	}
 	if r.IntN(2) == 0 {
-		s.Faults = append(s.Faults, fault{Kind: pick(r, append(fatal, loseLink, loseLink)...), From: pick(r, stopped, stopped, started), After: r.IntN(pick(r, 6, 30))})
+		s.Faults = append(s.Faults, fault{Kind: pick(r, append(fatal, loseLink, loseLink)...), From: pick(r, stopped, stopped, stopped, switching, started, started), After: r.IntN(pick(r, 6, 30))})
 	} else if g.EntersPostcopy && r.IntN(2) == 0 {
 		s.Faults = append(s.Faults, fault{Kind: loseLink, From: packaged, After: r.IntN(2)})
 	}
+}
+
+func (s scenario) compresses() bool {
+	return s.Guest.Obstacle == qemusim.CompressedPackets || s.Guest.Obstacle == qemusim.CompressedPages
+}
+
+// placesThroughout says whether nothing stands in the way of direct placement.
+func (s scenario) placesThroughout() bool {
+	return s.Guest.Obstacle == "" && (!s.Guest.Postcopy || !s.OlderPeer)
 }
 
 // holds says whether the destination QEMU waits to be told to run the guest.

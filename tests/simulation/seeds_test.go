@@ -73,12 +73,20 @@ func TestSeeds(t *testing.T) {
 var wantedTraits = []any{
 	reset, strand, silence, outage, blackHole, loseDevice, loseRDMA,
 	loseLink, stopSource, stopDestination, cancelMigration, killDestination,
-	qemusim.TLS, qemusim.Postcopy, qemusim.EarlyDevice, qemusim.UnknownConfig, qemusim.IgnoreShared,
-	qemusim.UnknownSection, qemusim.UnknownCommand, qemusim.CompressedPages, qemusim.CompressedPackets, qemusim.NoEnd,
+	qemusim.TLS, qemusim.EarlyDevice, qemusim.UnknownConfig, qemusim.IgnoreShared,
+	qemusim.UnknownSection, qemusim.UnknownCommand, qemusim.UnknownRecord, qemusim.CompressedPages, qemusim.CompressedPackets, qemusim.NoEnd,
 	"pinned", "odp", "staged", "relay", "written by RDMA", "relayed after placing", "resumed", "resumed several times",
 	"resumed while relaying", "finished over TCP", "refused", "outcome unknown",
 	"moved by QMP", "moved by libvirt", "moved to a QMP host from a bare one", "moved by postcopy",
 	"taken back by QMP after the load", "resumed from postcopy", "split by postcopy",
+	"placed in private memory", "cleared in fresh memory", "left alone in fresh memory", "swept",
+	"striped over TCP", "striped over RDMA", "striped over several devices", "resumed on one stripe",
+	"placed beside VFIO", "placed beside several VFIO devices", "placed beside Proxmox's state", "placed behind other sections",
+	"written by RDMA before postcopy", "placed in private memory before postcopy", "placed in huge pages before postcopy",
+	"striped before postcopy", "placed by multifd before postcopy", "placed before an early switch",
+	"placed before a late preempt channel", "placed beside an early preempt channel",
+	"placed with postcopy left unused", "relayed between placing and postcopy", "compressed before postcopy",
+	"placed by an older peer", "moved to postcopy by an older peer",
 }
 
 func (w *world) traits() (traits []any) {
@@ -115,7 +123,69 @@ func (w *world) traits() (traits []any) {
 			traits = append(traits, trait)
 		}
 	}
+	if completed {
+		traits = append(traits, w.placingTraits()...)
+	}
 	return traits
+}
+
+// placingTraits are those of a migration that has completed.
+func (w *world) placingTraits() (traits []any) {
+	g, r := w.Guest, w.source.Report()
+	has := func(is func(qemusim.Block) bool) bool { return slices.ContainsFunc(g.Blocks, is) }
+	placed := r.BytesDirect > 0 && w.placesThroughout()
+	private := placed && w.ram.access.private.Load() > 0
+	striped := len(w.link.stripes.used) > 1
+	switched := placed && g.EntersPostcopy
+	oldContent := placed && w.Backing == stale && !g.Postcopy
+	for trait, shown := range map[string]bool{
+		"placed in private memory":   private,
+		"cleared in fresh memory":    oldContent && r.BytesZero > 0 && has(w.isFresh),
+		"left alone in fresh memory": oldContent && w.skipsAPageOf(w.isFresh),
+		"swept":                      oldContent && w.skipsAPageOf(func(b qemusim.Block) bool { return b.Shared && !w.Unnamed }),
+
+		"striped over TCP":             striped && w.Transport == session.TCP,
+		"striped over RDMA":            striped && r.BytesRDMA > 0,
+		"striped over several devices": striped && r.BytesRDMA > 0 && w.Devices > 1,
+		"resumed on one stripe":        w.link.stripes.cuts > 0 && r.Reconnects > 0 && !slices.ContainsFunc(w.struck, func(k kind) bool { return k != cutStripe }),
+
+		"placed beside VFIO":                 placed && g.VFIO > 0,
+		"placed beside several VFIO devices": placed && g.VFIO > 1,
+		"placed beside Proxmox's state":      placed && g.Proxmox,
+		"placed behind other sections":       placed && g.OthersFirst && (g.VFIO > 0 || g.Proxmox),
+
+		"written by RDMA before postcopy":          switched && r.BytesRDMA > 0,
+		"placed in private memory before postcopy": switched && private,
+		"placed in huge pages before postcopy":     switched && has(func(b qemusim.Block) bool { return b.Huge }),
+		"striped before postcopy":                  switched && striped,
+		"placed by multifd before postcopy":        switched && g.Multifd > 0,
+		"placed before an early switch":            switched && g.SwitchesEarly,
+		"placed before a late preempt channel":     switched && g.Preempt && g.Style != qemusim.QEMU72,
+		"placed beside an early preempt channel":   switched && g.Preempt && g.Style == qemusim.QEMU72,
+		"placed with postcopy left unused":         placed && g.Postcopy && !g.EntersPostcopy,
+		"relayed between placing and postcopy":     g.EntersPostcopy && g.Obstacle != "" && r.BytesDirect > 0,
+		"compressed before postcopy":               g.EntersPostcopy && w.compresses(),
+
+		"placed by an older peer":            placed && w.OlderPeer,
+		"moved to postcopy by an older peer": g.EntersPostcopy && w.OlderPeer,
+	} {
+		if shown {
+			traits = append(traits, trait)
+		}
+	}
+	return traits
+}
+
+// skipsAPageOf leaves out the first and the last page of a block, which the probe may clear.
+func (w *world) skipsAPageOf(is func(qemusim.Block) bool) bool {
+	for i, b := range w.Guest.Blocks {
+		for page := 1; is(b) && page < b.Pages-1; page++ {
+			if w.stream.Skips(i, page*w.stream.PageSize) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 type census struct {

@@ -27,6 +27,7 @@ var version1 string
 var transcribed = scenario{
 	Guest:   qemusim.Config{Blocks: []qemusim.Block{{Name: "ram", Pages: 3, Shared: true}, {Name: "rom", Pages: 1}}},
 	Backing: stale, Transport: session.TCP, Verify: true, Latency: time.Microsecond, Buffer: 1 << 20,
+	Stripes: 4, // which a peer of version 1 must never see
 }
 
 func transcribedMemory() [][]byte {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"fmt"
 	"net"
 	"slices"
 	"sync"
@@ -13,10 +14,10 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
-	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
@@ -31,7 +32,7 @@ type world struct {
 	scenario
 	t      *testing.T
 	stream *qemusim.Stream
-	ram    *ram
+	ram    *guestRAM
 	loader *qemusim.Loader
 	link   *link
 	hosts  *hosts
@@ -51,6 +52,7 @@ type world struct {
 	dials            int // to the destination QEMU
 	replies          []byte
 	memoryAtRAMEnd   error
+	heldAtSwitch     error
 	ramUsed, started bool
 
 	loadEnded chan struct{}
@@ -72,17 +74,20 @@ type proxy struct {
 func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{scenario: s, stream: qemusim.Generate(s.Guest), ram: newRAM(s),
+		w := &world{scenario: s, stream: qemusim.Generate(s.Guest),
 			loadEnded: make(chan struct{}), stop: map[kind]context.CancelFunc{}, reached: map[milestone]bool{}, waiting: slices.Clone(s.Faults)}
-		w.t, w.link, w.play = t, newLink(s, w.carried), w.stream.Play
+		w.t, w.link, w.play = t, newLink(s, w.carried, func() { w.reach(striping) }), w.stream.Play
+		w.ram = newRAM(w)
 		w.hosts = newHosts(w)
 		w.stream.Reached = w.hosts.sourceReaches
-		w.loader = &qemusim.Loader{Config: s.Guest, Memory: w.ram.blocks, Loaded: w.ram.loaded, RAMEnded: w.ramEnded, Postcopy: w.hosts.destinationEntersPostcopy, Started: func() {
+		w.loader = &qemusim.Loader{Config: s.Guest, Memory: w.ram.blocks, Loaded: w.ram.loaded, RAMEnded: w.ramEnded,
+			Switching: w.switching, Postcopy: w.hosts.destinationEntersPostcopy}
+		w.loader.Started = func() {
 			w.started = true
 			w.hosts.destinationLoads()
 			w.reach(started)
-		}}
-		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: w.link.rdma, Dial: w.link.dial}
+		}
+		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: watchedFabric{w.link}, Dial: w.link.dial}
 		w.sourceConfig = w.destConfig
 		w.destConfig.Pinning, w.sourceConfig.Verify = s.pinning(), s.Verify
 		if prepare != nil {
@@ -122,7 +127,7 @@ func (w *world) run() {
 			_ = intake.Close()
 			w.source.err = w.asSource()
 		} else {
-			options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Tracker: w.source.Tracker, Log: w.log("source")}
+			options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Stripes: w.Stripes, Tracker: w.source.Tracker, Log: w.log("source")}
 			options.Host, options.Port = w.hosts.outgoing(), w.port(intake)
 			w.source.err = source.FromPort(sourceProxy, options, 0)
 		}
@@ -215,7 +220,7 @@ func (w *world) dialer(incoming *listener) func(context.Context) (net.Conn, erro
 	}
 }
 
-func (w *world) probe(ctx context.Context, request ramblocks.Request) ([]ramblocks.Result, error) {
+func (w *world) probe(ctx context.Context, request ram.Request) ([]ram.Found, error) {
 	defer w.reach(probed)
 	return w.ram.probe(ctx, request)
 }
@@ -228,6 +233,15 @@ func (w *world) awaitLoad(ctx context.Context) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
+}
+
+// switching is where QEMU begins to punch out pages for postcopy. A page that is pinned would
+// stay, and one that the proxy has mapped could come back.
+func (w *world) switching() {
+	if media, regions := w.ram.access.open.Load(), w.link.regions.Load(); media+regions > 0 {
+		w.heldAtSwitch = fmt.Errorf("the proxy still has %d blocks open and %d regions registered", media, regions)
+	}
+	w.reach(switching)
 }
 
 // ramEnded is where devices, and then the guest, begin to use the memory.
