@@ -18,7 +18,7 @@ import (
 func TestHazard01AnUnknownSectionHidesAllThatFollows(t *testing.T) {
 	wantOpaque(t, pc, named(start, 1, "block", 1), `"block"`)
 	wantOpaque(t, pc, named(full, 1, "future-device-early", 1), "future-device-early")
-	for _, name := range []string{"0000:00:03.0/vfio", "spapr/htab", "s390-storage_attributes"} {
+	for _, name := range []string{"0000:00:03.0/not-vfio", "spapr/htab", "s390-storage_attributes"} {
 		wantOpaque(t, setUp, named(start, 5, name, 1), name)
 	}
 }
@@ -113,6 +113,7 @@ func TestHazard11AnyChoiceOfRecordsKeepsItsMeaning(t *testing.T) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		config := qemusim.Random(seed)
 		config.Multifd, config.DeviceState, config.Obstacle = 0, false, ""
+		config.Postcopy, config.EntersPostcopy, config.Preempt = false, false, false
 		var want []stream.Record
 		_, got := parse(strip(qemusim.Generate(config).Channel(0), func(r stream.Record) bool {
 			if random.IntN(2) == 0 {
