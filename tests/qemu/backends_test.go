@@ -34,7 +34,7 @@ func TestSharedBackendsArePlacedDirectly(t *testing.T) {
 		}}, []string{"a", "b", "c", "d"}},
 		{"a shared node beside a private one", lab.Guest{Backend: "none", Args: []string{
 			"-m", "64M", "-object", "memory-backend-ram,size=32M,id=a", "-object", node + "b", "-numa", "node,memdev=a", "-numa", "node,memdev=b",
-		}}, []string{"b"}},
+		}}, []string{"a", "b"}},
 	} {
 		run(t, c.name, func(t *testing.T) {
 			from := c.guest.Boot(t)
@@ -95,6 +95,37 @@ func TestASparseGuestStaysSparse(t *testing.T) {
 			t.Errorf("the destination has allocated %d MiB for 9 MiB of data", resident/MiB)
 		}
 		lab.Arrived(t, from, to)
+	})
+}
+
+// Otherwise the guest would take a fault for its first touch of each page. The scattered pages
+// have holes on both sides, which a careless read would fill.
+func TestQEMUsPageTablesHoldWhatWasPlacedInSharedMemory(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		for _, n := range []int{1, 3} {
+			run(t, fmt.Sprintf("on %d channels", n), func(t *testing.T) {
+				longUnless(t, g.QEMU == "10.0" && n == 1)
+				const page, scattered, stride = 4096, 256, 37 * 4096
+				g := newest(g)
+				g.Load = lab.Restless
+				from, to := g.Boot(t), g.Await(t)
+				for i := range uint64(scattered) {
+					lab.Write(t, from, 16*MiB+i*stride, []byte("data"))
+				}
+				data := from.Resident()
+				lab.MostlyDirect(t, inPasses(t, channels(n), from, to))
+
+				// A hot page that was zeros in the early passes is first placed when the guest has stopped.
+				early := data - uint64(g.Load.Hot/4) - 16*page
+				if mapped := lab.MappingOf(t, to, 0).Size("Rss"); mapped < early {
+					t.Errorf("QEMU's page tables hold %d KiB of %d", mapped>>10, data>>10)
+				}
+				if allocated := to.Resident(); allocated > data+16*page {
+					t.Errorf("the destination has allocated %d KiB for %d", allocated>>10, data>>10)
+				}
+				lab.Arrived(t, from, to)
+			})
+		}
 	})
 }
 

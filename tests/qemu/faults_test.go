@@ -51,6 +51,8 @@ type fault struct {
 	slow bool
 	// tmpfs gives the destination a small file system of its own.
 	tmpfs bool
+	// storage means that the fault hits the destination's backing file.
+	storage bool
 }
 
 var faults = []fault{
@@ -74,27 +76,62 @@ var faults = []fault{
 		inject: func(c *cell) { c.sender.Signal(syscall.SIGINT) }},
 	{name: "Ctrl-C for receive", cause: "interrupted by a signal", late: [5]outcome{stays | moves, stays | moves, stays | moves, stays | moves, moves},
 		inject: func(c *cell) { c.receiver.Signal(syscall.SIGINT) }},
-	{name: "the file system fills up", tmpfs: true, cause: "its file system is full", late: [5]outcome{stays, moves, moves, moves, moves},
+	{name: "the file system fills up", storage: true, tmpfs: true, cause: "its file system is full", late: [5]outcome{stays, moves, moves, moves, moves},
 		inject: (*cell).fillUp, settle: (*cell).makeRoom},
-	{name: "the backing file shrinks", cause: "its backing file has shrunk", late: [5]outcome{stays, stays, stays, stays, dies},
+	{name: "the backing file shrinks", storage: true, cause: "its backing file has shrunk", late: [5]outcome{stays, stays, stays, stays, dies},
 		inject: func(c *cell) { lab.Check(c.t, os.Truncate(c.ram, 2*MiB)) }},
 }
 
-// TestNoFaultLosesTheGuestOrRunsItTwice is the fault matrix. CI has QEMU 10.0 with
-// multifd, and each slow fault in the two phases that tell most.
+// setup is a kind of migration that the faults strike.
+type setup struct {
+	release  string
+	channels int
+	private  bool
+	// postcopy turns postcopy-ram on. The migration still ends by precopy.
+	postcopy bool
+	// inCI says which cells CI has time for. Nil means none.
+	inCI func(fault, phase) bool
+}
+
+func (s setup) String() string {
+	name := fmt.Sprintf("QEMU %s on %d channels", s.release, s.channels)
+	if s.private {
+		name += " in private memory"
+	}
+	if s.postcopy {
+		name += " with postcopy-ram"
+	}
+	return name
+}
+
+// cells returns an inCI for some faults in one phase.
+func cells(at phase, names ...string) func(fault, phase) bool {
+	return func(f fault, p phase) bool { return p == at && slices.Contains(names, f.name) }
+}
+
+var setups = []setup{
+	// CI has each slow fault in the two phases that tell most.
+	{release: "10.0", channels: 2, inCI: func(f fault, p phase) bool { return !f.slow || p == firstPass || p == finish }},
+	{release: "7.2", channels: 1, inCI: cells(laterPass, "the link is reset")},
+	{release: "11.1", channels: 2},
+	{release: "10.0", channels: 1, private: true, inCI: cells(switchover, "the destination QEMU is killed", "migrate_cancel")},
+	{release: "11.1", channels: 2, private: true},
+	{release: "10.0", channels: 1, postcopy: true, inCI: cells(firstPass, "the file system fills up")},
+	{release: "7.2", channels: 1, private: true, postcopy: true, inCI: cells(laterPass, "Ctrl-C for receive")},
+}
+
+// TestNoFaultLosesTheGuestOrRunsItTwice is the fault matrix.
 func TestNoFaultLosesTheGuestOrRunsItTwice(t *testing.T) {
 	t.Parallel()
-	for i, setup := range []struct {
-		release  string
-		channels int
-	}{{"10.0", 2}, {"7.2", 1}, {"11.1", 2}} {
+	for _, s := range setups {
 		for _, f := range faults {
+			if f.storage && s.private {
+				continue
+			}
 			for _, p := range phases {
-				run(t, fmt.Sprintf("QEMU %s/%s/%v", setup.release, f.name, p), func(t *testing.T) {
-					if i > 0 || f.slow && p != firstPass && p != finish {
-						lab.Long(t)
-					}
-					playCell(t, p.guest(newest(lab.Guest{QEMU: setup.release})), channels(setup.channels), f, p)
+				run(t, fmt.Sprintf("%v/%s/%v", s, f.name, p), func(t *testing.T) {
+					longUnless(t, s.inCI != nil && s.inCI(f, p))
+					playCell(t, s, f, p)
 				})
 			}
 		}
@@ -104,19 +141,30 @@ func TestNoFaultLosesTheGuestOrRunsItTwice(t *testing.T) {
 // cell is one fault in one phase.
 type cell struct {
 	*scene
+	setup setup
 	phase phase
 	ram   string // the destination's backing file
 }
 
-func playCell(t *testing.T, g lab.Guest, proxies lab.Proxies, f fault, p phase) {
-	c, scratch := &cell{phase: p, ram: lab.TempDir(t, "/dev/shm") + "/ram"}, lab.TempDir(t, "")
+func playCell(t *testing.T, s setup, f fault, p phase) {
+	g, proxies := p.guest(newest(lab.Guest{QEMU: s.release})), channels(s.channels)
+	if s.private {
+		g.Backend = lab.Private
+	}
+	c, scratch := &cell{setup: s, phase: p, ram: lab.TempDir(t, "/dev/shm") + "/ram"}, lab.TempDir(t, "")
 	if f.tmpfs {
 		c.ram = lab.Mount(t, "-t", "tmpfs", "-o", fmt.Sprint("size=", g.Size+4*MiB), "tmpfs") + "/ram"
 	}
 	from := g.Boot(t)
+	if s.postcopy {
+		lab.NeedRoot(t) // for userfaultfd
+		from.Enable("postcopy-ram")
+	}
 	p.pace(from)
 	settings, sockets := settingsOf(t, from), socketsOf(from)
-	g.Backend = onFile(c.ram)
+	if !s.private {
+		g.Backend = onFile(c.ram)
+	}
 	proxies.Both, proxies.Prefix = []string{"--resume-timeout", "1s"}, []string{"env", "TMPDIR=" + scratch}
 	c.scene = newScene(t, proxies, from, g.Start(t, "-incoming", "defer"), p)
 
@@ -267,6 +315,10 @@ func (c *cell) fillUp() {
 	if c.phase >= switchover {
 		lab.Check(c.t, unix.Fallocate(int(ram.Fd()), 0, 0, int64(testguest.Base+lab.Restless.Hot)))
 	}
+	still := lab.Restless.Cold
+	if c.setup.postcopy { // pages of zeros have room too
+		still = c.from.Guest.Size - lab.Restless.Hot
+	}
 	for full := false; !full; { // the proxy takes room meanwhile
 		if c.phase == laterPass {
 			lab.Check(c.t, unix.Fallocate(int(ram.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, testguest.Base, int64(lab.Restless.Hot)))
@@ -276,7 +328,7 @@ func (c *cell) fillUp() {
 		}
 		var info unix.Stat_t
 		lab.Check(c.t, unix.Fstat(int(ram.Fd()), &info))
-		full = c.phase != laterPass || info.Blocks*512 < int64(lab.Restless.Cold+2*MiB)
+		full = c.phase != laterPass || info.Blocks*512 < int64(still+2*MiB)
 	}
 }
 

@@ -19,14 +19,14 @@ func forgeRunState(t *testing.T, vm *lab.VM, state string) {
 	}
 }
 
-// With postcopy-ram on, the proxies relay the pages, and so see them among the commands.
+// The guest's memory is of a kind that the proxies relay, so they see its pages among the commands.
 func TestGuestRAMCannotMakeTheProxiesIgnoreCtrlC(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for _, w := range []way{bySockets, fromSocket} {
 			for _, interrupted := range []string{"send", "receive"} {
 				run(t, "Ctrl-C for "+interrupted+" with "+w.String(), func(t *testing.T) {
 					longUnless(t, (w == bySockets) == (g.QEMU == "7.2"))
-					g := small(newest(g))
+					g := withBackend(small(newest(g)), lab.PrivateFile)
 					from, to := bootForPostcopy(t, g), g.Await(t)
 					to.Enable("postcopy-ram")
 					forgeRunState(t, from, "running")
@@ -65,7 +65,7 @@ func TestGuestRAMCannotChooseTheRunState(t *testing.T) {
 				if g.QEMU == "11.1" && !c.paused && !c.postcopy {
 					t.Skip("QEMU 11.1 loses a running guest's last writes if postcopy is enabled and not started")
 				}
-				g := small(newest(g))
+				g := withBackend(small(newest(g)), lab.PrivateFile)
 				g.Args = c.options
 				from := bootForPostcopy(t, g)
 				from.Set(lab.Args{"max-postcopy-bandwidth": 0}) // forged pages follow the true section at once

@@ -27,15 +27,15 @@ func TestSwitchoverAckAtTheSourceAloneCompletes(t *testing.T) {
 
 func TestMultifdCompressionMustMatch(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		const shared, private = "memory-backend-memfd,share=on", "memory-backend-ram"
 		for _, c := range []struct {
 			name, backend string
 			onBoth        bool
 		}{
-			{"at the source alone it is named, with shared memory", shared, false},
-			{"at the source alone it is named, with private memory", private, false},
-			{"on both sides it completes, with shared memory", shared, true},
-			{"on both sides it completes, with private memory", private, true},
+			{"at the source alone it is named, with shared memory", lab.Shared, false},
+			{"at the source alone it is named, with private memory", lab.Private, false},
+			{"on both sides it completes, with shared memory", lab.Shared, true},
+			{"on both sides it completes, with private memory", lab.Private, true},
+			{"at the source alone it is named, with memory that is relayed", lab.PrivateFile, false},
 		} {
 			run(t, c.name, func(t *testing.T) {
 				longUnless(t, g.QEMU == "10.0")
@@ -53,7 +53,7 @@ func TestMultifdCompressionMustMatch(t *testing.T) {
 					s.staysAtTheSource("multifd-compression")
 					return
 				}
-				lab.Completed(t, s.sender, s.receiver)
+				nothingPlaced(t, lab.Completed(t, s.sender, s.receiver))
 				lab.Arrived(t, from, to)
 			})
 		}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log"
 	"net"
 	"os"
 	"regexp"
@@ -20,7 +21,13 @@ import (
 
 const MiB = lab.MiB
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) {
+	if addresses := os.Getenv(heirVariable); addresses == "" {
+		lab.Main(m)
+	} else if err := beHeir(addresses); err != nil {
+		log.Fatal(err)
+	}
+}
 
 func run(t *testing.T, name string, test func(*testing.T)) {
 	t.Run(name, func(t *testing.T) {
@@ -89,7 +96,7 @@ func TestABusyGuestArrivesIntact(t *testing.T) {
 					r := lab.Completed(t, sender, receiver)
 					lab.Arrived(t, from, to)
 					lab.Placed(t, r, "ram", rdmaproto.Staged, "TCP")
-					lab.Placed(t, r, "pc.bios", rdmaproto.Relay, "not shared")
+					lab.Placed(t, r, "pc.bios", rdmaproto.Relay, isSmall)
 					lab.MostlyDirect(t, r)
 					lab.Contains(t, sender.Log(), "using TCP, not RDMA")
 				})
@@ -138,6 +145,20 @@ func TestTheGuestNoticesAWrongPage(t *testing.T) {
 	vm.Do("cont", nil)
 	if err := testguest.AwaitSweeps(t.Context(), vm.Path("serial"), 2); !errors.Is(err, testguest.ErrCorrupt) {
 		t.Errorf("the guest runs on: %v", err)
+	}
+}
+
+func TestTheGuestNoticesAChangeInAWatchedPage(t *testing.T) {
+	t.Parallel()
+	g := watchful(lab.Guest{}, lab.Private)
+	for name, address := range map[string]int{"the first page": 0, "a cold page": testguest.Base + g.Load.Hot, "the last page": g.Size - 4096} {
+		run(t, name, func(t *testing.T) {
+			vm := g.Boot(t)
+			lab.Write(t, vm, uint64(address), []byte("else"))
+			if err := testguest.AwaitSweeps(t.Context(), vm.Path("serial"), 2); !errors.Is(err, testguest.ErrCorrupt) {
+				t.Errorf("the guest runs on: %v", err)
+			}
+		})
 	}
 }
 

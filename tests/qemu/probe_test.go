@@ -55,7 +55,7 @@ func TestABusyDestinationStillGetsItsPagesPlaced(t *testing.T) {
 }
 
 // The probe's page never shows in the shared mapping, however long the proxy looks.
-func TestAPrivateBlockBesideASharedMappingOfItsSizeIsRelayed(t *testing.T) {
+func TestAPrivateBlockBesideASharedMappingOfItsSizeIsNotTakenForIt(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
 		name, release string
@@ -73,7 +73,7 @@ func TestAPrivateBlockBesideASharedMappingOfItsSizeIsRelayed(t *testing.T) {
 				g.Size = c.size
 				g.Args = append([]string{"-object", fmt.Sprint("memory-backend-memfd,share=on,id=other,size=", c.size)}, c.device...)
 				_, r := channels(n).Migrate(t, g.Boot(t))
-				lab.Placed(t, r, "ram", rdmaproto.Relay, "not shared")
+				lab.Placed(t, r, "ram", rdmaproto.Staged, isPrivate)
 			})
 		}
 	}

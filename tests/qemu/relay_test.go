@@ -4,17 +4,25 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-func TestAGuestWithoutSharedMemoryIsRelayed(t *testing.T) {
+func nothingPlaced(t *testing.T, r report.Report) {
+	t.Helper()
+	if r.BytesDirect != 0 || r.BytesRelayed == 0 {
+		t.Errorf("%d bytes were placed directly, and %d relayed", r.BytesDirect, r.BytesRelayed)
+	}
+}
+
+func TestAPrivateMappingOfAFileIsRelayed(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		g.Backend = "memory-backend-ram"
+		g.Backend = lab.PrivateFile
 		vm := newest(g).Boot(t)
 		for _, n := range []int{1, 3} {
 			next, r := channels(n).Migrate(t, vm)
-			if lab.Placed(t, r, "ram", rdmaproto.Relay, "not shared"); r.BytesDirect != 0 || r.BytesRelayed < 16*MiB {
+			if lab.Placed(t, r, "ram", rdmaproto.Relay, isPrivateFile); r.BytesDirect != 0 || r.BytesRelayed < 16*MiB {
 				t.Errorf("report: %+v", r)
 			}
 			vm = next
@@ -24,19 +32,25 @@ func TestAGuestWithoutSharedMemoryIsRelayed(t *testing.T) {
 
 func TestXBZRLEDeltasArePlacedDirectly(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		from, to := prolonged(t, g), g.Await(t)
-		from.Enable("xbzrle")
-		sender, receiver := lab.Proxies{}.Start(t, from, to)
-		lab.Eventually(t, "deltas", func() bool {
-			info := from.Migration()
-			return info.XBZRLE.Pages > 100 || info.Status == "completed"
-		})
-		from.Converge()
-		lab.MostlyDirect(t, lab.Completed(t, sender, receiver))
-		if from.Migration().XBZRLE.Pages == 0 {
-			t.Error("QEMU sent no delta")
+		for _, backend := range []string{lab.Shared, lab.Private} {
+			run(t, "in "+backend, func(t *testing.T) {
+				longUnless(t, backend == lab.Shared || g.QEMU == "10.0")
+				g := withBackend(g, backend)
+				from, to := prolonged(t, g), g.Await(t)
+				from.Enable("xbzrle")
+				sender, receiver := lab.Proxies{}.Start(t, from, to)
+				lab.Eventually(t, "deltas", func() bool {
+					info := from.Migration()
+					return info.XBZRLE.Pages > 100 || info.Status == "completed"
+				})
+				from.Converge()
+				lab.MostlyDirect(t, lab.Completed(t, sender, receiver))
+				if from.Migration().XBZRLE.Pages == 0 {
+					t.Error("QEMU sent no delta")
+				}
+				lab.Arrived(t, from, to)
+			})
 		}
-		lab.Arrived(t, from, to)
 	})
 }
 
@@ -51,15 +65,18 @@ func TestMultifdCompressionIsRelayed(t *testing.T) {
 			compress(from)
 			_, r := lab.Proxies{}.Migrate(t, from)
 			lab.Placed(t, r, "ram", rdmaproto.Relay, "compression")
+			nothingPlaced(t, r)
 		})
-		run(t, "when it shows only after stripping has begun", func(t *testing.T) {
+		run(t, "when only the stream tells of it", func(t *testing.T) {
 			from, to := newest(g).Boot(t), newest(g).Await(t)
 			compress(from)
 			compress(to)
 			receiver, address := lab.Proxies{}.StartReceiver(t, "--to", listen(t, to, "unix"))
 			sender, uri := sendFrom(t, lab.Proxies{}, address, "unix")
 			from.Do("migrate", lab.Args{"uri": uri})
-			lab.Placed(t, lab.Completed(t, sender, receiver), "ram", rdmaproto.Relay, "compression")
+			r := lab.Completed(t, sender, receiver)
+			lab.Placed(t, r, "ram", rdmaproto.Relay, "compression")
+			nothingPlaced(t, r)
 			lab.Contains(t, sender.Log(), "placement=staged", "relayed from here on")
 			lab.Arrived(t, from, to)
 		})
@@ -74,7 +91,9 @@ func TestCompressedPagesSwitchTheMainChannelToRelaying(t *testing.T) {
 	receiver, address := lab.Proxies{}.StartReceiver(t, "--to", listen(t, to, "unix"))
 	sender, uri := sendFrom(t, lab.Proxies{}, address, "unix")
 	from.Do("migrate", lab.Args{"uri": uri})
-	lab.Placed(t, lab.Completed(t, sender, receiver), "ram", rdmaproto.Relay, "compressed")
+	r := lab.Completed(t, sender, receiver)
+	lab.Placed(t, r, "ram", rdmaproto.Relay, "compressed")
+	nothingPlaced(t, r)
 	lab.Contains(t, sender.Log(), "placement=staged", "relayed from here on")
 	lab.Arrived(t, from, to)
 }
@@ -123,7 +142,7 @@ func inPostcopy(t *testing.T, p lab.Proxies, g lab.Guest, capabilities ...string
 	return s
 }
 
-func TestPostcopyIsRelayedAndOutlastsAReset(t *testing.T) {
+func TestPostcopyOutlastsAReset(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for name, capabilities := range map[string][]string{"plain": nil, "with a preempt channel": {"postcopy-preempt"}} {
 			run(t, name, func(t *testing.T) {
@@ -131,7 +150,7 @@ func TestPostcopyIsRelayedAndOutlastsAReset(t *testing.T) {
 				s.wire.Reset()
 				s.from.Set(lab.Args{"max-postcopy-bandwidth": 0})
 				s.resumed(1)
-				lab.Contains(t, s.sender.Log(), "postcopy is enabled")
+				lab.Placed(t, s.sender.Report(), "ram", rdmaproto.Staged, "TCP")
 				s.runsAtTheDestination()
 			})
 		}

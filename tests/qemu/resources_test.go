@@ -3,6 +3,7 @@ package qemu_test
 import (
 	"fmt"
 	"reflect"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -17,12 +18,14 @@ func TestAProxysMemoryDoesNotGrowWithTheGuest(t *testing.T) {
 		backend        string
 		channels, size int
 	}{
-		{"memory-backend-memfd,share=on", 16, 256 * MiB},
-		{"memory-backend-ram", 1, 256 * MiB},
-		{"memory-backend-memfd,share=on", 8, 2048 * MiB},
-		{"memory-backend-ram", 64, 2048 * MiB},
+		{lab.Shared, 16, 256 * MiB},
+		{lab.Private, 1, 256 * MiB},
+		{lab.PrivateFile, 1, 256 * MiB},
+		{lab.Shared, 8, 2048 * MiB},
+		{lab.Private, 64, 2048 * MiB},
+		{lab.PrivateFile, 64, 2048 * MiB},
 	} {
-		run(t, fmt.Sprintf("%d MiB of %s on %d channels", c.size/MiB, c.backend, c.channels), func(t *testing.T) {
+		run(t, fmt.Sprintf("%d MiB of %s on %d channels", c.size/MiB, strings.Split(c.backend, ",")[0], c.channels), func(t *testing.T) {
 			if c.size > 256*MiB {
 				lab.Long(t)
 			}

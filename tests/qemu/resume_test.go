@@ -47,9 +47,10 @@ func startScene(t *testing.T, p lab.Proxies, g lab.Guest, held phase) *scene {
 
 func TestOneMigrationOutlastsResetAfterReset(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		for _, backend := range []string{"memory-backend-memfd,share=on", "memory-backend-ram"} {
+		for _, backend := range []string{lab.Shared, lab.Private, lab.PrivateFile} {
 			for _, n := range []int{1, 3} {
-				run(t, fmt.Sprintf("%s on %d channels", backend, n), func(t *testing.T) {
+				run(t, fmt.Sprintf("%s on %d channels", strings.Split(backend, ",")[0], n), func(t *testing.T) {
+					longUnless(t, backend != lab.Private || g.QEMU == "10.0" && n == 1)
 					g := small(newest(g))
 					g.Backend = backend
 					held := []phase{setUp, firstPass, laterPass, switchover, deviceState, finish}

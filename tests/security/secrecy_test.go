@@ -20,11 +20,18 @@ func TestGuestMemoryShowsOnTheWireOnlyWhenInsecure(t *testing.T) {
 	lab.Check(t, os.WriteFile(secret, bytes.Repeat(pattern, secretSize/len(pattern)), 0o644))
 	own := newAuthority(t).host("host")
 
-	for placement, backend := range map[rdmaproto.Placement]string{rdmaproto.Staged: "", rdmaproto.Relay: "memory-backend-ram"} {
+	for _, c := range []struct {
+		name, backend, channels string
+		placement               rdmaproto.Placement
+	}{
+		{"shared memory", lab.Shared, "2", rdmaproto.Staged},
+		{"private memory in stripes", lab.Private, "1", rdmaproto.Staged},
+		{"relayed memory", lab.PrivateFile, "2", rdmaproto.Relay},
+	} {
 		for encrypted, flags := range map[bool][]string{true: with(own, "--require-encryption"), false: {"--transport", "tcp"}} {
-			t.Run(fmt.Sprint(placement, " encrypted ", encrypted), func(t *testing.T) {
-				guest, proxies := small, lab.Proxies{Both: flags, Send: []string{"--channels", "2"}}
-				guest.Backend = backend
+			t.Run(fmt.Sprint(c.name, " encrypted ", encrypted), func(t *testing.T) {
+				guest, proxies := small, lab.Proxies{Both: flags, Send: []string{"--channels", c.channels}}
+				guest.Backend = c.backend
 				from, to := guest.Start(t, "-device", "loader,force-raw=on,addr=0x800000,file="+secret), guest.Await(t)
 				from.AwaitRunning()
 				receiver, address := proxies.StartReceiver(t, "--qmp", to.QMP)
@@ -35,7 +42,7 @@ func TestGuestMemoryShowsOnTheWireOnlyWhenInsecure(t *testing.T) {
 					shown.Add(int64(bytes.Count(next, pattern) * len(pattern)))
 				})
 				sent := lab.Completed(t, proxies.StartSender(t, wire.Address, "--qmp", from.QMP), receiver)
-				lab.Placed(t, sent, "ram", placement, "")
+				lab.Placed(t, sent, "ram", c.placement, "")
 				lab.Arrived(t, from, to)
 
 				if carried.Load() < secretSize || encrypted && shown.Load() > 0 || !encrypted && shown.Load() < secretSize*9/10 {

@@ -7,6 +7,8 @@
 	.set HOT, PARAMS		# pages that are rewritten
 	.set COLD, PARAMS + 4		# pages behind them that are filled once
 	.set PER_TICK, PARAMS + 8	# pages rewritten every 10 ms
+	.set WATCHED, PARAMS + 12	# pages from address 0 on that are read every 10 ms
+	.set SUM, 0x7800		# what those held at first
 	.set EDGE, 16			# words written at each end of a hot page
 
 	.macro put port, value
@@ -55,7 +57,9 @@ fill:	imul eax, eax, 1664525
 	add eax, 1013904223
 	stosd
 	loop fill
-ready:	put 0x3f8, 'R'
+ready:	call survey
+	mov [SUM], eax
+	put 0x3f8, 'R'
 
 	xor ebp, ebp			# the sweep
 	mov esi, 1			# pages until the next sleep
@@ -66,6 +70,9 @@ page:	dec esi
 	sti
 	hlt
 	cli
+	call survey
+	cmp eax, [SUM]
+	jne corrupt
 awake:	mov eax, ebp
 	call value
 	repe scasd
@@ -106,6 +113,20 @@ value:	imul edi, ebx, 4096
 done:	ret
 zero:	xor eax, eax
 	ret
+
+# Hashes the first word of each watched page that is not hot into eax.
+survey:	xor eax, eax
+	xor ecx, ecx
+next:	cmp ecx, BASE / 4096
+	jne look
+	add ecx, [HOT]
+look:	cmp ecx, [WATCHED]
+	jae done
+	imul edi, ecx, 4096
+	imul eax, eax, 0x9e3779b1
+	add eax, [edi]
+	inc ecx
+	jmp next
 
 tick:	iretd
 

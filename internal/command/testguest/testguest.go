@@ -34,6 +34,9 @@ var ErrCorrupt = errors.New("the guest found its memory corrupted")
 type Load struct {
 	// Hot is rewritten at Rate bytes a second. Cold is filled with noise once.
 	Hot, Rate, Cold int
+	// Watched is how much memory, from address 0 on, the guest reads every 10 ms. Each
+	// page of it that is not hot must keep its first word, zeros included.
+	Watched int
 }
 
 // Image returns the file for QEMU's -bios.
@@ -41,7 +44,7 @@ func (l Load) Image() []byte {
 	const size, parameters, resetVector, pageSize, ticks = 64 << 10, 0xff00, 0xfff0, 4096, 100
 	image := make([]byte, size)
 	copy(image, code)
-	for i, pages := range []int{max(1, l.Hot/pageSize), l.Cold / pageSize, max(1, l.Rate/pageSize/ticks)} {
+	for i, pages := range []int{max(1, l.Hot/pageSize), l.Cold / pageSize, max(1, l.Rate/pageSize/ticks), l.Watched / pageSize} {
 		binary.LittleEndian.PutUint32(image[parameters+4*i:], uint32(pages))
 	}
 	copy(image[resetVector:], []byte{0xe9, size - resetVector - 3, 0}) // jump to offset 0, by wrapping

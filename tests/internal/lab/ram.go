@@ -53,11 +53,18 @@ type window struct {
 	at     int64
 }
 
-func openWindow(t testing.TB, vm Monitored, address uint64) window {
+// hostAddress returns where QEMU maps a guest address.
+func hostAddress(t testing.TB, vm Monitored, address uint64) int64 {
 	t.Helper()
 	answer := strings.Fields(vm.Human(fmt.Sprintf("gpa2hva %#x", address)))
 	at, err := strconv.ParseInt(answer[len(answer)-1], 0, 64)
 	Check(t, err)
+	return at
+}
+
+func openWindow(t testing.TB, vm Monitored, address uint64) window {
+	t.Helper()
+	at := hostAddress(t, vm, address)
 	memory, err := os.OpenFile(fmt.Sprintf("/proc/%d/mem", vm.PID()), os.O_RDWR, 0)
 	Need(t, !os.IsPermission(err), "the right to read its own child's memory")
 	Check(t, err)
@@ -128,12 +135,12 @@ func Write(t testing.TB, vm Monitored, address uint64, data []byte) {
 	Check(t, err)
 }
 
-// Resident returns how much of the VM's memfd backends is allocated.
+// Resident returns how much of the VM's memfd backends, and of its file {dir}/ram, is allocated.
 func (vm *VM) Resident() (size uint64) {
 	dir := fmt.Sprintf("/proc/%d/fd/", vm.PID())
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if target, _ := os.Readlink(dir + entry.Name()); strings.Contains(target, "memory-backend") {
+		if target, _ := os.Readlink(dir + entry.Name()); strings.Contains(target, "memory-backend") || target == vm.Path("ram") {
 			info, err := os.Stat(dir + entry.Name())
 			Check(vm.t, err)
 			size += uint64(info.Sys().(*syscall.Stat_t).Blocks) * 512

@@ -22,6 +22,14 @@ var Busy = testguest.Load{Hot: 2 * MiB, Rate: 32 * MiB, Cold: 16 * MiB}
 // Restless is a load that keeps a migration going for as long as Prolong says.
 var Restless = testguest.Load{Hot: 4 * MiB, Rate: 32 * MiB, Cold: 4 * MiB}
 
+// The usual values of a guest's Backend.
+const (
+	Shared  = "memory-backend-memfd,share=on"
+	Private = "memory-backend-ram"
+	// PrivateFile is memory that the proxies relay.
+	PrivateFile = "memory-backend-file,share=off,mem-path={dir}/ram"
+)
+
 // Guest describes a virtual machine. The zero value is the tiny guest, busy in
 // 64 MiB of shared memory, on QEMU 10.0.
 type Guest struct {
@@ -63,7 +71,7 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 		"-nodefaults", "-display", "none", "-serial", "file:{dir}/serial",
 		"-qmp", "unix:{dir}/proxy.qmp,server=on,wait=off", "-qmp", "unix:{dir}/test.qmp,server=on,wait=off"}
 	if g.Backend != "none" {
-		args = append(args, "-machine", "memory-backend=ram", "-object", fmt.Sprintf("%s,id=ram,size=%d", cmp.Or(g.Backend, "memory-backend-memfd,share=on"), size))
+		args = append(args, "-machine", "memory-backend=ram", "-object", fmt.Sprintf("%s,id=ram,size=%d", cmp.Or(g.Backend, Shared), size))
 	}
 	if g.Linux {
 		guest := Item(t, "linux-guest")

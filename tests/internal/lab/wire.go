@@ -20,6 +20,7 @@ type Wire struct {
 
 	mu      sync.Mutex // guards the fields below
 	conns   []net.Conn
+	strands []*strand
 	silent  bool
 	down    bool
 	oneWay  bool
@@ -27,6 +28,12 @@ type Wire struct {
 	carried int
 	cues    []cue
 	tamper  func([]byte)
+}
+
+// strand is one connection through the wire.
+type strand struct {
+	near, far net.Conn
+	carried   int // towards the destination
 }
 
 // Cue says whether a moment has come, by the bytes that are about to cross towards
@@ -111,8 +118,10 @@ func (w *Wire) connect(near net.Conn, dial func() (net.Conn, error)) {
 	if !w.down {
 		if far, err := dial(); err == nil {
 			w.conns = append(w.conns, near, far)
-			go w.carry(near, far, w.epoch, true)
-			go w.carry(far, near, w.epoch, false)
+			s := &strand{near: near, far: far}
+			w.strands = append(w.strands, s)
+			go w.carry(s, w.epoch, true)
+			go w.carry(s, w.epoch, false)
 			return
 		}
 	}
@@ -175,10 +184,37 @@ func (w *Wire) Reset() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, conn := range w.conns {
-		_ = conn.(*net.TCPConn).SetLinger(0)
-		_ = conn.Close()
+		reset(conn)
 	}
 	w.conns = nil
+}
+
+func reset(conn net.Conn) {
+	_ = conn.(*net.TCPConn).SetLinger(0)
+	_ = conn.Close()
+}
+
+// Busy returns the numbers of the connections that have carried more than some bytes
+// towards the destination. Connections count from 0, in the order in which they were made.
+func (w *Wire) Busy(bytes int) (numbers []int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for i, s := range w.strands {
+		if s.carried > bytes {
+			numbers = append(numbers, i)
+		}
+	}
+	return numbers
+}
+
+// ResetOnly is Reset for the connections with these numbers.
+func (w *Wire) ResetOnly(numbers ...int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, i := range numbers {
+		reset(w.strands[i].near)
+		reset(w.strands[i].far)
+	}
 }
 
 // SetDown breaks all connections and turns new ones away, or takes them again.
@@ -206,12 +242,19 @@ func (w *Wire) LoseWayBack() {
 	w.oneWay = true
 }
 
-func (w *Wire) carry(from, to net.Conn, epoch int, forward bool) {
+func (w *Wire) carry(s *strand, epoch int, forward bool) {
+	from, to := s.near, s.far
+	if !forward {
+		from, to = to, from
+	}
 	buffer := make([]byte, 256<<10)
 	for {
 		n, err := from.Read(buffer)
 		w.watch(buffer[:n], forward)
 		w.mu.Lock()
+		if forward {
+			s.carried += n
+		}
 		lost := w.silent || w.epoch != epoch || w.oneWay && !forward
 		w.mu.Unlock()
 		if !lost && err == nil {

@@ -1,0 +1,47 @@
+package qemu_test
+
+import (
+	"testing"
+
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// A connection that has carried more than this has carried pages: all else in the stream is less.
+const manyPages = MiB
+
+func TestOneChannelIsSpreadOverSeveralConnections(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		const fewestStripes = 4
+		for _, c := range []struct {
+			name, backend string
+			way           way
+			reset         bool
+			inCI          string
+		}{
+			{"shared memory", lab.Shared, bySockets, false, "7.2"},
+			{"private memory", lab.Private, byQMP, false, ""},
+			{"shared memory, and two of them are reset", lab.Shared, byQMP, true, ""},
+			{"private memory, and two of them are reset", lab.Private, bySockets, true, "10.0"},
+		} {
+			run(t, c.name, func(t *testing.T) {
+				longUnless(t, g.QEMU == c.inCI)
+				g := withBackend(heavy(g), c.backend)
+				from, to := g.Boot(t), g.Await(t)
+				from.Set(lab.Args{"downtime-limit": 1, "max-bandwidth": 24 * MiB})
+				s := c.way.start(t, channels(1), from, to)
+				lab.Eventually(t, "several connections to carry pages", func() bool { return len(s.wire.Busy(manyPages)) >= fewestStripes })
+				if c.reset {
+					s.wire.ResetOnly(s.wire.Busy(manyPages)[1:3]...)
+				}
+				from.AwaitPass(3)
+				from.Converge()
+				r := lab.Completed(t, s.sender, s.receiver)
+				if (r.Reconnects > 0) != c.reset {
+					t.Errorf("the report counts %d reconnects", r.Reconnects)
+				}
+				lab.MostlyDirect(t, r)
+				lab.Arrived(t, from, to)
+			})
+		}
+	})
+}
