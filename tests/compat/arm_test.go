@@ -68,6 +68,17 @@ func TestAnAArch64GuestIsPlacedDirectly(t *testing.T) {
 	})
 }
 
+func TestAnAArch64GuestInPrivateMemoryIsPlacedDirectly(t *testing.T) {
+	t.Parallel()
+	eachRelease(t, nil, func(t *testing.T, release string) {
+		g := small(release, "virt", "-cpu", "cortex-a57")
+		g.Backend = "none"
+		from := bootARM(t, g, 1<<30, true)
+		r := migrate(t, channels(1), from, from.Guest.Await(t))
+		directPrivately(t, r, "mach-virt.ram")
+	})
+}
+
 // QEMU leaves the page size out of the stream if it is the target's smallest.
 func TestAGuestWith1KiBPagesIsRelayed(t *testing.T) {
 	t.Parallel()

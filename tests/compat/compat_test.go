@@ -126,6 +126,14 @@ func direct(t *testing.T, r report.Report, blocks ...string) {
 	}
 }
 
+func directPrivately(t *testing.T, r report.Report, block string) {
+	t.Helper()
+	lab.Placed(t, r, block, rdmaproto.Staged, "it is private memory")
+	if r.BytesDirect == 0 {
+		t.Error("no page was placed directly")
+	}
+}
+
 // relayed checks that a stream which the proxy cannot parse was passed on whole.
 func relayed(t *testing.T, r report.Report) {
 	t.Helper()

@@ -30,7 +30,7 @@ func linux(t *testing.T, release, machine, backend, balloon string) lab.Guest {
 	lab.Check(t, os.WriteFile(disk, make([]byte, MiB), 0o600))
 	return lab.Guest{QEMU: release, Machine: machine, Linux: true, Size: linuxSize, Backend: "none", Args: strings.Fields(`
 		-cpu qemu64 -m ` + size + `,slots=1,maxmem=1G
-		-object memory-backend-memfd,id=ram,share=on,size=` + size + backend + ` -numa node,memdev=ram,cpus=0 -numa node
+		-object ` + backend + `,id=ram,size=` + size + ` -numa node,memdev=ram,cpus=0 -numa node
 		-blockdev file,node-name=disk,locking=off,filename=` + disk + ` -device virtio-blk-pci,drive=disk,addr=3
 		-netdev user,id=net,restrict=on -device virtio-net-pci,netdev=net,romfile=,addr=4
 		-object iothread,id=io -device virtio-balloon-pci,addr=5` + balloon + `
@@ -87,7 +87,7 @@ func wantAllocatedAtMost(t *testing.T, path string, limit int64) {
 func TestALinuxGuestKeepsItsDevicesAndItsChangingMemory(t *testing.T) {
 	t.Parallel()
 	const total = linuxSize + 128*MiB
-	from := linux(t, "7.2", "pc-i440fx-7.2", "", "").Boot(t)
+	from := linux(t, "7.2", "pc-i440fx-7.2", lab.Shared, "").Boot(t)
 	from.Do("block-dirty-bitmap-add", lab.Args{"node": "disk", "name": "backup"})
 	clean := bitmapSum(t, from)
 	plugDIMM(t, from)
@@ -123,6 +123,18 @@ func TestALinuxGuestKeepsItsDevicesAndItsChangingMemory(t *testing.T) {
 	}
 }
 
+func TestALinuxGuestInPrivateMemoryKeepsItsDevicesAndItsBalloon(t *testing.T) {
+	t.Parallel()
+	lab.Long(t)
+	from := linux(t, "10.0", "q35", lab.Private, "").Boot(t)
+	inflate(t, from, linuxSize, 32*MiB)
+	for _, n := range []int{1, 3} {
+		to := from.Guest.Await(t)
+		directPrivately(t, migrate(t, channels(n), from, to), "ram")
+		from = to
+	}
+}
+
 // withGeneration adds a device that writes its id to RAM as the destination loads
 // it. The id is one byte, sixteen times.
 func withGeneration(g lab.Guest, id byte) lab.Guest {
@@ -142,10 +154,11 @@ func wantGeneration(t *testing.T, vm *lab.VM, id byte) {
 
 // Pages that the guest calls free are not sent, or vanish at the source after they
 // were. So the destination is compared with a witness: a QEMU that loads the same
-// stream without a proxy, into memory that is new.
+// stream without a proxy, into memory that is new. The destination's is a used
+// file, whose old content must not show where no page comes.
 func TestFreePagesThatAreHintedAndReportedEndUpAsQEMULeavesThem(t *testing.T) {
 	t.Parallel()
-	g := linux(t, "11.1", "q35", ",prealloc=on", ",free-page-hint=on,iothread=io,free-page-reporting=on")
+	g := linux(t, "11.1", "q35", "memory-backend-file,share=on,mem-path={dir}/ram,prealloc=on", ",free-page-hint=on,iothread=io,free-page-reporting=on")
 	// Debian's kernel clears the pages that it hints at, so they would be sent after all.
 	g.Args = append(g.Args, "-append", "init_on_alloc=0 console=ttyS1 quiet panic=-1 mitigations=off memhp_default_state=online_movable")
 	from := withGeneration(g, 0xc0).Boot(t)

@@ -50,6 +50,59 @@ func TestBackendsAndDevicesThatOwnMemory(t *testing.T) {
 	}
 }
 
+// Each guest moves on one channel, and then with multifd.
+func TestPrivateMemoryIsPlacedDirectly(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, backend, machine, block string
+		path                          []string
+		inCI                          bool
+	}{
+		{"plain -m through the releases", "none", "pc-q35-7.2", "pc.ram", []string{"7.2", "10.0", "11.1"}, true},
+		{"memory-backend-ram back through the releases", lab.Private, "pc-i440fx-7.2", "ram", []string{"11.1", "10.0", "7.2"}, false},
+		{"plain -m on microvm", "none", "microvm", "microvm.ram", []string{"10.0", "10.0", "10.0"}, false},
+		{"without merging and dumping", lab.Private + ",merge=off,dump=off,reserve=off", "q35", "ram", []string{"11.1", "11.1", "11.1"}, false},
+	} {
+		run(t, c.name, func(t *testing.T) {
+			longUnless(t, c.inCI)
+			guest := func(release string) lab.Guest {
+				g := small(release, c.machine, "-cpu", "qemu64")
+				g.Backend = c.backend
+				return g
+			}
+			from := guest(c.path[0]).Boot(t)
+			for hop, n := range []int{1, 3} {
+				to := guest(c.path[1+hop]).Await(t)
+				directPrivately(t, migrate(t, channels(n), from, to), c.block)
+				from = to
+			}
+		})
+	}
+}
+
+// A waiting QEMU may have written to its own memory, as when it loads a kernel.
+func TestOldContentOfPrivateMemoryIsClearedWhereTheGuestHasZeros(t *testing.T) {
+	t.Parallel()
+	eachRelease(t, []string{"11.1"}, func(t *testing.T, release string) {
+		g := small(release, "pc")
+		g.Backend = lab.Private
+		from := g.Boot(t)
+		for _, n := range []int{1, 3} {
+			to := g.Await(t)
+			soil(t, to)
+			directPrivately(t, migrate(t, channels(n), from, to), "ram")
+			from = to
+		}
+	})
+}
+
+func TestAPrivateMemfdIsRelayed(t *testing.T) {
+	t.Parallel()
+	g := small("10.0", "pc")
+	g.Backend = "memory-backend-memfd,share=off"
+	lab.Placed(t, migrate(t, lab.Proxies{}, g.Boot(t), g.Await(t)), "ram", rdmaproto.Relay, "private mapping of a file")
+}
+
 // The one has no descriptor, and the other's file grants nobody any access.
 func TestSomeBackendsArePlacedDirectlyOnlyByRoot(t *testing.T) {
 	t.Parallel()
@@ -95,7 +148,7 @@ func TestOldContentDoesNotShowThroughARelayedBlock(t *testing.T) {
 		from := g.Boot(t)
 		for range 2 { // the second source has multifd on, from the first migration
 			to := onFile(g, usedFile(t, smallSize), "off").Await(t)
-			lab.Placed(t, migrate(t, lab.Proxies{}, from, to), "ram", rdmaproto.Relay, "not shared")
+			lab.Placed(t, migrate(t, lab.Proxies{}, from, to), "ram", rdmaproto.Relay, "private mapping of a file")
 			from = to
 		}
 	})

@@ -27,6 +27,7 @@ func TestSettingsThatChangeTheStream(t *testing.T) {
 		{name: "zero pages on the main channel", releases: newer, enable: []string{"multifd"}, parameters: lab.Args{"zero-page-detection": "legacy"}},
 		{name: "zero pages as data", releases: newer, parameters: lab.Args{"zero-page-detection": "none"}},
 		{name: "a sync after each section", releases: newer, args: []string{"-global", "migration.multifd-flush-after-each-section=on"}},
+		{name: "one channel", releases: releases, channels: 1},
 		{name: "sixteen channels", releases: releases, channels: 16},
 		{name: "validate-uuid", releases: releases, args: []string{"-uuid", uuid}, enable: []string{"validate-uuid"}},
 		{name: "switchover-ack", releases: []string{"11.1", "10.0"}, enable: []string{"return-path", "switchover-ack"}},
@@ -39,7 +40,7 @@ func TestSettingsThatChangeTheStream(t *testing.T) {
 		{name: "no configuration", releases: []string{"7.2"}, args: []string{"-global", "migration.send-configuration=off"}, relay: "*"},
 		{name: "zlib", releases: []string{"11.1", "10.0", "7.2"}, parameters: lab.Args{"multifd-compression": "zlib"}, relay: "compression"},
 		// QEMU 11.1 loses pages then, without proxies too.
-		{name: "postcopy that never begins", releases: []string{"10.0", "7.2"}, enable: []string{"postcopy-ram"}, relay: "*"},
+		{name: "postcopy that never begins", releases: []string{"10.0", "7.2"}, enable: []string{"postcopy-ram"}},
 		{name: "block migration", releases: []string{"7.2"}, args: []string{"-drive", "if=virtio,driver=null-co,size=1M,read-zeroes=on"}, enable: []string{"block"}, relay: "*"},
 	} {
 		for i, release := range c.releases {
@@ -60,6 +61,35 @@ func TestSettingsThatChangeTheStream(t *testing.T) {
 				default:
 					lab.Placed(t, r, "ram", rdmaproto.Relay, c.relay)
 				}
+			})
+		}
+	}
+}
+
+func TestPostcopyBeginsBetweenReleases(t *testing.T) {
+	t.Parallel()
+	for _, c := range [][2]string{{"7.2", "10.0"}, {"10.0", "11.1"}, {"11.1", "10.0"}} {
+		for name, backend := range map[string]string{"shared": lab.Shared, "private": lab.Private} {
+			run(t, fmt.Sprint("from QEMU ", c[0], " to ", c[1], " in ", name, " memory"), func(t *testing.T) {
+				longUnless(t, c[0] == "7.2" && backend == lab.Private)
+				lab.NeedRoot(t) // for userfaultfd
+				guest := func(release string) lab.Guest {
+					g := small(release, "pc-q35-7.2", "-cpu", "qemu64")
+					g.Backend, g.Load.Hot = backend, 4*MiB
+					return g
+				}
+				from, to := guest(c[0]).Boot(t), guest(c[1]).Await(t)
+				from.Enable("postcopy-ram")
+				prolong(from)
+				sender, receiver := lab.Proxies{}.Start(t, from, to)
+				from.AwaitPass(3)
+				from.Do("migrate-start-postcopy", nil)
+				r := lab.Completed(t, sender, receiver)
+				lab.Placed(t, r, "ram", rdmaproto.Staged, "")
+				if r.BytesDirect < 4*MiB || from.Event("MIGRATIONpostcopy-active").IsZero() {
+					t.Errorf("postcopy has not begun, or only %d bytes were placed directly", r.BytesDirect)
+				}
+				lab.Arrived(t, from, to)
 			})
 		}
 	}

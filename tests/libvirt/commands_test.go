@@ -153,7 +153,7 @@ func finds(t *testing.T, findings doctor.Findings, check, result, text string) {
 func TestDoctor(t *testing.T) {
 	const limited = "<memtune><soft_limit unit='GiB'>1</soft_limit></memtune>"
 	a, b := hosts(t)
-	plain := a.boot(spec{backing: "<source type='memfd'/>"})
+	shared := a.boot(spec{backing: "<source type='memfd'/>"})
 	unshared := a.boot(spec{backing: private})
 	lazy := a.boot(spec{more: limited})
 	immediate := a.boot(spec{backing: memfd + "<allocation mode='immediate'/>", more: limited})
@@ -163,12 +163,12 @@ func TestDoctor(t *testing.T) {
 	finds(t, f, "libvirt", doctor.OK, "version")
 	finds(t, f, "daemon", doctor.OK, "named hosta")
 	finds(t, f, "peer hostb", doctor.OK, "B/s on one lane")
-	finds(t, f, "domain "+plain.name, doctor.OK, "32 MiB of shared memory")
+	finds(t, f, "domain "+shared.name, doctor.OK, "32 MiB of shared memory")
 	finds(t, f, "domain "+unshared.name, doctor.Warn, "<access mode='shared'/>")
 	finds(t, f, "domain "+lazy.name, doctor.Warn, "<allocation mode='immediate'/>")
 	finds(t, f, "domain "+immediate.name, doctor.OK, "shared memory")
 	lab.Contains(t, a.run(lab.Binary, "doctor"), "remedy: add <allocation mode='immediate'/>")
-	for _, g := range []*guest{plain, immediate} { // what it calls ok is so
+	for _, g := range []*guest{shared, immediate} { // what it calls ok is so
 		g.placedDirectly(g.migrate())
 	}
 

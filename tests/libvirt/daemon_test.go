@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -51,17 +50,14 @@ func (h *host) serve(settings ...string) {
 	h.restart()
 }
 
-// confined returns a command that runs another with the capabilities and the umask
-// of the packaged unit.
-func (h *host) confined() []string {
+// startConfined starts a command with the capabilities, the system calls and the umask of
+// the packaged unit. The prefix runs before the capabilities are dropped.
+func (h *host) startConfined(prefix []string, command ...string) *lab.Process {
 	h.t.Helper()
-	unit, err := os.ReadFile(filepath.Join(lab.Root(), "configs/qrdma-proxy.service"))
-	lab.Check(h.t, err)
-	setting := func(key string) string {
-		return string(regexp.MustCompile(`(?m)^` + key + `=(.*)`).FindSubmatch(unit)[1])
-	}
-	capabilities := strings.NewReplacer("CAP_", ",+", " ", "").Replace(setting("CapabilityBoundingSet"))
-	return []string{"setpriv", "--no-new-privs", "--bounding-set=-all" + strings.ToLower(capabilities), "sh", "-c", "umask " + setting("UMask") + `; exec "$@"`, "sh"}
+	capabilities := strings.NewReplacer("CAP_", ",+", " ", "").Replace(unitSetting(h.t, "CapabilityBoundingSet"))
+	confine := []string{"setpriv", "--no-new-privs", "--bounding-set=-all" + strings.ToLower(capabilities),
+		"sh", "-c", "umask " + unitSetting(h.t, "UMask") + `; exec "$@"`, "sh"}
+	return h.startFiltered(unitFilter(h.t), slices.Concat(prefix, confine, command)...)
 }
 
 // restart starts the daemon anew, on the config file as it is, through a command if one is given.
@@ -70,7 +66,7 @@ func (h *host) restart(prefix ...string) {
 	if h.daemon != nil {
 		h.daemon.Kill()
 	}
-	h.daemon = h.start(slices.Concat(prefix, h.confined(), []string{lab.Binary, "serve"})...)
+	h.daemon = h.startConfined(prefix, lab.Binary, "serve")
 	h.daemon.AwaitLog("listening")
 }
 

@@ -120,25 +120,51 @@ var quickCells = []string{
 	"the link is reset/a later pass/parallel",
 	"the backing file shrinks/the first pass/parallel",
 	"the backing file shrinks/the final acknowledgement/one channel",
+	"the destination daemon is killed/the first pass/private with postcopy",
+}
+
+// style is a kind of domain, and how it is migrated.
+type style struct {
+	name    string
+	spec    spec
+	options []string
+}
+
+var styles = []style{
+	{"one channel", spec{}, nil},
+	{"parallel", spec{}, []string{"--parallel"}},
+	{"private", spec{backing: plain}, nil},
+	{"private with postcopy", spec{backing: plain, more: asRoot}, []string{"--postcopy"}},
+}
+
+// suits says whether a fault can strike a migration of the style.
+func (f fault) suits(s style) bool {
+	if f.storage {
+		return s.spec.backing != plain
+	}
+	return !f.command || !slices.Contains(s.options, "--postcopy") // the command has no such option
 }
 
 func TestNoFaultLosesTheGuest(t *testing.T) {
 	for _, f := range faults {
 		for phase, p := range lab.Phases {
-			for way, name := range []string{"one channel", "parallel"} {
-				cell := f.name + "/" + p.Name + "/" + name
+			for _, s := range styles {
+				if !f.suits(s) {
+					continue
+				}
+				cell := f.name + "/" + p.Name + "/" + s.name
 				t.Run(cell, func(t *testing.T) {
 					if !slices.Contains(quickCells, cell) {
 						lab.Long(t)
 					}
-					f.test(t, phase, ways(way))
+					f.test(t, phase, s.spec, s.options)
 				})
 			}
 		}
 	}
 }
 
-func (f fault) test(t *testing.T, phase int, options []string) {
+func (f fault) test(t *testing.T, phase int, domain spec, options []string) {
 	const switchover, last = 3, 4
 	a, b := idleHosts(t)
 	patience := "resume-timeout: 500ms"
@@ -150,7 +176,7 @@ func (f fault) test(t *testing.T, phase int, options []string) {
 	var bystander *guest
 	var bystanderVirsh *lab.Process
 	if !f.storage {
-		s.guest = a.boot(spec{})
+		s.guest = a.boot(domain)
 	} else {
 		s.guest, bystander = a.boot(spec{backing: file}), b.boot(spec{})
 		bystanderVirsh = bystander.startSlowly()
@@ -230,8 +256,11 @@ func (f fault) test(t *testing.T, phase int, options []string) {
 // QEMU 7.2 waits at a sync marker for its multifd channels with its monitor blocked,
 // and for ever if they close instead. libvirt's job then never ends.
 func TestALinkThatFailsBetweenChannelsDoesNotHangLibvirt(t *testing.T) {
-	for name, backing := range map[string]string{"placed directly": memfd, "relayed": private} {
+	for name, backing := range map[string]string{"placed directly": memfd, "placed in private memory": plain, "relayed": privateFile} {
 		t.Run(name, func(t *testing.T) {
+			if backing == plain {
+				lab.Long(t)
+			}
 			a, _ := idleHosts(t)
 			wire := a.wire("resume-timeout: 0")
 			g := a.boot(spec{backing: backing})

@@ -49,13 +49,21 @@ const (
 	memfd   = "<source type='memfd'/><access mode='shared'/>"
 	file    = "<source type='file'/><access mode='shared'/>"
 	private = "<access mode='private'/>"
+	// privateFile is memory that the daemons relay.
+	privateFile = "<source type='file'/><access mode='private'/>"
+	// plain leaves out the element memoryBacking.
+	plain = "none"
 )
 
 // asRoot lets QEMU use userfaultfd, for postcopy, whatever the machine allows.
 const asRoot = "<seclabel type='static' model='dac' relabel='yes'><label>+0:+0</label></seclabel>"
 
 // spec is what sets a domain apart, as pieces of its XML.
-type spec struct{ backing, devices, more string }
+type spec struct {
+	backing, machine, features, devices, more string
+	// builtIn has the devices that libvirt adds unless it is told otherwise.
+	builtIn string
+}
 
 // guest is a domain, and the host that it is on.
 type guest struct {
@@ -80,15 +88,20 @@ func (h *host) boot(s spec) *guest {
 	bios := filepath.Join(h.dir, g.name+".bios")
 	lab.Check(t, os.WriteFile(bios, testguest.Load{Hot: hotSize, Rate: 64 * MiB}.Image(), 0o644))
 	t.Cleanup(g.destroy)
+	backing := "<memoryBacking>" + cmp.Or(s.backing, memfd) + "</memoryBacking>"
+	if s.backing == plain {
+		backing = ""
+	}
+	builtIn := cmp.Or(s.builtIn, "<controller type='usb' model='none'/><memballoon model='none'/>")
 	domain, err := h.libvirt.DomainCreateXML(fmt.Sprintf(`<domain type='qemu'>
-  <name>%s</name><memory unit='B'>%d</memory><memoryBacking>%s</memoryBacking>
-  <os><type arch='x86_64' machine='pc'>hvm</type><loader type='rom'>%s</loader></os>
-  <features><tcg><tb-cache unit='MiB'>16</tb-cache></tcg></features>
+  <name>%s</name><memory unit='B'>%d</memory>%s
+  <os><type arch='x86_64' machine='%s'>hvm</type><loader type='rom'>%s</loader></os>
+  <features>%s<tcg><tb-cache unit='MiB'>16</tb-cache></tcg></features>
   <devices>
-    <emulator>%s</emulator><controller type='usb' model='none'/><memballoon model='none'/>
+    <emulator>%s</emulator>%s
     <serial type='file'><source path='%s'/></serial>%s
   </devices>%s
-</domain>`, g.name, ramSize, cmp.Or(s.backing, memfd), bios, emulatorPath, g.serial(), s.devices, s.more), 0)
+</domain>`, g.name, ramSize, backing, cmp.Or(s.machine, "pc"), bios, s.features, emulatorPath, builtIn, g.serial(), s.devices, s.more), 0)
 	lab.Check(t, err)
 	g.uuid = domain.UUID
 

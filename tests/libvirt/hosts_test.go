@@ -139,11 +139,22 @@ func (h *host) enter(do func()) error {
 func init() { runtime.LockOSThread() }
 
 // start starts a command on the host.
-func (h *host) start(command ...string) (p *lab.Process) {
+func (h *host) start(command ...string) *lab.Process {
+	h.t.Helper()
+	return h.startFiltered(nil, command...)
+}
+
+// startFiltered is start under a filter of system calls, unless that is nil.
+func (h *host) startFiltered(filter []unix.SockFilter, command ...string) (p *lab.Process) {
 	h.t.Helper()
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.Env = append(os.Environ(), "LC_ALL=C", "QRDMA_CONFIG="+h.configFile())
-	lab.Check(h.t, h.enter(func() { p = lab.StartCmd(h.t, cmd) }))
+	lab.Check(h.t, h.enter(func() {
+		if filter != nil {
+			lab.Check(h.t, applyFilter(filter))
+		}
+		p = lab.StartCmd(h.t, cmd)
+	}))
 	if p == nil {
 		h.t.FailNow()
 	}

@@ -31,8 +31,8 @@ func TestAParallelMigrationToADaemonThatIsDownFailsWithoutAStall(t *testing.T) {
 // A second SIGTERM aborts each migration that is not in postcopy.
 func TestGuestRAMCannotMakeADaemonBelieveInPostcopy(t *testing.T) {
 	a, b := hosts(t)
-	g := a.boot(spec{more: asRoot})
-	const unused = testguest.Base / 16 // the guest leaves it alone, and QEMU sends it early
+	g := a.boot(spec{backing: privateFile, more: asRoot}) // relayed pages lie among the commands
+	const unused = testguest.Base / 16                    // the guest leaves it alone, and QEMU sends it early
 	memory, at := g.memory(a)
 	defer memory.Close()
 	_, err := memory.WriteAt(lab.RunStateMark("running"), at+unused)

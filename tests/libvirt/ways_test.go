@@ -90,10 +90,10 @@ func (g *guest) logsSay(r report.Report, text string) {
 	}
 }
 
-func TestPrivateMemoryIsRelayed(t *testing.T) {
+func TestAPrivateMappingOfAFileIsRelayed(t *testing.T) {
 	a, _ := hosts(t)
-	g := a.boot(spec{backing: private})
-	g.relayed(g.migrate("--parallel"), "not shared")
+	g := a.boot(spec{backing: privateFile})
+	g.relayed(g.migrate("--parallel"), "private mapping of a file")
 }
 
 func TestQEMUsOwnTLSIsRelayed(t *testing.T) {
@@ -157,15 +157,23 @@ func (g *guest) hurryPostcopy() {
 	g.on.run("virsh", "migrate-setspeed", g.name, "10000", "--postcopy")
 }
 
-func TestPostcopyIsRelayed(t *testing.T) {
+// placedUntilPostcopy checks a migration that startPostcopy has begun.
+func (g *guest) placedUntilPostcopy(r report.Report) {
+	t := g.on.t
+	t.Helper()
+	lab.Placed(t, r, "pc.ram", rdmaproto.Staged, "")
+	g.logsSay(r, "to=postcopy")
+	if r.BytesDirect == 0 || r.BytesRelayed < noiseSize/2 {
+		t.Errorf("%d bytes were placed directly, and %d relayed", r.BytesDirect, r.BytesRelayed)
+	}
+}
+
+func TestSharedMemoryIsPlacedDirectlyUntilPostcopy(t *testing.T) {
 	a, _ := hosts(t)
 	g := a.boot(spec{more: asRoot})
 	virsh := g.startPostcopy()
 	g.hurryPostcopy()
-	r := g.arrives(virsh)
-	if g.logsSay(r, "postcopy"); r.BytesDirect != 0 || r.BytesRelayed < noiseSize {
-		t.Errorf("the guest was not relayed: %+v", r)
-	}
+	g.placedUntilPostcopy(g.arrives(virsh))
 }
 
 func TestPostcopyResumesAfterACut(t *testing.T) {
@@ -174,10 +182,11 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 		do   func(*guest, *lab.Wire)
 		// crowded means that the daemons are at their limit, which must not hold up a recovery.
 		crowded bool
+		backing string
 	}{
-		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }, true},
-		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }, false},
-		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }, false},
+		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }, true, plain},
+		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }, false, memfd},
+		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }, false, memfd},
 	} {
 		t.Run(cut.name, func(t *testing.T) {
 			if !cut.crowded { // CI has time for one
@@ -185,7 +194,7 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 			}
 			a, b := idleHosts(t)
 			wire := a.wire("resume-timeout: 0", "max-migrations: 1")
-			g := a.boot(spec{more: asRoot})
+			g := a.boot(spec{backing: cut.backing, more: asRoot})
 			virsh := g.startPostcopy()
 			cut.do(g, wire)
 			virsh.Expect(1)

@@ -183,7 +183,7 @@ func TestVerifyCoversPrivateMemory(t *testing.T) {
 					}
 				})
 				s.sender = p.StartSender(t, s.wire.Address, "--qmp", s.from.QMP)
-				s.staysAtTheSource("checksum")
+				s.staysAtTheSource("guest memory differs from what was sent")
 			})
 		}
 	})
