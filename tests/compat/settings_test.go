@@ -82,7 +82,7 @@ func TestPostcopyBeginsBetweenReleases(t *testing.T) {
 				from.Enable("postcopy-ram")
 				prolong(from)
 				sender, receiver := lab.Proxies{}.Start(t, from, to)
-				from.AwaitPass(3)
+				lab.Eventually(t, "a whole pass", func() bool { return from.Migration().RAM.Transferred > 8*MiB })
 				from.Do("migrate-start-postcopy", nil)
 				r := lab.Completed(t, sender, receiver)
 				lab.Placed(t, r, "ram", rdmaproto.Staged, "")

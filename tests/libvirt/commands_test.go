@@ -56,7 +56,7 @@ func TestTheMigrateCommand(t *testing.T) {
 
 func TestTheMigrateCommandChecksFirst(t *testing.T) {
 	a, b := hosts(t)
-	g := a.boot(spec{backing: private})
+	g := a.boot(spec{backing: privateFile})
 	refused := func(code int, domain, peer string, parts ...string) {
 		t.Helper()
 		a.start(lab.Binary, "migrate", domain, peer).Expect(code, parts...)
@@ -154,7 +154,7 @@ func TestDoctor(t *testing.T) {
 	const limited = "<memtune><soft_limit unit='GiB'>1</soft_limit></memtune>"
 	a, b := hosts(t)
 	shared := a.boot(spec{backing: "<source type='memfd'/>"})
-	unshared := a.boot(spec{backing: private})
+	unshared := a.boot(spec{backing: privateFile})
 	lazy := a.boot(spec{more: limited})
 	immediate := a.boot(spec{backing: memfd + "<allocation mode='immediate'/>", more: limited})
 	f := a.examine(0, "--peer", b.name)

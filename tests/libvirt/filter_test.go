@@ -84,7 +84,7 @@ func applyFilter(filter []unix.SockFilter) error {
 func TestDaemonsAreConfinedAsByTheUnit(t *testing.T) {
 	a, _ := idleHosts(t)
 	// The first needs a call that the filter lacks, and no capability. The second is the other way round.
-	for _, command := range [][]string{{"strace", "true"}, {"nice", "-n", "-1", "true"}} {
+	for _, command := range [][]string{{"strace", "--output", os.DevNull, "true"}, {"nice", "-n", "-1", "true"}} {
 		if free := a.start(command...); free.Wait() != 0 || free.Log() != "" {
 			t.Fatalf("%q fails without confinement", command)
 		}

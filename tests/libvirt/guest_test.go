@@ -46,9 +46,8 @@ var installEmulator sync.Once
 
 // The ways to back a guest's memory.
 const (
-	memfd   = "<source type='memfd'/><access mode='shared'/>"
-	file    = "<source type='file'/><access mode='shared'/>"
-	private = "<access mode='private'/>"
+	memfd = "<source type='memfd'/><access mode='shared'/>"
+	file  = "<source type='file'/><access mode='shared'/>"
 	// privateFile is memory that the daemons relay.
 	privateFile = "<source type='file'/><access mode='private'/>"
 	// plain leaves out the element memoryBacking.

@@ -197,6 +197,8 @@ func beHeir(addresses string) error {
 	return nil
 }
 
+// Neither process has its addresses drawn at random, so both have their stacks in one place, and
+// no address tells them apart.
 func TestAProcessThatInheritsQEMUsPIDIsLeftAlone(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		for _, n := range []int{1, 3} {
@@ -209,7 +211,9 @@ func TestAProcessThatInheritsQEMUsPIDIsLeftAlone(t *testing.T) {
 				ns := newPIDNamespace(t)
 				var address string
 				ns.do(func() {
-					s.to = heavy(g).Await(t)
+					predictable := heavy(g)
+					predictable.Prefix = []string{"setarch", "--addr-no-randomize"}
+					s.to = predictable.Await(t)
 					withOwnProc := lab.Proxies{Prefix: []string{lab.NeedProgram(t, "unshare"), "--mount-proc"}}
 					s.receiver, address = withOwnProc.StartReceiver(t, "--qmp", s.to.QMP)
 				})
@@ -223,7 +227,8 @@ func TestAProcessThatInheritsQEMUsPIDIsLeftAlone(t *testing.T) {
 				ns.do(func() {
 					lab.Run(t, "sh", "-c", fmt.Sprintf("echo %d >/proc/sys/kernel/ns_last_pid", pid-1))
 					// The old layout keeps the heir's own mappings far from QEMU's addresses.
-					heir = lab.Start(t, "env", fmt.Sprintf("%s=%x-%x", heirVariable, ram.Start, ram.End), "setarch", "--addr-compat-layout", self)
+					heir = lab.Start(t, "env", fmt.Sprintf("%s=%x-%x", heirVariable, ram.Start, ram.End),
+						"setarch", "--addr-no-randomize", "--addr-compat-layout", self)
 				})
 				heir.AwaitLog("mapped")
 				if got := ns.pidOf(heir); got != pid {

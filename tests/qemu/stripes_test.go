@@ -28,7 +28,7 @@ func TestOneChannelIsSpreadOverSeveralConnections(t *testing.T) {
 				g := withBackend(heavy(g), c.backend)
 				from, to := g.Boot(t), g.Await(t)
 				from.Set(lab.Args{"downtime-limit": 1, "max-bandwidth": 24 * MiB})
-				s := c.way.start(t, channels(1), from, to)
+				s := c.way.start(t, c.way.withChannels(lab.Proxies{}, 1, from, to), from, to)
 				lab.Eventually(t, "several connections to carry pages", func() bool { return len(s.wire.Busy(manyPages)) >= fewestStripes })
 				if c.reset {
 					s.wire.ResetOnly(s.wire.Busy(manyPages)[1:3]...)
