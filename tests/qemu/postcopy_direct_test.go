@@ -38,13 +38,16 @@ func startSwitching(t *testing.T, w way, p lab.Proxies, g lab.Guest, pass phase,
 	if w.receive == "--to" {
 		to.Enable(append(capabilities, "postcopy-ram")...)
 	}
-	// Otherwise QEMU's limit holds up the pages that the guest asks for too.
-	onDemand := g.QEMU != "7.2" && slices.Contains(capabilities, "postcopy-preempt")
+	// Without a preempt channel, and on 7.2, the limit holds up the pages that the guest asks for too.
+	onDemand := pass == laterPass && g.QEMU != "7.2" && slices.Contains(capabilities, "postcopy-preempt")
 	if onDemand {
 		from.Set(lab.Args{"max-postcopy-bandwidth": 4096})
 	}
 	if pass == laterPass {
 		from.Set(lab.Args{"max-bandwidth": 24 * MiB})
+	} else if strings.HasPrefix(g.Backend, hugeMemfd) {
+		// Unless its first huge page takes long, QEMU sends 64 before it looks for a switch.
+		from.Set(lab.Args{"max-bandwidth": 2 * MiB})
 	}
 	ram := lab.MappingOf(t, to, 0)
 	return switching{w.start(t, p, from, to), ram, pass, onDemand}
