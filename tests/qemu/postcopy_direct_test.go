@@ -13,9 +13,10 @@ import (
 )
 
 // watchful returns a guest that keeps reading all its pages, of which the last 8 MiB are zeros.
+// That takes time, so its rate is high enough to outrun a migration even on a busy host.
 func watchful(g lab.Guest, backend string) lab.Guest {
 	g.Backend, g.Size = backend, 32*MiB+lab.OddSize
-	g.Load = testguest.Load{Hot: 7 * MiB, Rate: 64 * MiB, Cold: 16 * MiB, Watched: g.Size}
+	g.Load = testguest.Load{Hot: 7 * MiB, Rate: 256 * MiB, Cold: 16 * MiB, Watched: g.Size}
 	return g
 }
 
@@ -184,6 +185,9 @@ func TestPagesArePlacedDirectlyUntilPostcopyBegins(t *testing.T) {
 	}
 	for _, pass := range []phase{firstPass, laterPass} {
 		eachPostcopy(t, pass.String(), inCI, func(t *testing.T, g lab.Guest, capabilities []string) {
+			if pass == firstPass && strings.HasPrefix(g.Backend, hugeMemfd) && slices.Contains(capabilities, "multifd") {
+				t.Skip("with multifd, QEMU sends more huge pages than the guest has before it looks for a switch")
+			}
 			s := startSwitching(t, byQMP, lab.Proxies{}, g, pass, capabilities...)
 			s.switchOver(func() {})
 			s.completes()
