@@ -154,11 +154,10 @@ func wantGeneration(t *testing.T, vm *lab.VM, id byte) {
 
 // Pages that the guest calls free are not sent, or vanish at the source after they
 // were. So the destination is compared with a witness: a QEMU that loads the same
-// stream without a proxy, into memory that is new. The destination's is a used
-// file, whose old content must not show where no page comes.
+// stream without a proxy, into memory that holds the same.
 func TestFreePagesThatAreHintedAndReportedEndUpAsQEMULeavesThem(t *testing.T) {
 	t.Parallel()
-	g := linux(t, "11.1", "q35", "memory-backend-file,share=on,mem-path={dir}/ram,prealloc=on", ",free-page-hint=on,iothread=io,free-page-reporting=on")
+	g := linux(t, "11.1", "q35", lab.Shared+",prealloc=on", ",free-page-hint=on,iothread=io,free-page-reporting=on")
 	// Debian's kernel clears the pages that it hints at, so they would be sent after all.
 	g.Args = append(g.Args, "-append", "init_on_alloc=0 console=ttyS1 quiet panic=-1 mitigations=off memhp_default_state=online_movable")
 	from := withGeneration(g, 0xc0).Boot(t)
@@ -174,7 +173,10 @@ func TestFreePagesThatAreHintedAndReportedEndUpAsQEMULeavesThem(t *testing.T) {
 	for _, multifd := range []int{0, 2} {
 		generation := byte(0xc1 + multifd)
 		to, witness := withGeneration(g, generation).Await(t), withGeneration(g, generation).Await(t)
-		lab.Fill(t, to, MiB, linuxSize-MiB)
+		if multifd == 0 { // with multifd, the witness would keep this where the guest has zeros
+			lab.Fill(t, to, MiB, linuxSize-MiB)
+			lab.Fill(t, witness, MiB, linuxSize-MiB)
+		}
 		from.SetCapabilities(false, "return-path", "multifd")
 		if multifd > 0 {
 			useMultifd(from, multifd)

@@ -84,6 +84,27 @@ func TestOldContentOfABackingFileNeverShowsThrough(t *testing.T) {
 	})
 }
 
+// Some pages never come, as with free-page hinting, and the seal has no time to look for them.
+func TestAUsedFileIsClearedBeforeItsFirstPage(t *testing.T) {
+	t.Parallel()
+	g := heavy(lab.Guest{})
+	used := lab.TempDir(t, "/dev/shm") + "/ram"
+	old := bytes.Repeat([]byte{0xa5}, g.Size)
+	lab.Check(t, os.WriteFile(used, old, 0o600))
+	from, to := withBackend(g, lab.Shared).Boot(t), withBackend(g, onFile(used)).Await(t)
+	s := newScene(t, lab.Proxies{}, from, to, firstPass)
+	s.at(firstPass, func() {
+		content, err := os.ReadFile(used)
+		lab.Check(t, err)
+		if at := bytes.Index(content, old[:64]); at >= 0 {
+			t.Errorf("old content is left at %#x", at)
+		}
+	})
+	from.Converge()
+	lab.MostlyDirect(t, lab.Completed(t, s.sender, s.receiver))
+	lab.Arrived(t, from, to)
+}
+
 func TestASparseGuestStaysSparse(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		g = newest(g)

@@ -135,12 +135,12 @@ func Write(t testing.TB, vm Monitored, address uint64, data []byte) {
 	Check(t, err)
 }
 
-// Resident returns how much of the VM's memfd backends, and of its file {dir}/ram, is allocated.
+// Resident returns how much of the VM's memfd backends is allocated.
 func (vm *VM) Resident() (size uint64) {
 	dir := fmt.Sprintf("/proc/%d/fd/", vm.PID())
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if target, _ := os.Readlink(dir + entry.Name()); strings.Contains(target, "memory-backend") || target == vm.Path("ram") {
+		if target, _ := os.Readlink(dir + entry.Name()); strings.Contains(target, "memory-backend") {
 			info, err := os.Stat(dir + entry.Name())
 			Check(vm.t, err)
 			size += uint64(info.Sys().(*syscall.Stat_t).Blocks) * 512
