@@ -21,6 +21,42 @@ type contender struct {
 	prepare func(*trial) (start func())
 	// discards means that no page arrives.
 	discards bool
+	// capabilities are turned on in both QEMUs.
+	capabilities []string
+	// intoShared gives the destination shared memory, whatever the source has.
+	intoShared bool
+	// switchesToPostcopy does so at once, and times the destination's faults.
+	switchesToPostcopy bool
+}
+
+func (c contender) named(name string) contender {
+	c.name = name
+	return c
+}
+
+func (c contender) withSharedDestination() contender {
+	c.name += "-shared"
+	c.intoShared = true
+	return c
+}
+
+// withPostcopyOn only allows postcopy, so the migration completes without it.
+func (c contender) withPostcopyOn() contender {
+	c.capabilities = []string{"postcopy-ram"}
+	return c
+}
+
+func (c contender) inPostcopy() contender {
+	c = c.withPostcopyOn()
+	c.switchesToPostcopy = true
+	return c
+}
+
+func (c contender) inPostcopyWithPreempt() contender {
+	c = c.inPostcopy()
+	c.name += "-preempt"
+	c.capabilities = append(c.capabilities, "postcopy-preempt")
+	return c
 }
 
 var (
@@ -30,21 +66,9 @@ var (
 		t.to.Enable("rdma-pin-all")
 		return overQEMUsRDMA(t)
 	}}
-	qemuWithTLS = contender{name: "qemu-tls", channels: 2, prepare: func(t *trial) func() {
-		dir := t.certificates()
-		for endpoint, vm := range map[string]*lab.VM{"client": t.from, "server": t.to} {
-			id := "tls-" + filepath.Base(t.to.Dir)
-			vm.Do("object-add", lab.Args{"qom-type": "tls-creds-x509", "id": id, "dir": dir, "endpoint": endpoint})
-			vm.Set(lab.Args{"tls-creds": id})
-		}
-		return overQEMUsTCP(t)
-	}}
 
 	proxiesOverRDMA = contender{name: "proxy", channels: 2, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "rdma") }}
-	proxiesWithTLS  = contender{name: "proxy", channels: 2, prepare: func(t *trial) func() {
-		return throughProxies(t, "--transport", "tcp", "--tls-dir", t.certificates())
-	}}
-	proxiesByQMP = contender{name: "proxy-qmp", channels: 2, prepare: throughProxiesByQMP}
+	proxiesByQMP    = contender{name: "proxy-qmp", channels: 2, prepare: throughProxiesByQMP}
 
 	proxyThatDiscards = contender{name: "proxy", channels: 2, discards: true, prepare: func(t *trial) func() {
 		t.proxy = t.startPart(discardingProxies, t.to.Path("out"), t.listenOnSocket())
@@ -63,6 +87,24 @@ func qemuTCP(channels int) contender {
 
 func proxies(channels int) contender {
 	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "tcp") }}
+}
+
+func qemuWithTLS(channels int) contender {
+	return contender{name: "qemu-tls", channels: channels, prepare: func(t *trial) func() {
+		dir := t.certificates()
+		for endpoint, vm := range map[string]*lab.VM{"client": t.from, "server": t.to} {
+			id := "tls-" + filepath.Base(t.to.Dir)
+			vm.Do("object-add", lab.Args{"qom-type": "tls-creds-x509", "id": id, "dir": dir, "endpoint": endpoint})
+			vm.Set(lab.Args{"tls-creds": id})
+		}
+		return overQEMUsTCP(t)
+	}}
+}
+
+func proxiesWithTLS(channels int) contender {
+	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() {
+		return throughProxies(t, "--transport", "tcp", "--tls-dir", t.certificates())
+	}}
 }
 
 // relays has a socat on each host for each connection.

@@ -4,20 +4,21 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"os"
-	"path/filepath"
-	"strings"
+	"io"
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-// guest is what is migrated. Without a load, it is paused.
+// guest is what is migrated. It is paused, unless it has a load or reads on arrival.
 type guest struct {
 	size, data int
 	prealloc   bool
+	private    bool
 	load       testguest.Load
+	// readsOnArrival makes it the guest of readerImage.
+	readsOnArrival bool
 	// downtimeLimit is in milliseconds.
 	downtimeLimit int
 }
@@ -25,14 +26,39 @@ type guest struct {
 func (g guest) running() bool { return g.load.Hot > 0 }
 
 func (g guest) describe(prefix []string) lab.Guest {
+	backend := "memory-backend-memfd,share=on"
+	if g.private {
+		backend = "memory-backend-ram"
+	}
 	return lab.Guest{Size: g.size, Machine: "pc", Prefix: prefix, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
-		Backend: fmt.Sprint("memory-backend-memfd,share=on,prealloc=", g.prealloc)}
+		Backend: fmt.Sprint(backend, ",prealloc=", g.prealloc)}
+}
+
+// await starts a contender's destination.
+func (g guest) await(t testing.TB, link link, c contender) *lab.VM {
+	if c.intoShared {
+		g.private = false
+	}
+	options := []string{"-incoming", "defer"}
+	if c.switchesToPostcopy {
+		// Postcopy would run even a guest that was paused.
+		options = append(options, "-S")
+	}
+	if g.readsOnArrival {
+		options = append(options, "-bios", g.readerFile(t), "-debugcon", "null")
+	}
+	return g.describe(link.destination).Start(t, options...)
 }
 
 // boot starts the source, with its data in pieces that are spread over its RAM.
 func (g guest) boot(t testing.TB, link link) *lab.VM {
 	const piece = 8 * mib
-	vm := g.describe(link.source).Boot(t)
+	var vm *lab.VM
+	if g.readsOnArrival {
+		vm = g.describe(link.source).Start(t, "-bios", g.readerFile(t))
+	} else {
+		vm = g.describe(link.source).Boot(t)
+	}
 	own := uint64(testguest.Base + max(g.load.Hot, mib))
 	for _, r := range lab.RAM(t, vm) {
 		for at := max(r.Start, own); r.Name == "ram" && at < r.Start+r.Size; at += uint64(piece * (g.size / g.data)) {
@@ -42,7 +68,7 @@ func (g guest) boot(t testing.TB, link link) *lab.VM {
 	return vm
 }
 
-// check compares the two QEMUs' RAM files, which leaves their holes as they are.
+// check compares the two QEMUs' RAM, and leaves its holes as they are.
 // What a running guest rewrites, it checks itself.
 func (g guest) check(t testing.TB, from, to *lab.VM) {
 	start := 0
@@ -50,29 +76,15 @@ func (g guest) check(t testing.TB, from, to *lab.VM) {
 		to.AwaitRunning()
 		start = testguest.Base + g.load.Hot
 	}
-	files, buffers := [2]*os.File{ramFile(t, from), ramFile(t, to)}, [2][]byte{make([]byte, mib), make([]byte, mib)}
-	defer files[0].Close()
-	defer files[1].Close()
+	memories := [2]io.ReaderAt{openRAM(t, from), openRAM(t, to)}
+	buffers := [2][]byte{make([]byte, mib), make([]byte, mib)}
 	for at := start; at < g.size; at += mib {
-		for i, file := range files {
-			_, err := file.ReadAt(buffers[i], int64(at))
+		for i, memory := range memories {
+			_, err := memory.ReadAt(buffers[i], int64(at))
 			lab.Check(t, err)
 		}
 		if !bytes.Equal(buffers[0], buffers[1]) {
 			t.Fatalf("RAM differs in the MiB at %#x", at)
 		}
 	}
-}
-
-func ramFile(t testing.TB, vm *lab.VM) *os.File {
-	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", vm.PID()))
-	for _, link := range links {
-		if target, _ := os.Readlink(link); strings.Contains(target, "memory-backend") {
-			file, err := os.Open(link)
-			lab.Check(t, err)
-			return file
-		}
-	}
-	t.Fatal("QEMU has no memfd backend")
-	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -15,6 +16,7 @@ type linkKind int
 const (
 	loopback linkKind = iota
 	shapedLink
+	cappedLink
 	rdmaLink
 )
 
@@ -29,30 +31,57 @@ func (kind linkKind) open(t testing.TB) link {
 	case rdmaLink:
 		return link{host: os.Getenv("RDMA_ADDR")}
 	case shapedLink:
-		return shape(t)
+		return shaped(t)
+	case cappedLink:
+		return capped(t)
 	}
 	return link{host: "127.0.0.1"}
 }
 
-// shape joins two new network namespaces at 2.5 Gbit/s.
-func shape(t testing.TB) link {
-	lab.NeedRoot(t)
-	ip := func(format string, arguments ...any) {
-		lab.Run(t, strings.Fields("ip "+fmt.Sprintf(format, arguments...))...)
+// shaped carries 2.5 Gbit/s each way.
+func shaped(t testing.TB) link {
+	l := newNamespaces(t)
+	for _, side := range [][]string{l.source, l.destination} {
+		runOn(t, side, "tc qdisc add dev eth0 root tbf rate 2.5gbit burst 1mb latency 20ms")
 	}
+	return l
+}
+
+// capped lets each connection send 1 Gbit/s to the destination, as clouds do. Not every
+// kernel has fq, so the source gets few ports to connect from, and each has its own class.
+func capped(t testing.TB) link {
+	const firstPort, ports = 40000, 64
+	l := newNamespaces(t)
+	script := fmt.Sprintf("echo %d %d >/proc/sys/net/ipv4/ip_local_port_range", firstPort, firstPort+ports-1)
+	lab.Run(t, append(slices.Clone(l.source), "sh", "-c", script)...)
+	runOn(t, l.source, "tc qdisc add dev eth0 root handle 1: htb")
+	for i := range ports {
+		runOn(t, l.source, "tc class add dev eth0 parent 1: classid 1:%x htb rate 1gbit burst 1mb cburst 1mb quantum 65536", i+1)
+		runOn(t, l.source, "tc filter add dev eth0 parent 1: protocol ip prio 1 u32 match ip sport %d 0xffff flowid 1:%x", firstPort+i, i+1)
+	}
+	return l
+}
+
+// newNamespaces joins two new network namespaces, in each of which the link is eth0.
+func newNamespaces(t testing.TB) link {
+	lab.NeedRoot(t)
 	var names [2]string
 	for i := range names {
 		names[i] = fmt.Sprintf("qrdma-bench-%d-%d", os.Getpid(), i)
-		ip("netns add %s", names[i])
-		t.Cleanup(func() { ip("netns delete %s", names[i]) })
+		runOn(t, nil, "ip netns add %s", names[i])
+		t.Cleanup(func() { runOn(t, nil, "ip netns delete %s", names[i]) })
 	}
-	ip("link add eth0 netns %s type veth peer name eth0 netns %s", names[0], names[1])
+	runOn(t, nil, "ip link add eth0 netns %s type veth peer name eth0 netns %s", names[0], names[1])
 	for i, name := range names {
-		ip("-n %s address add 192.0.2.%d/30 dev eth0", name, i+1)
-		ip("-n %s link set eth0 up", name)
-		ip("netns exec %s tc qdisc add dev eth0 root tbf rate 2.5gbit burst 1mb latency 20ms", name)
+		runOn(t, nil, "ip -n %s address add 192.0.2.%d/30 dev eth0", name, i+1)
+		runOn(t, nil, "ip -n %s link set eth0 up", name)
 	}
 	return link{[]string{"ip", "netns", "exec", names[0]}, []string{"ip", "netns", "exec", names[1]}, "192.0.2.2"}
+}
+
+// runOn runs a command line on one side of a link, or with nil on this host.
+func runOn(t testing.TB, side []string, format string, arguments ...any) {
+	lab.Run(t, slices.Concat(side, strings.Fields(fmt.Sprintf(format, arguments...)))...)
 }
 
 // anyPort is an address of the destination whose port the kernel picks.

@@ -14,6 +14,11 @@ type metric string
 const (
 	totalTime         metric = "time, s"
 	downtime          metric = "downtime, ms"
+	faultTime         metric = "median fault, ms"
+	slowestFault      metric = "slowest fault, ms"
+	faultsTimed       metric = "faults timed"
+	firstPass         metric = "guest's first pass, CPU ms"
+	firstPassFaults   metric = "guest's first pass, page faults"
 	sourceQEMU        metric = "source QEMU, CPU s/GiB"
 	sourceHelper      metric = "source sidecar, CPU s/GiB"
 	destinationHelper metric = "destination sidecar, CPU s/GiB"
@@ -29,7 +34,8 @@ const (
 	allocations       metric = "allocations/GiB"
 )
 
-var metrics = []metric{totalTime, downtime, sourceQEMU, sourceHelper, destinationHelper, destinationQEMU, wire, pinned,
+var metrics = []metric{totalTime, downtime, faultTime, slowestFault, faultsTimed, firstPass, firstPassFaults,
+	sourceQEMU, sourceHelper, destinationHelper, destinationQEMU, wire, pinned,
 	resident, ownMemory, registrationWait, cgoCalls, workRequests, systemCalls, allocations}
 
 // sample is what one migration measured.
@@ -45,6 +51,10 @@ func (r results) spread(contender string, m metric) spread {
 	for _, s := range r[contender] {
 		values = append(values, s[m])
 	}
+	return spreadOf(values)
+}
+
+func spreadOf(values []float64) spread {
 	slices.Sort(values)
 	n := len(values)
 	return spread{values[0], (values[(n-1)/2] + values[n/2]) / 2, values[n-1]}

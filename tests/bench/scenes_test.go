@@ -49,6 +49,24 @@ func busy(size, limit int) scene {
 	return s
 }
 
+// private compares two destinations for one source, so that nothing else differs.
+func private(name, title string, prealloc bool) scene {
+	return scene{name, guest{size: 2 * gib, data: 2 * gib, private: true, prealloc: prealloc}, loopback,
+		[]contender{proxies(2), proxies(2).withSharedDestination(), qemuTCP(2)}, []row{
+			{title, totalTime, "proxy", "proxy-shared", 1, false},
+			{title, totalTime, "proxy", "qemu", 0, false},
+			{title, destinationQEMU, "proxy", "qemu", 0.15, false},
+		}}
+}
+
+func faults(name, title string, link linkKind) scene {
+	return scene{name, guest{size: 512 * mib, data: 512 * mib, private: true}, link,
+		[]contender{proxies(1).inPostcopy(), qemuTCP(1).inPostcopy(), proxies(1).inPostcopyWithPreempt(), qemuTCP(1).inPostcopyWithPreempt()}, []row{
+			{title, faultTime, "proxy", "qemu", 0, false},
+			{title + ", preempt", faultTime, "proxy-preempt", "qemu-preempt", 0, false},
+		}}
+}
+
 var scenes = []scene{
 	{"rdma-full", guest{size: 256 * mib, data: 256 * mib, prealloc: true}, rdmaLink,
 		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAPinAll}, []row{
@@ -80,7 +98,7 @@ var scenes = []scene{
 			{"2 GiB, no prealloc", totalTime, "proxy", "qemu", 0, false},
 		}},
 	{"tls", guest{size: 2 * gib, data: 2 * gib, prealloc: true}, loopback,
-		[]contender{proxiesWithTLS, qemuWithTLS}, []row{
+		[]contender{proxiesWithTLS(2), qemuWithTLS(2)}, []row{
 			{"2 GiB, TLS", totalTime, "proxy", "qemu-tls", 0, false},
 		}},
 	{"shaped", guest{size: gib, data: gib, prealloc: true}, shapedLink,
@@ -100,4 +118,27 @@ var scenes = []scene{
 			{"8 GiB, mostly zero", totalTime, "proxy", "qemu", 1.1, false},
 			{"8 GiB, mostly zero", resident, "proxy", "qemu", 1, false},
 		}},
+	private("private-prealloc", "2 GiB private, multifd", true),
+	private("private-plain", "2 GiB private, multifd, no prealloc", false),
+	// QEMU 10.0 does not allow multifd beside postcopy.
+	{"private-postcopy-on", guest{size: gib, data: gib, private: true}, loopback,
+		[]contender{proxies(1).withPostcopyOn(), qemuTCP(1).withPostcopyOn()}, []row{
+			{"1 GiB private, postcopy on", destinationQEMU, "proxy", "qemu", 0.15, false},
+			{"1 GiB private, postcopy on", totalTime, "proxy", "qemu", 0, false},
+		}},
+	{"stripes-tls", guest{size: gib, data: gib, private: true}, loopback,
+		[]contender{proxiesWithTLS(1), qemuWithTLS(1)}, []row{
+			{"1 GiB private, one channel, TLS", totalTime, "proxy", "qemu-tls", 0.6, false},
+		}},
+	{"stripes-capped", guest{size: 512 * mib, data: 512 * mib, private: true}, cappedLink,
+		[]contender{proxies(1), qemuTCP(1), qemuTCP(8).named("qemu-multifd")}, []row{
+			{"512 MiB private, one channel, 1 Gbit/s a connection", totalTime, "proxy", "qemu", 0.4, false},
+			{"512 MiB private, one channel, 1 Gbit/s a connection", totalTime, "proxy", "qemu-multifd", 0, false},
+		}},
+	{"first-pass", guest{size: 512 * mib, data: 512 * mib, readsOnArrival: true}, loopback,
+		[]contender{proxies(2), qemuTCP(2)}, []row{
+			{"512 MiB, no prealloc", firstPass, "proxy", "qemu", 1.5, false},
+		}},
+	faults("faults-loopback", "postcopy", loopback),
+	faults("faults-shaped", "postcopy, 2.5 Gbit/s", shapedLink),
 }

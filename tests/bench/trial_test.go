@@ -2,6 +2,7 @@ package bench
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"testing"
 	"time"
@@ -37,17 +38,26 @@ func (t *trial) end() {
 func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sample {
 	t := &trial{TB: b, link: link, from: from}
 	defer t.end()
-	t.to = s.guest.describe(link.destination).Start(t, "-incoming", "defer")
-	if from.Do("cont", nil); s.guest.running() {
+	t.to = s.guest.await(t, link, c)
+	from.Do("cont", nil)
+	if s.guest.running() {
 		from.AwaitRunning()
-	} else {
+	} else if !s.guest.readsOnArrival {
 		from.Do("stop", nil)
 	}
-	t.configure(c.channels, cmp.Or(s.guest.downtimeLimit, defaultLimit))
+	t.configure(c, cmp.Or(s.guest.downtimeLimit, defaultLimit))
 	start := c.prepare(t)
 
+	// What the guest would notice is measured only in some scenes.
+	var noticed sample
 	began, meter := time.Now(), t.startMeter()
-	start()
+	if c.switchesToPostcopy {
+		noticed = t.timeFaults(start)
+	} else if s.guest.readsOnArrival {
+		noticed = t.timeFirstPass(start)
+	} else {
+		start()
+	}
 	ends := []*lab.VM{t.to, from}
 	if c.discards {
 		ends = ends[1:]
@@ -62,6 +72,7 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 		ended = slices.MaxFunc([]time.Time{ended, vm.Event("MIGRATIONcompleted")}, time.Time.Compare)
 	}
 	result := meter(float64(s.guest.data) / gib)
+	maps.Copy(result, noticed)
 	result[totalTime] = ended.Sub(began).Seconds()
 	result[resident] = float64(t.to.Resident()) / mib
 	result[wire] = float64(from.Migration().RAM.Transferred) / mib
@@ -72,7 +83,9 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 	if t.proxy != nil {
 		t.proxy.Expect(0)
 		r := t.proxy.Report()
-		lab.MostlyDirect(t, r)
+		if !c.switchesToPostcopy {
+			lab.MostlyDirect(t, r)
+		}
 		result.addReport(r)
 	}
 	if c.discards {
@@ -84,12 +97,12 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 }
 
 // configure gives every contender the same settings, without a cap on bandwidth.
-func (t *trial) configure(channels, downtimeLimit int) {
+func (t *trial) configure(c contender, downtimeLimit int) {
 	for _, vm := range []*lab.VM{t.from, t.to} {
-		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": channels, "tls-creds": "", "zero-page-detection": "multifd"})
-		vm.SetCapabilities(false, "rdma-pin-all", "return-path")
-		vm.SetCapabilities(channels > 1, "multifd")
-		vm.Enable("events")
+		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": c.channels, "tls-creds": "", "zero-page-detection": "multifd"})
+		vm.SetCapabilities(false, "rdma-pin-all", "return-path", "postcopy-ram", "postcopy-preempt")
+		vm.SetCapabilities(c.channels > 1, "multifd")
+		vm.Enable(append([]string{"events"}, c.capabilities...)...)
 	}
 }
 
