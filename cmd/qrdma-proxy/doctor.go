@@ -20,7 +20,8 @@ func newDoctor() *cobra.Command {
 		Use:   "doctor [--peer NAME]",
 		Short: "Check this host, and the way to a peer",
 		Long: `Check the RDMA devices, the locked-memory limit, the certificates, libvirt, its
-domains and the daemon. With --peer, also connect to that peer and measure the link.`,
+domains, the daemon, and its right to write QEMU's memory. With --peer, also connect
+to that peer and measure the link.`,
 	}, config.DefaultFile, examine, []string{"peer", "json", "socket-dir", "libvirt-socket"}, config.LinkKeys)
 }
 

@@ -69,8 +69,9 @@ func newRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "qrdma-proxy",
 		Short: "Live-migrate stock QEMU guests over RDMA",
-		Long: `qrdma-proxy takes QEMU's ordinary migration stream, and writes the RAM pages by
-RDMA straight into the destination QEMU's shared memory.
+		Long: `qrdma-proxy takes QEMU's ordinary migration stream, and writes the RAM pages
+straight into the destination QEMU's memory. Guests need no change. Where that memory
+is shared, the RDMA device writes it; otherwise the destination proxy does.
 
 Each flag is also a QRDMA_* variable and a key of the config file.
 

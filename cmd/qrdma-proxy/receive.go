@@ -22,7 +22,10 @@ func newReceive() *cobra.Command {
 
 --qmp takes a QEMU started with -incoming defer. The guest resumes there if it was
 running, unless QEMU has -S. --to takes a QEMU that listens already; start that one
-with -S, and cont it once the source has completed.`,
+with -S, and cont it once the source has completed.
+
+To write a guest's private memory, the proxy needs the right to trace its QEMU, which
+root and CAP_SYS_PTRACE give. Without that right, those pages are relayed.`,
 		Example: `  qrdma-proxy receive --listen [::]:49300 --qmp /run/vm1.qmp --tls-dir /etc/qrdma/pki`,
 	}, "", receive, []string{"listen", "qmp", "to", "json"}, config.LinkKeys)
 }

@@ -102,6 +102,7 @@ func (d *Demo) makeCertificates() error {
 }
 
 func (d *Demo) runQEMU(ctx context.Context, stop context.CancelCauseFunc, program, name string, more ...string) error {
+	// The memory is shared, so that an RDMA device writes it where this host has one.
 	qemu := exec.CommandContext(ctx, program, append([]string{
 		"-machine", "pc,memory-backend=ram", "-accel", "tcg", "-m", ramSize, "-nodefaults", "-display", "none",
 		"-object", "memory-backend-memfd,id=ram,share=on,size=" + ramSize, "-bios", "bios",

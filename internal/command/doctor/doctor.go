@@ -61,6 +61,7 @@ func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.certificates(c)
 	f.libvirt(ctx, c)
 	f.daemon(ctx, c)
+	f.rightToWrite(c)
 	return f
 }
 
@@ -77,7 +78,8 @@ func Migration(ctx context.Context, c *config.Config, domain string, peer config
 	f.memory(memory)
 	f.disks(ctx, c, domain)
 	f.daemon(ctx, c)
-	if link, reached := f.Peer(ctx, c, peer, 0); reached && link.Transport == session.RDMA && link.MaxPinned < memory.Size {
+	link, reached := f.Peer(ctx, c, peer, 0)
+	if reached && memory.Shared && link.Transport == session.RDMA && link.MaxPinned < memory.Size {
 		f.add("peer "+peer.Name, Warn, fmt.Sprintf("it pins at most %s of the guest's %s at a time", humanize.IBytes(link.MaxPinned), humanize.IBytes(memory.Size)),
 			"raise max-pinned or LimitMEMLOCK there, unless that is meant")
 	}
@@ -165,19 +167,6 @@ func (f *Findings) libvirt(ctx context.Context, c *config.Config) {
 	f.ok("libvirt", "version %s, QEMU runs as %s", version, virt.QEMUUser())
 	for _, memory := range domains {
 		f.memory(memory)
-	}
-}
-
-func (f *Findings) memory(m virt.Memory) {
-	switch check := "domain " + m.Domain; {
-	case !m.Shared:
-		f.add(check, Warn, "its memory is not shared, so it is relayed and gains nothing",
-			"add <source type='memfd'/> and <access mode='shared'/> to its <memoryBacking>, and start it anew")
-	case m.Constrained && !m.Immediate:
-		f.add(check, Warn, "it has memory limits or NUMA binding, and pages that the daemon touches first are charged to the daemon",
-			"add <allocation mode='immediate'/> to its <memoryBacking>")
-	default:
-		f.ok(check, "%s of shared memory", humanize.IBytes(m.Size))
 	}
 }
 

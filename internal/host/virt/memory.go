@@ -1,9 +1,9 @@
 package virt
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/digitalocean/go-libvirt"
 	"libvirt.org/go/libvirtxml"
@@ -13,11 +13,16 @@ import (
 type Memory struct {
 	Domain string
 	Size   uint64
+	// Shared means that some of it is shared memory, which a NIC can write.
 	Shared bool
+	// PrivateFile means that some of it is a private mapping of a file, which is relayed.
+	// Huge pages do not count, since their file has no content of its own.
+	PrivateFile bool
+	HugePages   bool
 	// Immediate means that QEMU allocates all pages at start.
 	Immediate bool
 	// Constrained means that the domain has memory limits or NUMA binding, which
-	// pages that the daemon touches first may escape.
+	// shared pages that the daemon touches first may escape.
 	Constrained bool
 }
 
@@ -62,15 +67,39 @@ func describe(l *libvirt.Libvirt, domain libvirt.Domain) (Memory, error) {
 	if d.ID == nil || d.Memory == nil {
 		return Memory{}, ErrNoDomain
 	}
-	m := Memory{Domain: d.Name, Size: uint64(d.Memory.Value) << 10} // libvirt always reports KiB
-	if b := d.MemoryBacking; b != nil {
-		memfd := b.MemorySource != nil && b.MemorySource.Type == "memfd" // shared unless told otherwise
-		m.Shared = b.MemoryAccess == nil && memfd || b.MemoryAccess != nil && b.MemoryAccess.Mode == "shared"
-		m.Immediate = b.MemoryHugePages != nil || b.MemoryAllocation != nil && b.MemoryAllocation.Mode == "immediate"
+	return memoryOf(d), nil
+}
+
+// memoryOf follows libvirt's choice of a backend for each NUMA cell.
+func memoryOf(d libvirtxml.Domain) Memory {
+	backing := cmp.Or(d.MemoryBacking, new(libvirtxml.DomainMemoryBacking))
+	source := cmp.Or(backing.MemorySource, new(libvirtxml.DomainMemorySource)).Type
+	access := cmp.Or(backing.MemoryAccess, new(libvirtxml.DomainMemoryAccess)).Mode
+	allocation := cmp.Or(backing.MemoryAllocation, new(libvirtxml.DomainMemoryAllocation)).Mode
+	if source == "memfd" {
+		access = cmp.Or(access, "shared")
 	}
-	if d.CPU != nil && d.CPU.Numa != nil {
-		m.Shared = m.Shared || slices.ContainsFunc(d.CPU.Numa.Cell, func(c libvirtxml.DomainCell) bool { return c.MemAccess == "shared" })
+	m := Memory{
+		Domain:      d.Name,
+		Size:        uint64(d.Memory.Value) << 10, // libvirt always reports KiB
+		HugePages:   backing.MemoryHugePages != nil,
+		Constrained: d.MemoryTune != nil || d.NUMATune != nil,
 	}
-	m.Constrained = d.MemoryTune != nil || d.NUMATune != nil
-	return m, nil
+	m.Immediate = m.HugePages || allocation == "immediate"
+
+	cells := []libvirtxml.DomainCell{{}}
+	if d.CPU != nil && d.CPU.Numa != nil && len(d.CPU.Numa.Cell) > 0 {
+		cells = d.CPU.Numa.Cell
+	}
+	for _, cell := range cells {
+		mode := cmp.Or(cell.MemAccess, access)
+		// libvirt takes a file whenever the access is spelled out, even as private.
+		inFile := source == "file" || mode != ""
+		if mode == "shared" {
+			m.Shared = true
+		} else if inFile && !m.HugePages {
+			m.PrivateFile = true
+		}
+	}
+	return m
 }
