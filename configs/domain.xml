@@ -2,8 +2,10 @@
   <name>vm1</name>
   <memory unit='GiB'>8</memory>
   <vcpu>4</vcpu>
-  <!-- This element is all that qrdma-proxy needs. Without shared memory a guest
-       still migrates, but its pages are relayed through QEMU. -->
+  <!-- qrdma-proxy needs no change to a domain. This element is optional: it lets an
+       RDMA NIC write the guest's pages, which the destination daemon otherwise copies.
+       Shared memory gets no KSM, and no transparent huge pages unless the host's
+       shmem_enabled allows them. -->
   <memoryBacking>
     <source type='memfd'/>
     <access mode='shared'/>

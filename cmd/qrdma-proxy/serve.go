@@ -21,7 +21,7 @@ func newServe() *cobra.Command {
 		Short: "Carry libvirt's migrations, as a daemon",
 		Long: `Carry libvirt's migrations to and from this host, with one socket for each peer:
 
-  virsh migrate --live --parallel vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
+  virsh migrate --live vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
 
 The settings come from ` + config.DefaultFile + `. SIGHUP reloads them and the
 certificates. SIGTERM lets the live migrations end first; a second one aborts them.`,
