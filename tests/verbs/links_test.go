@@ -26,10 +26,12 @@ func slow(t *testing.T, size int) *lab.VM {
 }
 
 // whileFrozen keeps a migration from running to its end while a fault is set up.
-func whileFrozen(source *lab.VM, fault func()) {
-	source.Signal(syscall.SIGSTOP)
-	defer source.Signal(syscall.SIGCONT)
-	fault()
+func whileFrozen(source *lab.VM, fault func()) { whileStopped(source.Process, fault) }
+
+func whileStopped(p *lab.Process, do func()) {
+	p.Signal(syscall.SIGSTOP)
+	defer p.Signal(syscall.SIGCONT)
+	do()
 }
 
 // awaitWrites waits for a sender to register a ring, as it does for its first WRITE.
@@ -54,16 +56,59 @@ func awaitTraffic(t *testing.T, sender *lab.Process, devices ...device) {
 	}
 }
 
-func TestVerbsLanesAreStripedAndMoveWhenALinkDies(t *testing.T) {
+// overBothLinks returns proxies that use a far host's two links.
+func (h *farHost) overBothLinks(channels string) lab.Proxies {
+	first, second := h.links[0], h.links[1]
+	return lab.Proxies{
+		Both:    []string{"--transport", "rdma", "--resume-timeout", "5m"},
+		Send:    []string{"--channels", channels, "--device", first.near.name + "," + second.near.name},
+		Receive: []string{"--rdma-address", fmt.Sprint(first.far.addr, ",", second.far.addr)},
+	}
+}
+
+func TestVerbsOneChannelIsStripedOverQueuePairsAndLinks(t *testing.T) {
+	h := newFarHost(t, 2)
+	from := full(t, lab.Guest{Size: guestSize})
+	to := from.Guest.Await(t)
+	meters := []func() uint64{h.links[0].far.meter(t), h.links[1].far.meter(t)}
+
+	// The session runs through a wire, so that the queue pairs can be counted at the seal.
+	p := h.overBothLinks("1")
+	far := p
+	far.Prefix, far.Listen = h.prefix(), netip.AddrPortFrom(h.links[0].far.addr, 0).String()
+	receiver, address := far.StartReceiver(t, "--qmp", to.QMP)
+	wire := lab.NewWire(t, address)
+	seal := wire.HoldAt(lab.Message("seal"))
+	sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
+	seal.Do(t, func() {
+		for _, k := range h.links {
+			pairs := sh(t, "rdma resource show qp link %s/1 type RC pid %d", k.near.name, sender.PID())
+			between(t, "queue pairs on "+k.near.name, uint64(strings.Count(pairs, "lqpn")), 2, 5)
+		}
+	})
+	r := lab.Completed(t, sender, receiver)
+	lab.SameRAM(t, from, to)
+	byRDMA(t, r)
+	for i, received := range meters {
+		between(t, "bytes that "+h.links[i].far.name+" has received", received(), r.BytesDirect/5, 1<<40)
+	}
+	t.Log(summary(r))
+}
+
+func TestVerbsLanesMoveWhenALinkDies(t *testing.T) {
+	t.Run("those of multifd", func(t *testing.T) { lanesMove(t, "2") })
+	t.Run("the stripes of one channel", func(t *testing.T) {
+		lab.Long(t)
+		lanesMove(t, "1")
+	})
+}
+
+func lanesMove(t *testing.T, channels string) {
 	h := newFarHost(t, 2)
 	first, second := h.links[0], h.links[1]
 	from, onFirst := slow(t, guestSize), first.far.meter(t)
 	to := from.Guest.Await(t)
-	sender, receiver := h.start(t, lab.Proxies{
-		Both:    []string{"--transport", "rdma", "--resume-timeout", "5m"},
-		Send:    []string{"--channels", "2", "--device", first.near.name + "," + second.near.name},
-		Receive: []string{"--rdma-address", fmt.Sprint(first.far.addr, ",", second.far.addr)},
-	}, from, to)
+	sender, receiver := h.start(t, h.overBothLinks(channels), from, to)
 	awaitTraffic(t, sender, first.far, second.far)
 	whileFrozen(from, func() { second.cut(t) })
 	sender.AwaitLog("a link does not connect.* to " + second.far.addr.String())

@@ -1,0 +1,132 @@
+package verbs_test
+
+import (
+	"bytes"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
+)
+
+// discardTrace is what QEMU logs as it begins to handle a DISCARD.
+const discardTrace = "loadvm_postcopy_ram_handle_discard"
+
+// turnedListener yields a connection to the peer for each one that it has accepted.
+type turnedListener struct {
+	net.Listener
+	peer     string
+	accepted net.Conn
+}
+
+func (l *turnedListener) Accept() (_ net.Conn, err error) {
+	if l.accepted, err = l.Listener.Accept(); err != nil {
+		return nil, err
+	}
+	return net.Dial("tcp", l.peer)
+}
+
+// newReplyWire returns a wire whose cues see what the destination sends, and not the source.
+func newReplyWire(t *testing.T, peer string) *lab.Wire {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	lab.Check(t, err)
+	turned := &turnedListener{Listener: listener, peer: peer}
+	return lab.Splice(t, turned, func() (net.Conn, error) { return turned.accepted, nil })
+}
+
+// sealReply returns the cue of the second reply that lists the blocks. The first is their table.
+func sealReply() lab.Cue {
+	var lists int
+	return func(next []byte, _ int) bool {
+		lists += bytes.Count(next, []byte(`"blocks":[`))
+		return lists == 2
+	}
+}
+
+// hold is what the kernel says that a proxy has of any memory.
+type hold struct {
+	regions       int // registered with the device
+	pinned        uint64
+	guestMappings int
+}
+
+func (d device) holdOf(t *testing.T, proxy *lab.Process) hold {
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", proxy.PID()))
+	lab.Check(t, err)
+	regions := sh(t, "rdma resource show mr dev %s pid %d", d.name, proxy.PID())
+	t.Log(regions)
+	return hold{strings.Count(regions, "mrlen"), proxy.Memory("VmPin"), strings.Count(string(maps), "memory-backend-memfd")}
+}
+
+// A page that is pinned or mapped while QEMU discards it may stay, and the guest
+// would then read it without asking the source.
+func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
+	d := labDevice(t)
+	for _, c := range []struct {
+		name, backend, registration string
+		capabilities                []string
+		long                        bool
+		placement                   rdmaproto.Placement
+	}{
+		{"pinned in chunks", "", "chunk", nil, false, rdmaproto.Pinned},
+		{"pinned whole, with a preempt channel", "", "whole", []string{"postcopy-preempt"}, true, rdmaproto.Pinned},
+		{"paged on demand", "", "odp", nil, true, rdmaproto.ODP},
+		{"private", private, "auto", nil, true, rdmaproto.Staged},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			if c.long {
+				lab.Long(t)
+			}
+			const cold, size = testguest.Base + MiB, guestSize - testguest.Base - MiB
+			from := running(t, lab.Guest{Backend: c.backend})
+			lab.Fill(t, from, cold, size)
+			from.Enable(append(c.capabilities, "postcopy-ram")...)
+			from.Set(lab.Args{"max-bandwidth": 2 * MiB, "downtime-limit": 1})
+			to := from.Guest.Start(t, "-incoming", "defer", "-trace", discardTrace)
+
+			p := d.proxies("--registration", c.registration, "--resume-timeout", "5m")
+			receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
+			wire := newReplyWire(t, address)
+			sealed := wire.HoldAt(sealReply())
+			sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
+			for range 3 {
+				awaitTraffic(t, sender, d)
+			}
+			var placing hold
+			whileFrozen(from, func() { placing = d.holdOf(t, receiver) })
+			from.Do("migrate-start-postcopy", nil)
+			sealed.Do(t, func() {
+				var after hold
+				whileStopped(receiver, func() { after = d.holdOf(t, receiver) })
+				t.Logf("the destination proxy had %+v, and has %+v", placing, after)
+				if after != (hold{}) {
+					t.Errorf("the destination proxy has answered the seal while it holds %+v", after)
+				}
+				if strings.Contains(to.Log(), discardTrace) {
+					t.Error("a DISCARD has reached QEMU before the seal was answered")
+				}
+			})
+			to.AwaitLog(discardTrace)
+			to.AwaitRunning()
+			r := lab.Completed(t, sender, receiver)
+			if difference := lab.Difference(t, from, to, []lab.Range{{Start: cold, Size: size, Name: "ram"}}); difference != "" {
+				t.Error(difference)
+			}
+
+			lab.Placed(t, r, "ram", c.placement, "")
+			between(t, "bytes placed before the switch", r.BytesDirect, 2*MiB, size)
+			between(t, "bytes relayed after it", r.BytesRelayed, 2*MiB, 2*guestSize)
+			if c.placement != rdmaproto.Staged {
+				between(t, "mappings of the guest before the switch", uint64(placing.guestMappings), 1, 100)
+			}
+			if c.placement == rdmaproto.Pinned {
+				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
+			}
+			t.Log(summary(r))
+		})
+	}
+}
