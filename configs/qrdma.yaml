@@ -17,7 +17,7 @@ listen: "[::]:49300"
 
 # The hosts to migrate to. Each gets the socket /run/qrdma/NAME/sock:
 #
-#   virsh migrate --live --parallel vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
+#   virsh migrate --live vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
 #
 # The list may include this host, so one file serves a whole cluster. A peer's
 # certificate must have the host of its address, which defaults to NAME:49300. Only
