@@ -18,6 +18,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -97,17 +98,18 @@ func discardWrites(fromQEMU net.Listener, toQEMU string) error {
 }
 
 // scratchBlocks stands in for preallocated RAM, with memory that costs nothing to map.
-func scratchBlocks(_ context.Context, request ramblocks.Request) (found []ramblocks.Result, err error) {
+func scratchBlocks(_ context.Context, request ram.Request) (found []ram.Found, err error) {
 	for _, b := range request.Blocks {
-		result := ramblocks.Result{Reason: "it is not the main memory"}
-		if b.Name == "ram" {
-			result.Block = &ramblocks.Block{FileSystem: "tmpfs", Extents: []ramblocks.Extent{{Length: b.Size}}}
-			if result.Block.Memory, err = unix.Mmap(-1, 0, int(b.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
-				return nil, err
-			}
-			_ = unix.Madvise(result.Block.Memory, unix.MADV_HUGEPAGE)
+		if b.Name != "ram" {
+			found = append(found, ram.Found{Reason: "it is not the main memory"})
+			continue
 		}
-		found = append(found, result)
+		block := &ramblocks.Block{FileSystem: "tmpfs", Extents: []ramblocks.Extent{{Length: b.Size}}, Unnamed: true}
+		if block.Memory, err = unix.Mmap(-1, 0, int(b.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
+			return nil, err
+		}
+		_ = unix.Madvise(block.Memory, unix.MADV_HUGEPAGE)
+		found = append(found, ram.Mapped(block, nil, false))
 	}
 	return found, nil
 }

@@ -82,8 +82,8 @@ func TestVerbsOneChannelIsStripedOverQueuePairsAndLinks(t *testing.T) {
 	sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
 	seal.Do(t, func() {
 		for _, k := range h.links {
-			pairs := sh(t, "rdma resource show qp link %s/1 type RC pid %d", k.near.name, sender.PID())
-			between(t, "queue pairs on "+k.near.name, uint64(strings.Count(pairs, "lqpn")), 2, 5)
+			pairs := sh(t, "rdma resource show qp link %s/1", k.near.name)
+			between(t, "queue pairs on "+k.near.name, uint64(strings.Count(pairs, "type RC")), 2, 5)
 		}
 	})
 	r := lab.Completed(t, sender, receiver)

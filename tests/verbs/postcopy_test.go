@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -47,19 +48,32 @@ func sealReply() lab.Cue {
 	}
 }
 
-// hold is what the kernel says that a proxy has of any memory.
-type hold struct {
-	regions       int // registered with the device
-	pinned        uint64
-	guestMappings int
-}
+// hold is what the kernel says that a proxy has: registered regions and pinned
+// bytes of any memory, and mappings of a guest's memfd.
+type hold struct{ regions, pinned, guestMappings uint64 }
 
-func (d device) holdOf(t *testing.T, proxy *lab.Process) hold {
-	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", proxy.PID()))
-	lab.Check(t, err)
-	regions := sh(t, "rdma resource show mr dev %s pid %d", d.name, proxy.PID())
-	t.Log(regions)
-	return hold{strings.Count(regions, "mrlen"), proxy.Memory("VmPin"), strings.Count(string(maps), "memory-backend-memfd")}
+var regionLine = regexp.MustCompile(` pdn (\d+) pid (\d+) `)
+
+// watchHold returns a function that gives a proxy's hold. The kernel names the thread that
+// has registered a region, and that may end first. So regions are known by their protection domain.
+func (d device) watchHold(t *testing.T, proxy *lab.Process) func() hold {
+	domains := map[string]bool{}
+	return func() (h hold) {
+		for _, region := range regionLine.FindAllStringSubmatch(sh(t, "rdma resource show mr dev %s", d.name), -1) {
+			domain, thread := region[1], region[2]
+			if _, err := os.Stat(fmt.Sprintf("/proc/%d/task/%s", proxy.PID(), thread)); err == nil {
+				domains[domain] = true
+			}
+			if domains[domain] {
+				h.regions++
+			}
+		}
+		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", proxy.PID()))
+		lab.Check(t, err)
+		h.guestMappings = uint64(bytes.Count(maps, []byte("memory-backend-memfd")))
+		h.pinned = proxy.Memory("VmPin")
+		return h
+	}
 }
 
 // A page that is pinned or mapped while QEMU discards it may stay, and the guest
@@ -90,19 +104,22 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 
 			p := d.proxies("--registration", c.registration, "--resume-timeout", "5m")
 			receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
-			wire := newReplyWire(t, address)
-			sealed := wire.HoldAt(sealReply())
-			sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
+			replies := newReplyWire(t, address)
+			requests := lab.NewWire(t, replies.Address)
+			seal, sealed := requests.HoldAt(lab.Message("seal")), replies.HoldAt(sealReply())
+			sender := p.StartSender(t, requests.Address, "--qmp", from.QMP)
 			for range 3 {
 				awaitTraffic(t, sender, d)
 			}
-			var placing hold
-			whileFrozen(from, func() { placing = d.holdOf(t, receiver) })
 			from.Do("migrate-start-postcopy", nil)
+
+			var before, after hold
+			look := d.watchHold(t, receiver)
+			seal.Do(t, func() { before = look() })
 			sealed.Do(t, func() {
-				var after hold
-				whileStopped(receiver, func() { after = d.holdOf(t, receiver) })
-				t.Logf("the destination proxy had %+v, and has %+v", placing, after)
+				// The proxy gets no time to make up for what it has left until after its answer.
+				whileStopped(receiver, func() { after = look() })
+				t.Logf("the destination proxy had %+v", before)
 				if after != (hold{}) {
 					t.Errorf("the destination proxy has answered the seal while it holds %+v", after)
 				}
@@ -120,11 +137,13 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			lab.Placed(t, r, "ram", c.placement, "")
 			between(t, "bytes placed before the switch", r.BytesDirect, 2*MiB, size)
 			between(t, "bytes relayed after it", r.BytesRelayed, 2*MiB, 2*guestSize)
+			between(t, "regions before the seal", before.regions, 1, 100)
 			if c.placement != rdmaproto.Staged {
-				between(t, "mappings of the guest before the switch", uint64(placing.guestMappings), 1, 100)
+				between(t, "mappings of the guest before the seal", before.guestMappings, 1, 100)
+				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
 			}
 			if c.placement == rdmaproto.Pinned {
-				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
+				between(t, "bytes pinned before the seal", before.pinned, r.BytesRDMA/2, 1<<40)
 			}
 			t.Log(summary(r))
 		})
