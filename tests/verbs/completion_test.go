@@ -98,7 +98,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	to, p := from.Guest.Await(t), d.proxies("--registration", "chunk")
 	p.Send = []string{"--channels", "1"}
 	sender, receiver := p.Start(t, from, to)
-	awaitTraffic(t, sender, d)
+	awaitWrites(t, sender)
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/numa_maps", sender.PID()))
 	lab.Check(t, err)
 	var pages int
@@ -110,6 +110,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 		}
 	}
 	between(t, "bytes held on node 1", uint64(pages*page), 8*MiB, 64*MiB)
+	const lanes = 1 + 4 // the channel's own, and its stripes
 	for _, proxy := range []*lab.Process{sender, receiver} {
 		var near uint64
 		tasks, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", proxy.PID()))
@@ -117,7 +118,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 			status, _ := os.ReadFile(task)
 			near += uint64(strings.Count(string(status), "Cpus_allowed_list:\t1\n"))
 		}
-		between(t, "threads held on node 1", near, 3, 3) // the lane's sender, receiver and completions
+		between(t, "threads held on node 1", near, 3*lanes, 3*lanes) // each lane's sender, receiver and completions
 	}
 	from.Converge()
 	lab.Completed(t, sender, receiver)

@@ -2,10 +2,12 @@ package verbs_test
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"net"
 	"os"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -48,30 +50,45 @@ func sealReply() lab.Cue {
 	}
 }
 
-// hold is what the kernel says that a proxy has: registered regions and pinned
-// bytes of any memory, and mappings of a guest's memfd.
-type hold struct{ regions, pinned, guestMappings uint64 }
+// hold is what the kernel says that a destination proxy has of a guest's memory.
+type hold struct {
+	regions, mappings uint64
+	pinned            bool
+}
 
-var regionLine = regexp.MustCompile(` pdn (\d+) pid (\d+) `)
+var regionLine = regexp.MustCompile(` mrlen (\d+) pdn (\d+) pid (\d+) `)
 
-// watchHold returns a function that gives a proxy's hold. The kernel names the thread that
-// has registered a region, and that may end first. So regions are known by their protection domain.
+// watchHold returns a function that gives a proxy's hold. Its first call must come while
+// the lanes are connected, since their message buffers, which may go a little after the
+// seal, are told from guest memory by their size.
 func (d device) watchHold(t *testing.T, proxy *lab.Process) func() hold {
+	var bufferSize uint64
 	domains := map[string]bool{}
 	return func() (h hold) {
 		for _, region := range regionLine.FindAllStringSubmatch(sh(t, "rdma resource show mr dev %s", d.name), -1) {
-			domain, thread := region[1], region[2]
+			size, _ := strconv.ParseUint(region[1], 10, 64)
+			bufferSize = cmp.Or(bufferSize, size) // a lane connects before anything else is registered
+
+			// The kernel names the thread that has registered a region, and that may have
+			// ended. So the proxy's regions are known by their protection domain.
+			domain, thread := region[2], region[3]
 			if _, err := os.Stat(fmt.Sprintf("/proc/%d/task/%s", proxy.PID(), thread)); err == nil {
 				domains[domain] = true
 			}
-			if domains[domain] {
+			if domains[domain] && size != bufferSize {
 				h.regions++
 			}
 		}
+		if bufferSize == 0 {
+			t.Fatal("the kernel lists no region")
+		}
 		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", proxy.PID()))
 		lab.Check(t, err)
-		h.guestMappings = uint64(bytes.Count(maps, []byte("memory-backend-memfd")))
-		h.pinned = proxy.Memory("VmPin")
+		h.mappings = uint64(bytes.Count(maps, []byte("memory-backend-memfd")))
+
+		// No number of this guest's chunks makes a whole number of buffers.
+		bufferPages := (bufferSize + page - 1) / page
+		h.pinned = proxy.Memory("VmPin")%(bufferPages*page) != 0
 		return h
 	}
 }
@@ -108,9 +125,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			requests := lab.NewWire(t, replies.Address)
 			seal, sealed := requests.HoldAt(lab.Message("seal")), replies.HoldAt(sealReply())
 			sender := p.StartSender(t, requests.Address, "--qmp", from.QMP)
-			for range 3 {
-				awaitTraffic(t, sender, d)
-			}
+			lab.Eventually(t, "some pages to be sent", func() bool { return from.Migration().RAM.Transferred > 3*MiB || sender.Exited() })
 			from.Do("migrate-start-postcopy", nil)
 
 			var before, after hold
@@ -119,7 +134,6 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			sealed.Do(t, func() {
 				// The proxy gets no time to make up for what it has left until after its answer.
 				whileStopped(receiver, func() { after = look() })
-				t.Logf("the destination proxy had %+v", before)
 				if after != (hold{}) {
 					t.Errorf("the destination proxy has answered the seal while it holds %+v", after)
 				}
@@ -137,13 +151,12 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			lab.Placed(t, r, "ram", c.placement, "")
 			between(t, "bytes placed before the switch", r.BytesDirect, 2*MiB, size)
 			between(t, "bytes relayed after it", r.BytesRelayed, 2*MiB, 2*guestSize)
-			between(t, "regions before the seal", before.regions, 1, 100)
-			if c.placement != rdmaproto.Staged {
-				between(t, "mappings of the guest before the seal", before.guestMappings, 1, 100)
-				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
+			shared, pinned := c.placement != rdmaproto.Staged, c.placement == rdmaproto.Pinned
+			if (before.regions > 0) != shared || (before.mappings > 0) != shared || before.pinned != pinned {
+				t.Errorf("before the seal, the destination proxy held %+v", before)
 			}
-			if c.placement == rdmaproto.Pinned {
-				between(t, "bytes pinned before the seal", before.pinned, r.BytesRDMA/2, 1<<40)
+			if shared {
+				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
 			}
 			t.Log(summary(r))
 		})
