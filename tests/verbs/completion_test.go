@@ -98,7 +98,10 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	to, p := from.Guest.Await(t), d.proxies("--registration", "chunk")
 	p.Send = []string{"--channels", "1"}
 	sender, receiver := p.Start(t, from, to)
-	awaitWrites(t, sender)
+	const stripes = 4
+	lab.Eventually(t, "each stripe to have registered the ring", func() bool {
+		return strings.Count(sh(t, "rdma resource show mr dev %s", d.name), fmt.Sprint("mrlen ", 8*MiB)) == stripes || sender.Exited()
+	})
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/numa_maps", sender.PID()))
 	lab.Check(t, err)
 	var pages int
@@ -110,7 +113,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 		}
 	}
 	between(t, "bytes held on node 1", uint64(pages*page), 8*MiB, 64*MiB)
-	const lanes = 1 + 4 // the channel's own, and its stripes
+	const lanes = 1 + stripes
 	for _, proxy := range []*lab.Process{sender, receiver} {
 		var near uint64
 		tasks, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", proxy.PID()))
