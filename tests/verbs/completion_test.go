@@ -98,7 +98,10 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	to, p := from.Guest.Await(t), d.proxies("--registration", "chunk")
 	p.Send = []string{"--channels", "1"}
 	sender, receiver := p.Start(t, from, to)
-	awaitTraffic(t, sender, d)
+	const stripes = 4
+	lab.Eventually(t, "each stripe to have registered the ring", func() bool {
+		return strings.Count(sh(t, "rdma resource show mr dev %s", d.name), fmt.Sprint("mrlen ", 8*MiB)) == stripes || sender.Exited()
+	})
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/numa_maps", sender.PID()))
 	lab.Check(t, err)
 	var pages int
@@ -110,6 +113,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 		}
 	}
 	between(t, "bytes held on node 1", uint64(pages*page), 8*MiB, 64*MiB)
+	const lanes = 1 + stripes
 	for _, proxy := range []*lab.Process{sender, receiver} {
 		var near uint64
 		tasks, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", proxy.PID()))
@@ -117,7 +121,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 			status, _ := os.ReadFile(task)
 			near += uint64(strings.Count(string(status), "Cpus_allowed_list:\t1\n"))
 		}
-		between(t, "threads held on node 1", near, 3, 3) // the lane's sender, receiver and completions
+		between(t, "threads held on node 1", near, 3*lanes, 3*lanes) // each lane's sender, receiver and completions
 	}
 	from.Converge()
 	lab.Completed(t, sender, receiver)
