@@ -159,7 +159,7 @@ func TestFreePagesThatAreHintedAndReportedEndUpAsQEMULeavesThem(t *testing.T) {
 	t.Parallel()
 	g := linux(t, "11.1", "q35", lab.Shared+",prealloc=on", ",free-page-hint=on,iothread=io,free-page-reporting=on")
 	// Debian's kernel clears the pages that it hints at, so they would be sent after all.
-	g.Args = append(g.Args, "-append", "init_on_alloc=0 console=ttyS1 quiet panic=-1 mitigations=off memhp_default_state=online_movable")
+	g.Args = append(g.Args, "-append", "init_on_alloc=0 console=ttyS1 quiet panic=-1 mitigations=off no_timer_check memhp_default_state=online_movable")
 	from := withGeneration(g, 0xc0).Boot(t)
 	resizeVirtioMem(t, from, 16*MiB)
 	awaitFarFile(t, from)

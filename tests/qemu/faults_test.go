@@ -179,6 +179,11 @@ func playCell(t *testing.T, s setup, f fault, p phase) {
 	if got&want == 0 {
 		t.Errorf("the guest %v; want that it %v", got, want)
 	}
+	// QEMU shuts its socket down before it notes a cancellation. If its migration thread writes in
+	// between, QEMU itself takes that for a failure, and the proxies can only repeat it.
+	if f.name == "migrate_cancel" && from.Migration().Status == "failed" {
+		f.cause += "|its migration has failed"
+	}
 	for _, proxy := range c.survivors() {
 		if says := proxy.Report().Error; (p == firstPass || p == laterPass) && !slices.ContainsFunc(strings.Split(f.cause, "|"), func(cause string) bool { return strings.Contains(says, cause) }) {
 			t.Errorf("%q is missing from: %s", f.cause, says)

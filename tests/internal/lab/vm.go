@@ -75,8 +75,9 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 	}
 	if g.Linux {
 		guest := Item(t, "linux-guest")
+		// On a busy host, the kernel's check of its timer fails, and it hangs as it boots.
 		args = append(args, "-kernel", guest+"/vmlinuz", "-initrd", guest+"/initrd", "-serial", "file:{dir}/console",
-			"-append", "console=ttyS1 quiet panic=-1 mitigations=off memhp_default_state=online_movable", "-no-reboot")
+			"-append", "console=ttyS1 quiet panic=-1 mitigations=off no_timer_check memhp_default_state=online_movable", "-no-reboot")
 	} else if g.Arch == "" {
 		Check(t, os.WriteFile(vm.Path("bios"), cmp.Or(g.Load, Busy).Image(), 0o644))
 		args = append(args, "-bios", "{dir}/bios")
