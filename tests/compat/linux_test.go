@@ -126,7 +126,7 @@ func TestALinuxGuestKeepsItsDevicesAndItsChangingMemory(t *testing.T) {
 func TestALinuxGuestInPrivateMemoryKeepsItsDevicesAndItsBalloon(t *testing.T) {
 	t.Parallel()
 	lab.Long(t)
-	from := linux(t, "10.0", "q35", lab.Private, "").Boot(t)
+	from := linux(t, "11.1", "q35", lab.Private, "").Boot(t)
 	inflate(t, from, linuxSize, 32*MiB)
 	for _, n := range []int{1, 3} {
 		to := from.Guest.Await(t)

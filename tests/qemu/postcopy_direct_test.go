@@ -27,9 +27,6 @@ type switching struct {
 	ram lab.Mapping
 	// pass is the one in which postcopy is started.
 	pass phase
-	// onDemand means that in postcopy the source sends next to nothing unasked. A guest that reads
-	// a hole for which QEMU does not ask then hangs for longer than the test waits.
-	onDemand bool
 }
 
 // startSwitching starts a migration that stays in precopy.
@@ -39,11 +36,6 @@ func startSwitching(t *testing.T, w way, p lab.Proxies, g lab.Guest, pass phase,
 	if w.receive == "--to" {
 		to.Enable(append(capabilities, "postcopy-ram")...)
 	}
-	// Without a preempt channel, and on 7.2, the limit holds up the pages that the guest asks for too.
-	onDemand := pass == laterPass && g.QEMU != "7.2" && slices.Contains(capabilities, "postcopy-preempt")
-	if onDemand {
-		from.Set(lab.Args{"max-postcopy-bandwidth": 4096})
-	}
 	if pass == laterPass {
 		from.Set(lab.Args{"max-bandwidth": 24 * MiB})
 	} else if strings.HasPrefix(g.Backend, hugeMemfd) {
@@ -51,7 +43,7 @@ func startSwitching(t *testing.T, w way, p lab.Proxies, g lab.Guest, pass phase,
 		from.Set(lab.Args{"max-bandwidth": 2 * MiB})
 	}
 	ram := lab.MappingOf(t, to, 0)
-	return switching{w.start(t, p, from, to), ram, pass, onDemand}
+	return switching{w.start(t, p, from, to), ram, pass}
 }
 
 // awaitWholePass waits until each page has been sent. With postcopy-ram on, QEMU's own count of
@@ -68,12 +60,8 @@ func awaitWholePass(t *testing.T, from *lab.VM) {
 	})
 }
 
-// hurry raises the limit on postcopy, unless the guest is to ask for each page.
-func (s switching) hurry() {
-	if !s.onDemand {
-		s.from.Set(lab.Args{"max-postcopy-bandwidth": 32 * MiB})
-	}
-}
+// hurry raises the limit on postcopy, which holds up the pages that the guest asks for too.
+func (s switching) hurry() { s.from.Set(lab.Args{"max-postcopy-bandwidth": 32 * MiB}) }
 
 // mapsGuest says whether the destination proxy has a backend's memfd mapped.
 func (s switching) mapsGuest() bool {
@@ -83,7 +71,8 @@ func (s switching) mapsGuest() bool {
 }
 
 // switchOver starts postcopy, and looks at the destination as the seal is answered. That is
-// before its QEMU hears of any page to discard.
+// before its QEMU hears of any page to discard. Holes must be looked for now: a guest that reads
+// one hangs only until postcopy ends.
 func (s switching) switchOver(atSeal func()) {
 	t, g := s.t, s.from.Guest
 	t.Helper()
