@@ -10,7 +10,7 @@ license: Apache-2.0
 description: |
   Live migration of stock QEMU guests over RDMA
   A sidecar that takes QEMU's ordinary migration stream, and writes the RAM
-  pages straight into the destination QEMU's shared memory. It works with
+  pages straight into the destination QEMU's memory. It works with
   libvirt or QMP, and over TCP where there is no RDMA.
 
 overrides:

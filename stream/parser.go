@@ -208,7 +208,7 @@ func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 	switch {
 	case p.facts.PageSize == 0:
 		return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
-	case typ == sectionFull && p.bodies == nil && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
+	case typ == sectionFull && !p.ramEnded && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
 		return p.virtioMem(c, id)
 	case typ == sectionFull:
 	case isVFIO(name) && version == vfioVersion:

@@ -1,7 +1,7 @@
 package stream
 
 // From machine type 8.0 on, each virtio-mem device tells which of its ranges are
-// plugged before RAM's section starts. That is parsed only to find where it ends.
+// plugged, before RAM's section starts or just after. That is parsed only to find where it ends.
 var virtioMemEarly = []byte("virtio-mem-device-early")
 
 const virtioMemVersion = 1

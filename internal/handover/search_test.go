@@ -173,6 +173,16 @@ func (w *world) wrong(m *common) string {
 	return ""
 }
 
+func TestAnInterruptComesTooLateOnceALoadedGuestIsReleased(t *testing.T) {
+	m := NewSource(QMP)
+	for _, kind := range []Kind{StreamOpened, Sealed, LoadAcknowledged, SourceCompleted} {
+		_, _ = m.Step(Event{Kind: kind})
+	}
+	if effects, _ := m.Step(Event{Kind: Interrupted, Cause: errAny}); len(effects) > 0 {
+		t.Errorf("the source stops waiting for the destination's answer: %v", effects)
+	}
+}
+
 func TestTheDestinationRefusesARequestOutOfTurn(t *testing.T) {
 	for name, kinds := range map[string][]Kind{
 		"a second prepare":                 {PrepareAsked, PrepareAsked},

@@ -60,7 +60,10 @@ func (m *Source) Step(e Event) ([]Effect, error) {
 	case FinishAnswered:
 		effects = m.finished()
 	case Interrupted:
-		effects = m.interrupt(e.Cause)
+		// The destination has the guest and is told to run it. To stop now would only lose its answer.
+		if m.phase != Released || !m.acknowledged {
+			effects = m.interrupt(e.Cause)
+		}
 	case Fault:
 		effects = m.fail(e.Cause)
 	case Inspected:

@@ -126,11 +126,11 @@ var scenes = []scene{
 			{"1 GiB private, postcopy on", destinationQEMU, "proxy", "qemu", 0.15, false},
 			{"1 GiB private, postcopy on", totalTime, "proxy", "qemu", 0, false},
 		}},
-	{"stripes-tls", guest{size: gib, data: gib, private: true}, loopback,
+	{"stripes-tls", guest{size: gib, data: gib, private: true, prealloc: true}, loopback,
 		[]contender{proxiesWithTLS(1), qemuWithTLS(1)}, []row{
 			{"1 GiB private, one channel, TLS", totalTime, "proxy", "qemu-tls", 0.6, false},
 		}},
-	{"stripes-capped", guest{size: 512 * mib, data: 512 * mib, private: true}, cappedLink,
+	{"stripes-capped", guest{size: 512 * mib, data: 512 * mib, private: true, prealloc: true}, cappedLink,
 		[]contender{proxies(1), qemuTCP(1), qemuTCP(8).named("qemu-multifd")}, []row{
 			{"512 MiB private, one channel, 1 Gbit/s a connection", totalTime, "proxy", "qemu", 0.4, false},
 			{"512 MiB private, one channel, 1 Gbit/s a connection", totalTime, "proxy", "qemu-multifd", 0, false},

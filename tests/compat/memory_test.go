@@ -96,12 +96,12 @@ func TestOldContentOfPrivateMemoryIsClearedWhereTheGuestHasZeros(t *testing.T) {
 	})
 }
 
-// QEMU 10.0 sends this device's state behind the block list, where the parser does not take it.
-func TestVirtioMemOnQEMU10sOwnMachineIsRelayed(t *testing.T) {
+// QEMU 10.0 sends this device's state behind the block list.
+func TestVirtioMemOnQEMU10sOwnMachineLeavesOtherRAMDirect(t *testing.T) {
 	t.Parallel()
 	g := small("10.0", "pc", strings.Fields("-m 24M,slots=2,maxmem=1G -object memory-backend-memfd,share=on,size=24M,id=more -device virtio-mem-pci,memdev=more")...)
 	g.Size = 24 * MiB
-	lab.Placed(t, migrate(t, lab.Proxies{}, g.Boot(t), g.Await(t)), "ram", rdmaproto.Relay, "virtio-mem-device-early")
+	direct(t, migrate(t, lab.Proxies{}, g.Boot(t), g.Await(t)), "ram")
 }
 
 func TestAPrivateMemfdIsRelayed(t *testing.T) {

@@ -238,7 +238,8 @@ func (c *cell) judge() (got outcome) {
 		switch code := proxy.Wait(); {
 		case code == 0 && c.destinationHasRun():
 		case code == 1 && !c.destinationHasRun() && (got == stays || proxy == c.receiver):
-		case code == 3 && r.OutcomeUnknown && c.phase >= deviceState:
+		// Where postcopy is on, a destination that has answered the seal cannot rule it out by itself.
+		case code == 3 && r.OutcomeUnknown && (c.phase >= deviceState || c.phase == switchover && c.setup.postcopy && proxy == c.receiver):
 			lab.Contains(t, proxy.Log(), "The outcome is unknown", "status", "cont the source")
 		default:
 			t.Errorf("%s exited with %d, and the guest %v", r.Role, code, got)
