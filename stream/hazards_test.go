@@ -81,8 +81,12 @@ func TestHazard08AVirtioMemDeviceDoesNotHideTheOtherBlocks(t *testing.T) {
 	}
 	wantOpaque(t, cat(pc, virtioMem(block, block), uint64(0)), subsection("future"), "no footer")
 	wantOpaque(t, pc, virtioMem(block, 0), "malformed")
-	// Once pages may have been placed, any device has to wait for them.
-	wantOpaque(t, setUp, virtioMem(block, block), "virtio-mem")
+	// QEMU 10.0 sends it behind the block list. Loading it touches only the device's own block.
+	if p, _ := parse(cat(setUp, virtioMem(block, block), uint64(0), footer(1))); p.Facts().Opaque != "" {
+		t.Errorf("behind the block list: %+v", p.Facts())
+	}
+	// Past the set-up, any device has to wait for the pages.
+	wantOpaque(t, cat(inPart, pause), virtioMem(block, block), "virtio-mem")
 }
 
 func TestHazard09BlockNamesMatchExactly(t *testing.T) {

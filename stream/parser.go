@@ -199,6 +199,11 @@ func (p *Parser) command(c *cursor) Record {
 
 func (p *Parser) followsPostcopy() bool { return p.FollowPostcopy && p.facts.Postcopy }
 
+// isSettingUp says whether no section has been continued yet.
+func (p *Parser) isSettingUp() bool {
+	return p.sectionType != sectionPart && p.sectionType != sectionEnd
+}
+
 func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 	id, name, instance, version := c.u32(), c.str8(), c.u32(), c.u32()
 	if c.short {
@@ -208,7 +213,7 @@ func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 	switch {
 	case p.facts.PageSize == 0:
 		return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
-	case typ == sectionFull && !p.ramEnded && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
+	case typ == sectionFull && p.isSettingUp() && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
 		return p.virtioMem(c, id)
 	case typ == sectionFull:
 	case isVFIO(name) && version == vfioVersion:
