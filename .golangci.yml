@@ -42,6 +42,7 @@ linters:
             - github.com/qrdma/qrdma-proxy/internal/placement
             - github.com/qrdma/qrdma-proxy/internal/handover
             - github.com/qrdma/qrdma-proxy/internal/fabric/memlock
+            - github.com/qrdma/qrdma-proxy/internal/shrink
             - github.com/qrdma/qrdma-proxy/internal/ram
             - github.com/qrdma/qrdma-proxy/internal/notify
           deny:
@@ -81,8 +82,9 @@ linters:
             - github.com/qrdma/qrdma-proxy/internal/fabric
             - github.com/qrdma/qrdma-proxy/internal/ram/fault
             - github.com/qrdma/qrdma-proxy/internal/notify
+            - github.com/qrdma/qrdma-proxy/internal/shrink
           deny:
-            - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: these know only the fabric}
+            - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: these know only the fabric and how to shrink pages}
         fabric:
           files: ["**/internal/fabric/**", "!$test"]
           list-mode: lax
@@ -93,7 +95,7 @@ linters:
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a fabric knows nothing of the layers above it}
         leaves:
-          files: ["**/internal/handover/**", "**/internal/notify/**", "!$test"]
+          files: ["**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "!$test"]
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/notify

@@ -9,7 +9,10 @@ import (
 	"time"
 )
 
-const defaultBandwidth = 128 << 20
+const (
+	defaultBandwidth = 128 << 20
+	limitsInterval   = 200 * time.Millisecond
+)
 
 // What rules out multifd, in some release of QEMU. With dirty-bitmaps, 7.2 and 10.0
 // accept it, and then fail once postcopy has begun.
@@ -35,6 +38,10 @@ type Progress struct {
 	Switchover bool
 	// Postcopy means that QEMU has given the guest up to the destination.
 	Postcopy bool
+	// DowntimeLimit and MaxBandwidth are QEMU's parameters, which its user may change at any
+	// time. The latter is in bytes a second, and 0 for no limit.
+	DowntimeLimit time.Duration
+	MaxBandwidth  uint64
 }
 
 // Outgoing is a migration from the monitor's QEMU. One goroutine at a time may use it.
@@ -45,6 +52,7 @@ type Outgoing struct {
 	started  bool
 	stops    int // how often the guest had been stopped at the start
 	progress Progress
+	limitsAt time.Time // when the limits in progress were read
 }
 
 // Outgoing checks that QEMU can start a migration, and reads its settings.
@@ -109,7 +117,24 @@ func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 	o.undo = o.current.only(changes.names())
 	maps.Copy(has, changes.Capabilities)
 	maps.Copy(is, changes.Parameters)
-	return o.current.only(sharedCapabilities, sharedParameters), o.monitor.apply(ctx, changes)
+	err := o.monitor.apply(ctx, changes)
+	if err == nil {
+		err = o.readLimits(ctx)
+	}
+	return o.current.only(sharedCapabilities, sharedParameters), err
+}
+
+func (o *Outgoing) readLimits(ctx context.Context) error {
+	var limits struct {
+		DowntimeMS   int64  `json:"downtime-limit"`
+		MaxBandwidth uint64 `json:"max-bandwidth"`
+	}
+	if err := o.monitor.Execute(ctx, "query-migrate-parameters", nil, &limits); err != nil {
+		return err
+	}
+	o.progress.DowntimeLimit, o.progress.MaxBandwidth = time.Duration(limits.DowntimeMS)*time.Millisecond, limits.MaxBandwidth
+	o.limitsAt = time.Now()
+	return nil
 }
 
 // Start starts the migration to a URI.
@@ -130,6 +155,9 @@ func (o *Outgoing) StoppedAt() time.Time {
 func (o *Outgoing) Follow(ctx context.Context, report func(Progress)) error {
 	return o.monitor.watch(ctx, func() (bool, error) {
 		info, err := o.look(ctx)
+		if err == nil && !o.progress.Switchover && !info.idle() && time.Since(o.limitsAt) > limitsInterval {
+			err = o.readLimits(ctx)
+		}
 		if err != nil {
 			return false, err
 		}

@@ -170,6 +170,9 @@ type Progress struct {
 // destination QEMU has too, and runs the guest unless Paused or told not to.
 type Finish struct {
 	Paused bool `json:"paused,omitempty"`
+	// Committing means that an [OpCommit] was sent, which this request may have overtaken.
+	// The reply is [Sealed] then.
+	Committing bool `json:"committing,omitempty"`
 }
 
 // Done is the source's last notice.

@@ -12,6 +12,10 @@ const (
 	OpSize          = 16
 	// MaxOpLength bounds the bytes that one operation covers.
 	MaxOpLength = 1 << 30
+	// MaxPacked bounds a packed frame, before and after it is unpacked.
+	MaxPacked = 2 << 20
+	// PartSize is the unit of [OpPart].
+	PartSize = 512
 )
 
 // OpKind says what an [Op] does.
@@ -28,11 +32,50 @@ const (
 	// OpReceived has QEMU note pages as loaded. Its payload is a [Received], which takes
 	// up the lane's byte stream from Offset on. It needs [FeaturePostcopy].
 	OpReceived OpKind = 7
+	// OpPacked has a piece of a compressed frame, whose operations take its place. Block is 0
+	// if more pieces follow. In the last it is the [Codec], and Offset is the frame's size.
+	// It needs [FeatureCompress].
+	OpPacked OpKind = 8
+	// OpPart has whole parts of one page, to be copied into the range. It needs [FeatureParts].
+	OpPart OpKind = 9
+	// OpKept says that the range is right as it is, after the parts that came ahead of it.
+	OpKept OpKind = 10
+	// OpAwait holds the lane up until another has come far enough. Its payload is an [Await],
+	// which takes up the lane's byte stream from Offset on. It needs [FeaturePipeline].
+	OpAwait OpKind = 11
+	// OpCommit is a [Seal] with Commit alone, at Offset of the main channel's byte stream.
+	// It needs [FeaturePipeline].
+	OpCommit OpKind = 12
+	// OpPad has a payload that means nothing. It needs [FeaturePipeline].
+	OpPad OpKind = 13
 )
 
+// Codec says how a frame is compressed.
+type Codec uint16
+
+// The codecs.
+const (
+	CodecS2   Codec = 1 // one block of S2
+	CodecZstd Codec = 2 // one frame of Zstandard
+)
+
+// Await names a batch of a lane. It travels as its fields in order.
+type Await struct {
+	Lane uint16
+	Seq  uint64
+}
+
 // InStream says whether the operation belongs to the lane's byte stream, and so must be
-// applied once and in its place. The others are on pages, and may be repeated.
-func (k OpKind) InStream() bool { return k == OpBytes || k == OpEOF || k == OpReceived }
+// applied once and in its place.
+func (k OpKind) InStream() bool {
+	return k == OpBytes || k == OpEOF || k == OpReceived || k == OpAwait || k == OpCommit
+}
+
+// OnPages says whether the operation is on the guest's memory. Such a one may be repeated.
+func (k OpKind) OnPages() bool { return !k.InStream() && k != OpPacked && k != OpPad }
+
+// Summed says whether a frame's checksum covers the operation's range.
+func (k OpKind) Summed() bool { return k == OpWritten || k == OpStaged || k == OpKept }
 
 // Received is a range of a block. It travels as its fields in order.
 type Received struct {
@@ -50,7 +93,8 @@ type Op struct {
 
 // PayloadSize returns how many of the frame's payload bytes belong to the op.
 func (o Op) PayloadSize() int {
-	if o.Kind == OpBytes || o.Kind == OpStaged || o.Kind == OpDelta || o.Kind == OpReceived {
+	switch o.Kind {
+	case OpBytes, OpStaged, OpDelta, OpReceived, OpPacked, OpPart, OpAwait, OpPad:
 		return int(o.Length)
 	}
 	return 0
@@ -69,7 +113,9 @@ type Frame struct {
 	Ack uint64
 	// Sync asks for an Ack as soon as this frame is applied.
 	Sync bool
-	// Checksum is the CRC-32C of the written and staged ranges, in order.
+	// Busy is the percentage of recent time that the sender has spent on applying frames.
+	Busy uint8
+	// Checksum is the CRC-32C of the written, staged and kept ranges, in order.
 	Checksum    uint32
 	HasChecksum bool
 	Ops         []Op
@@ -86,7 +132,7 @@ func (f *Frame) AppendHeader(b []byte) []byte {
 	if f.HasChecksum {
 		flags |= flagChecksum
 	}
-	b = binary.BigEndian.AppendUint16(append(b, flags, 0), uint16(len(f.Ops)))
+	b = binary.BigEndian.AppendUint16(append(b, flags, f.Busy), uint16(len(f.Ops)))
 	b = binary.BigEndian.AppendUint32(b, f.Checksum)
 	b = binary.BigEndian.AppendUint64(b, f.Seq)
 	b = binary.BigEndian.AppendUint64(b, f.Ack)
@@ -110,6 +156,7 @@ func (f *Frame) Decode(b []byte) error {
 	*f = Frame{
 		Sync:        b[0]&flagSync != 0,
 		HasChecksum: b[0]&flagChecksum != 0,
+		Busy:        b[1],
 		Checksum:    binary.BigEndian.Uint32(b[4:]),
 		Seq:         binary.BigEndian.Uint64(b[8:]),
 		Ack:         binary.BigEndian.Uint64(b[16:]),
@@ -121,7 +168,7 @@ func (f *Frame) Decode(b []byte) error {
 	var claimed uint64
 	for range count {
 		op := Op{OpKind(b[0]), binary.BigEndian.Uint16(b[2:]), binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:])}
-		if op.Kind < OpBytes || op.Kind > OpReceived || op.Length > MaxOpLength {
+		if op.Kind < OpBytes || op.Kind > OpPad || op.Length > MaxOpLength {
 			return fmt.Errorf("a frame has an operation of kind %d and length %d", op.Kind, op.Length)
 		}
 		claimed += uint64(op.PayloadSize())

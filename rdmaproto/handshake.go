@@ -30,6 +30,12 @@ const (
 	FeaturePostcopy = "postcopy"
 	// FeatureStripes lets the lanes of channels that are not open carry pages.
 	FeatureStripes = "stripes"
+	// FeatureCompress is [OpPacked].
+	FeatureCompress = "compress"
+	// FeatureParts is [OpPart] and [OpKept].
+	FeatureParts = "parts"
+	// FeaturePipeline lets the source send on past a sync point or the seal, without waiting.
+	FeaturePipeline = "pipeline"
 )
 
 // ErrNotProxy means that the other end does not speak this protocol.
@@ -46,7 +52,8 @@ type Offer struct {
 
 // NewOffer returns all that this release speaks.
 func NewOffer(requires ...string) Offer {
-	return Offer{minVersion, maxVersion, []string{FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes}, requires}
+	features := []string{FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes, FeatureCompress, FeatureParts, FeaturePipeline}
+	return Offer{minVersion, maxVersion, features, requires}
 }
 
 // Agree returns the version and the features that both sides have. Each side
@@ -126,6 +133,8 @@ type Welcome struct {
 	HoldsPostcopy bool `json:"holds_postcopy,omitempty"`
 	// OneChannel means that the destination QEMU can take no channel but the main one.
 	OneChannel bool `json:"one_channel,omitempty"`
+	// Compress is "fast" or "strong" if the destination's operator has chosen that.
+	Compress string `json:"compress,omitempty"`
 	// ResumeTimeoutIsDefault means that neither side's operator chose the timeout.
 	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
 }

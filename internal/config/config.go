@@ -18,6 +18,7 @@ import (
 	"github.com/spf13/viper"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -33,6 +34,9 @@ type Config struct {
 	// File is the config file that was read, if any.
 	File string
 
+	// Shared is what the migrations under these settings share. Load makes a new one.
+	Shared *lane.Shared
+
 	Name              string
 	TLSDir            string
 	Insecure          bool
@@ -43,6 +47,9 @@ type Config struct {
 	// ResumeTimeoutIsDefault is false once the key is given, even with the default's value.
 	ResumeTimeoutIsDefault bool
 	Verify                 bool
+	Compress               string
+	DeltaMemory            *uint64 // nil for the default
+	MaxBandwidth           uint64  // bytes a second, or 0 for no cap
 	Pinning                rdmaproto.Pinning
 	RDMA                   rdma.Provider
 	LogLevel               slog.Level
@@ -164,6 +171,7 @@ func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 			return nil, Errorf("%s: %w", where, err)
 		}
 	}
+	c.Shared = lane.NewShared(c.MaxBandwidth)
 	// An empty value is the default, wherever it is given.
 	rank, _ := from.of("resume-timeout")
 	c.ResumeTimeoutIsDefault = rank == 0 || strings.TrimSpace(v.GetString("resume-timeout")) == ""

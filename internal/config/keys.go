@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -18,6 +19,7 @@ import (
 var (
 	LinkKeys = []string{
 		"name", "tls-dir", "insecure", "allowed-peers", "require-encryption", "transport", "resume-timeout", "verify",
+		"compress", "delta-memory", "max-bandwidth",
 		"registration", "chunk-size", "max-pinned", "device", "rdma-address", "rdma-ports", "tos", "completion",
 		"log-level", "log-format",
 	}
@@ -85,6 +87,16 @@ var keys = []key{
 	{"resume-timeout", single, "5m", "the `DURATION` that a broken link may take to come back; 0 fails at once. Unless it is set, the wait is shorter where the peer is gone or the guest would suffer",
 		func(c *Config, text string) (err error) { c.ResumeTimeout, err = parseDuration(text); return err }},
 	flag("verify", "check each batch of pages in the destination's memory", func(c *Config) *bool { return &c.Verify }),
+	{"compress", single, lane.Auto, "compress pages: `auto` does while the link is the limit; off, fast or strong. Either side's off wins",
+		to(func(c *Config) *string { return &c.Compress }, parseCompress)},
+	{"delta-memory", single, "", "the `SIZE` of the digests by which only changed parts of a page are sent; 0 sends whole pages (default: 1/32 of the guest, at most 1GiB)",
+		func(c *Config, text string) error {
+			size, err := parseSize(text)
+			c.DeltaMemory = &size
+			return err
+		}},
+	{"max-bandwidth", single, "", "cap the `RATE` on the wire, as 50MiB (a second) or 400Mbit; a daemon's migrations share it (default: none)",
+		to(func(c *Config) *uint64 { return &c.MaxBandwidth }, parseRate)},
 	{"registration", single, placement.Auto, "how guest memory is registered: `auto`, whole, chunk, odp or staged",
 		to(func(c *Config) *string { return &c.Pinning.Registration },
 			oneOf(placement.Auto, placement.Whole, placement.Chunk, placement.ODP, placement.Staged))},
@@ -101,7 +113,7 @@ var keys = []key{
 			c.RDMA.FirstPort, c.RDMA.LastPort, err = parsePorts(text)
 			return err
 		}},
-	{"tos", single, "0", "the IP type of service of RDMA traffic, as a `NUMBER`: the DSCP times 4",
+	{"tos", single, "0", "the IP type of service of RDMA and TCP traffic, as a `NUMBER`: the DSCP times 4",
 		to(func(c *Config) *uint8 { return &c.RDMA.TypeOfService }, between[uint8](0, math.MaxUint8))},
 	{"completion", single, "auto", "how to wait for RDMA completions: `auto`, event or poll",
 		to(func(c *Config) *string { return &c.RDMA.Completion }, oneOf("auto", "event", "poll"))},

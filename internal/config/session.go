@@ -14,7 +14,8 @@ func (c *Config) session() session.Config {
 	return session.Config{
 		Host: c.Name, Transport: c.Transport, RequireEncryption: c.RequireEncryption,
 		ResumeTimeout: c.ResumeTimeout, ResumeTimeoutIsDefault: c.ResumeTimeoutIsDefault,
-		Verify: c.Verify, Pinning: c.Pinning, RDMA: &c.RDMA,
+		Verify: c.Verify, Pinning: c.Pinning, RDMA: &c.RDMA, TypeOfService: c.RDMA.TypeOfService,
+		Compress: c.Compress, DeltaMemory: c.DeltaMemory, Shared: c.Shared,
 	}
 }
 

@@ -18,6 +18,7 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 )
 
@@ -86,6 +87,51 @@ func parseLimit(text string) (*uint64, error) {
 	}
 	size, err := parseSize(text)
 	return &size, err
+}
+
+// parseCompress also takes the words for a toggle, which is how YAML writes off.
+func parseCompress(text string) (string, error) {
+	on, err := parseBool(text)
+	switch {
+	case err != nil:
+		return oneOf(lane.Auto, lane.Off, lane.Fast, lane.Strong)(text)
+	case on:
+		return lane.Auto, nil
+	}
+	return lane.Off, nil
+}
+
+var ratePattern = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*(?i:([kmgt])(i)?)?((?i:bits?|bytes?|b))?((?i:ps|/s|/sec))?$`)
+
+// parseRate returns bytes a second. Bits count in powers of 1000, as links do, and bytes as sizes do.
+func parseRate(text string) (uint64, error) {
+	const least = 64 << 10
+	if strings.EqualFold(text, "none") || strings.EqualFold(text, "unlimited") {
+		return 0, nil
+	}
+	match := ratePattern.FindStringSubmatch(text)
+	if match == nil {
+		return 0, fmt.Errorf("%q is not a rate such as 50MiB (a second) or 400Mbit", text)
+	}
+	number, prefix, binary, unit, perSecond := match[1], match[2], match[3] != "", match[4], match[5] != ""
+	if unit == "b" && !binary && !perSecond {
+		return 0, fmt.Errorf("%q may be bits or bytes; write %[2]sbit or %[2]siB", text, number+strings.ToUpper(cmp.Or(prefix, "M")))
+	}
+	rate, _ := strconv.ParseFloat(number, 64)
+	inBits, base := strings.HasPrefix(strings.ToLower(unit), "bit") || unit == "b" && !binary, 1024.0
+	if inBits {
+		rate /= 8
+	}
+	if inBits && !binary {
+		base = 1000
+	}
+	switch rate *= math.Pow(base, float64(strings.Index(" kmgt", strings.ToLower(prefix)))); {
+	case rate > 0 && rate < least && prefix == "":
+		return 0, fmt.Errorf("%q is under 64KiB a second; did you mean %[2]sMiB or %[2]sMbit?", text, number)
+	case rate > 0 && rate < least:
+		return 0, fmt.Errorf("%q is under 64KiB a second, at which no guest would arrive", text)
+	}
+	return uint64(min(rate, 1<<62)), nil
 }
 
 func parseChunkSize(text string) (uint64, error) {

@@ -113,8 +113,8 @@ func (d *Daemon) serve(listener net.Listener, serve func(net.Listener)) {
 	})
 }
 
-// Reload applies new settings to the migrations to come. After an error, the old
-// ones still hold.
+// Reload applies new settings to the migrations to come, and the cap to all. After an
+// error, the old ones still hold.
 func (d *Daemon) Reload(c *config.Config) error {
 	old := d.settings.Load()
 	if c.File == "" && old.File != "" { // the defaults would drop allowed-peers and require-encryption
@@ -124,6 +124,7 @@ func (d *Daemon) Reload(c *config.Config) error {
 		d.log.Warn("listen, socket-dir and metrics-listen change only at a restart")
 		c.Listen, c.SocketDir, c.MetricsListen = old.Listen, old.SocketDir, old.MetricsListen
 	}
+	c.Shared = old.Shared
 	s, err := newSettings(c)
 	if err == nil {
 		err = d.openSockets(s)
@@ -134,6 +135,7 @@ func (d *Daemon) Reload(c *config.Config) error {
 		return err
 	}
 	d.settings.Store(s)
+	s.Shared.SetCap(s.MaxBandwidth)
 	d.closeSockets(s.others())
 	d.log.Info("reloaded", "peers", len(d.sockets))
 	return nil

@@ -30,7 +30,7 @@ func (d *Daemon) startOutgoing(ctx context.Context, name string, port *intake.Po
 	if err = errors.Join(err, missing); err == nil {
 		m.outgoing = source.New(source.Options{
 			Session: s.client(peer.Address), Peer: peer.Address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
-			Host: host.LibvirtSource{Libvirt: s.libvirt, Domain: domain}, Port: port,
+			Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain}, Port: port,
 		})
 		m.outgoing.Take(in)
 		ctx, m.abort = context.WithCancelCause(d.migrations)

@@ -104,7 +104,7 @@ func (m *Migration) Describe(w *rdmaproto.Welcome) {
 
 // Sink implements [session.Handler].
 func (m *Migration) Sink(channel int) lane.Sink {
-	return &sink{pages{memory: &m.memory}, m, channel}
+	return &sink{pages: pages{memory: &m.memory}, migration: m, index: channel}
 }
 
 // Run implements [session.Handler].

@@ -92,10 +92,13 @@ func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any,
 	return grants, err
 }
 
-func (mem *memory) isSealed() bool {
+func (mem *memory) isSealed() bool { return mem.result() != nil }
+
+// result returns how the blocks were placed, or nil before the seal.
+func (mem *memory) result() *rdmaproto.Sealed {
 	mem.access.RLock()
 	defer mem.access.RUnlock()
-	return mem.sealed != nil
+	return mem.sealed
 }
 
 // pages takes the page operations of one lane.
@@ -122,22 +125,26 @@ func (p *pages) Pages(frame *rdmaproto.Frame, domain int) error {
 func (p *pages) apply(frame *rdmaproto.Frame) error {
 	p.access.RLock()
 	defer p.access.RUnlock()
-	switch {
-	case p.sealed != nil:
-		return p.writer.Apply(frame, nil)
-	case p.abandoned:
+	if p.sealed != nil || p.abandoned { // Count sees to it that this is only a replay
 		return nil
 	}
 	return p.writer.Apply(frame, p.stores)
 }
 
-// Count implements [lane.Counter].
-func (mem *memory) Count(bytes *lane.Tally, domain int) {
-	mem.tracker.Direct.Add(bytes[rdmaproto.OpWritten] + bytes[rdmaproto.OpStaged] + bytes[rdmaproto.OpDelta])
-	mem.tracker.Zero.Add(bytes[rdmaproto.OpZero])
-	if domain > 0 {
-		mem.tracker.RDMA.Add(bytes[rdmaproto.OpWritten])
+// Count implements [lane.Counter]. A seal comes only after each batch of pages has been
+// counted, though perhaps before the source has heard so.
+func (mem *memory) Count(bytes lane.Tally, domain int) error {
+	if bytes.Direct+bytes.Zero > 0 && mem.isSealed() {
+		return errors.New("the peer sent pages after the seal, when the guest's memory is not open to it")
 	}
+	mem.tracker.Direct.Add(bytes.Direct)
+	mem.tracker.Zero.Add(bytes.Zero)
+	mem.tracker.Unchanged.Add(bytes.Unchanged)
+	mem.tracker.Saved.Add(bytes.Saved)
+	if domain > 0 {
+		mem.tracker.RDMA.Add(bytes.Written)
+	}
+	return nil
 }
 
 // locate returns the block of a range that the peer says it has placed, and its page size.

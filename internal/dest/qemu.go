@@ -117,6 +117,8 @@ type sink struct {
 	pages
 	migration *Migration
 	index     int
+	// shut means that a condition for the bytes that follow has not been met, so QEMU never gets them.
+	shut bool
 }
 
 func (s *sink) channel() (*channel, error) {
@@ -153,6 +155,9 @@ func (s *sink) Pages(frame *rdmaproto.Frame, domain int) error {
 }
 
 func (s *sink) Bytes(p []byte) error {
+	if s.shut {
+		return nil
+	}
 	m := s.migration
 	c, err := s.channel()
 	if err == nil {
@@ -167,9 +172,37 @@ func (s *sink) Bytes(p []byte) error {
 	return nil
 }
 
-// MarkReceived implements [lane.Marker].
+// Await implements [lane.Director].
+func (s *sink) Await(batch rdmaproto.Await) error {
+	s.require(s.migration.session.AwaitApplied(s.migration.work, batch))
+	return nil
+}
+
+// Commit implements [lane.Director].
+func (s *sink) Commit() error {
+	m := s.migration
+	if s.index != 0 {
+		return fmt.Errorf("the peer seals on channel %d", s.index)
+	}
+	if !s.shut && !m.loop.Is((*handover.Destination).Committed) {
+		_, err := m.seal(m.work, rdmaproto.Seal{Commit: true})
+		s.require(cmp.Or(err, context.Cause(m.work)))
+	}
+	return nil
+}
+
+// require shuts the sink at an error. That fails the migration and not the lane, which has the failure to carry.
+func (s *sink) require(err error) {
+	s.shut = s.shut || err != nil
+	s.migration.loop.Fail(err)
+}
+
+// MarkReceived implements [lane.Director].
 func (s *sink) MarkReceived(r rdmaproto.Received) error {
 	const perWrite = 64 << 10
+	if s.shut {
+		return nil
+	}
 	name, pageSize, err := s.locate(r)
 	if err != nil || s.index != 0 {
 		return cmp.Or(err, fmt.Errorf("the peer marks pages as received on channel %d", s.index))

@@ -128,10 +128,18 @@ func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error)
 
 // finish is answered once QEMU has the guest and, if that is the proxy's to see to, runs it.
 func (m *Migration) finish(ctx context.Context, request rdmaproto.Finish) (any, error) {
+	if request.Committing {
+		if err := m.loop.Await(ctx, (*handover.Destination).Committed); err != nil {
+			return nil, err
+		}
+	}
 	if err := m.loop.Send(handover.Event{Kind: handover.FinishAsked, Paused: request.Paused}); err != nil {
 		return nil, err
 	}
-	return nil, m.loop.Await(ctx, (*handover.Destination).Finished)
+	if err := m.loop.Await(ctx, (*handover.Destination).Finished); err != nil || !request.Committing {
+		return nil, err
+	}
+	return m.memory.result(), nil
 }
 
 func (m *Migration) done(_ context.Context, done rdmaproto.Done) (any, error) {

@@ -6,6 +6,7 @@ package fabric
 import (
 	"errors"
 	"sync/atomic"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 )
@@ -96,6 +97,12 @@ var ErrGone = errors.New("the domain is gone")
 
 // Located is a Conn whose goroutines do best on a certain NUMA node.
 type Located interface{ Node() numa.Node }
+
+// Storing is a Conn whose Receive does the peer's writes itself.
+type Storing interface {
+	// Storing returns the time spent on that so far. Only the receiving goroutine calls it.
+	Storing() time.Duration
+}
 
 // Counters count what the connections of one migration do.
 type Counters struct {

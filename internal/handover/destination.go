@@ -47,6 +47,9 @@ func NewDestination(control Control, held, staysPaused bool) *Destination {
 	return &Destination{common: common{control: control, setup: Setup{Held: held}}, staysPaused: staysPaused}
 }
 
+// Committed says whether QEMU may be given what completes the guest.
+func (m *Destination) Committed() bool { return m.committed() }
+
 // Loaded says whether QEMU has all of the stream that it needs.
 func (m *Destination) Loaded() bool { return m.loaded }
 

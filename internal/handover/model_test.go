@@ -105,9 +105,11 @@ type world struct {
 	dst      destinationQEMU
 
 	sealAsked, sawEnd, finishAnswered bool
-	forwarded, passedBack             uint8
-	linkDead, libvirtDone             bool
-	diedUnseen                        bool // the source QEMU died after its proxy's verdict
+	// sealInStream means that the seal is ahead of the stream's bytes, and finishAhead that the request to finish has overtaken it.
+	sealInStream, finishAhead bool
+	forwarded, passedBack     uint8
+	linkDead, libvirtDone     bool
+	diedUnseen                bool // the source QEMU died after its proxy's verdict
 }
 
 var errAny = errors.New("a cause")
@@ -160,7 +162,10 @@ func (w *world) forget() {
 		w.sawEnd = w.sawEnd && w.receiver.works()
 	}
 	if !w.receiver.works() {
-		w.finishAnswered = false
+		w.finishAnswered, w.finishAhead = false, false
+	}
+	if !w.receiver.works() || w.linkDead {
+		w.sealInStream = false
 	}
 	if !w.sender.works() && (!w.receiver.works() || w.linkDead) {
 		w.forwarded = 0
@@ -279,6 +284,13 @@ var senderMoves = []move{
 		}
 		w.receiver.inbox += string(message)
 	}},
+	{"the sender seals in the stream", func(w *world) bool {
+		return w.sender.works() && !w.sealAsked && w.stream == parsed && w.src.written > 0 && !w.src.switched
+	}, func(w *world) {
+		w.sealAsked, w.sealInStream = true, true
+		w.atSource(GuestStopped)
+		w.atSource(Sealed)
+	}},
 	{"the sender forwards", func(w *world) bool { return w.sender.works() && w.source.committed() && w.forwarded < w.src.written },
 		func(w *world) { w.forwarded++ }},
 	{"the sender passes a reply on", func(w *world) bool {
@@ -336,8 +348,13 @@ var senderMoves = []move{
 }
 
 var receiverMoves = []move{
-	{"the receiver feeds QEMU", func(w *world) bool { return w.receiver.works() && !w.linkDead && w.dst.given < w.forwarded },
-		func(w *world) { w.dst.given++ }},
+	{"the receiver finds the seal in the stream", func(w *world) bool { return w.sealInStream },
+		func(w *world) { w.sealInStream = false; w.atDest(Sealed) }},
+	{"the receiver takes up a request to finish", func(w *world) bool { return w.finishAhead && w.dest.Committed() },
+		func(w *world) { w.finishAhead = false; w.atDest(FinishAsked) }},
+	{"the receiver feeds QEMU", func(w *world) bool {
+		return w.receiver.works() && !w.linkDead && !w.sealInStream && w.dst.given < w.forwarded
+	}, func(w *world) { w.dst.given++ }},
 	{"the receiver reads a reply", func(w *world) bool { return w.receiver.works() && w.passedBack != w.dst.said }, func(w *world) {
 		next := w.dst.said &^ w.passedBack
 		next &= -next
@@ -360,6 +377,8 @@ var receiverMoves = []move{
 	{"the receiver gets a message", func(w *world) bool { return w.canReceive(w.receiver) }, func(w *world) {
 		switch message := w.receiver.receive(); {
 		case w.receiver.halted:
+		case message == askFinish && !w.dest.Committed():
+			w.finishAhead = true
 		case message == askSeal || message == askSealForPostcopy:
 			if message == askSealForPostcopy {
 				w.atDest(PostcopyOffered)

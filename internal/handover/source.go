@@ -20,6 +20,9 @@ func NewSource(control Control) *Source { return &Source{common: common{control:
 // Stopped says whether the guest is known to stand still for switchover.
 func (m *Source) Stopped() bool { return m.stopped && m.postcopy != entered }
 
+// Decided says whether QEMU is known to have ended precopy, by switchover or by postcopy.
+func (m *Source) Decided() bool { return m.stopped || m.postcopy != precopy }
+
 // Step takes an event. The source refuses none, since it makes them all itself.
 func (m *Source) Step(e Event) ([]Effect, error) {
 	if m.stage == ended {

@@ -35,7 +35,8 @@ type Outgoing interface {
 	Settle(context.Context, handover.Verdict, Note) handover.Event
 }
 
-// Status is what a source QEMU has said of its migration. It is zero without QMP.
+// Status is what a source QEMU has said of its migration. libvirt tells only
+// DowntimeLimit, and a bare socket nothing.
 type Status struct {
 	qmp.Progress
 	// StoppedAt is zero while the guest runs.

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
 
 // settleTimeout bounds the wait for libvirt's last word.
@@ -17,6 +19,7 @@ const settleTimeout = 10 * time.Second
 // Libvirt is what a migration asks of a [virt.Host].
 type Libvirt interface {
 	Domain(ctx context.Context, uuid string) (virt.Domain, error)
+	DowntimeLimit(context.Context, virt.Domain) (time.Duration, error)
 	AwaitSettled(context.Context, virt.Domain) (virt.Domain, error)
 	DestroyIncoming(context.Context, virt.Domain) (bool, error)
 }
@@ -26,16 +29,35 @@ type LibvirtSource struct {
 	BareSource
 	Libvirt Libvirt
 	Domain  virt.Domain
+
+	limit atomic.Int64
 }
 
-func (LibvirtSource) Control() handover.Control { return handover.Libvirt }
+func (*LibvirtSource) Control() handover.Control { return handover.Libvirt }
 
-func (s LibvirtSource) Stopped(ctx context.Context) bool {
+// Follow keeps up with the downtime limit, which platforms raise as a migration goes on.
+func (s *LibvirtSource) Follow(ctx context.Context, _ Note) error {
+	for {
+		if limit, err := s.Libvirt.DowntimeLimit(ctx, s.Domain); err == nil {
+			s.limit.Store(int64(limit))
+		}
+		if notify.Sleep(ctx, time.Second) != nil {
+			return nil
+		}
+	}
+}
+
+func (s *LibvirtSource) Status() (status Status) {
+	status.DowntimeLimit = time.Duration(s.limit.Load())
+	return status
+}
+
+func (s *LibvirtSource) Stopped(ctx context.Context) bool {
 	now, err := s.Libvirt.Domain(ctx, s.Domain.UUID)
 	return err == nil && now.Phase == virt.Migrating
 }
 
-func (s LibvirtSource) Inspect(ctx context.Context, note Note) {
+func (s *LibvirtSource) Inspect(ctx context.Context, note Note) {
 	// libvirt has QEMU pause before switchover, so it knows of the stop before any device is sent.
 	switch now, err := s.Libvirt.Domain(ctx, s.Domain.UUID); {
 	case s.Domain.Phase == virt.Postcopy || err == nil && now.Phase == virt.Postcopy:
@@ -47,7 +69,7 @@ func (s LibvirtSource) Inspect(ctx context.Context, note Note) {
 
 // Settle lets libvirt overrule a success. A guest that its user has paused looks the
 // same either way.
-func (s LibvirtSource) Settle(ctx context.Context, v handover.Verdict, _ Note) handover.Event {
+func (s *LibvirtSource) Settle(ctx context.Context, v handover.Verdict, _ Note) handover.Event {
 	if v.Owner != handover.AtDestination {
 		return settled
 	}

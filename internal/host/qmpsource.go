@@ -26,6 +26,7 @@ type QMPSource struct {
 	// throttles means that QEMU syncs the dirty bitmap from a timer in its main loop,
 	// which then waits for a migration thread that is stalled.
 	throttles bool
+	capped    bool // QEMU had a max-bandwidth at first
 	progress  atomic.Pointer[qmp.Progress]
 }
 
@@ -42,6 +43,7 @@ func NewQMPSource(ctx context.Context, m Monitored, channels int) (*QMPSource, e
 	if err == nil {
 		s.outgoing, err = m.Monitor.Outgoing(ctx)
 	}
+	s.capped = settings.Parameters["max-bandwidth"] != 0.0
 	s.throttles = settings.Capabilities["auto-converge"] && 100*version.QEMU.Major+version.QEMU.Minor >= 902
 	return s, err
 }
@@ -65,6 +67,11 @@ func (s *QMPSource) Configure(ctx context.Context, address string, peer rdmaprot
 	settings, err := s.outgoing.Configure(ctx, wishes)
 	if err != nil {
 		return settings, fmt.Errorf("configure the source QEMU: %w", err)
+	}
+	progress, _ := s.outgoing.Progress(ctx) // before the start, it asks nothing
+	s.progress.Store(&progress)
+	if s.capped && progress.MaxBandwidth == 0 {
+		s.Log.Info("lifted QEMU's default max-bandwidth of 128 MiB/s; to keep a cap, use --max-bandwidth")
 	}
 	return settings, nil
 }

@@ -1,6 +1,8 @@
 package intake
 
 import (
+	"cmp"
+	"errors"
 	"io"
 	"net"
 	"syscall"
@@ -87,32 +89,23 @@ func (c *Channel) quieten(socket *net.UnixConn) {
 	}
 }
 
-// widen lets QEMU write whole packets without waiting. Where that is not allowed,
-// the migration is only slower.
-func (c *Channel) widen() {
-	const size = 1 << 20
-	if !c.Local {
-		return
+// SetBuffer sets how much qemu can write without waiting. That needs the right to trace it.
+func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
+	if socket, isTCP := c.Conn.(*net.TCPConn); isTCP {
+		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
+		return qemu.SetTCPSendBuffer(socket, max(size, least))
 	}
-	var err error
-	control(c.Conn, func(fd int) { err = c.PID.GrowSendBuffer(fd, size) })
-	if q, ok := c.Conn.(*quietConn); ok {
-		q.roomy.Store(err == nil)
-	}
-}
-
-// Narrow takes back widen, for a stream whose delay matters more than its cost.
-func (c *Channel) Narrow() {
-	const size = 128 << 10
+	err = errors.ErrUnsupported
 	if c.Local {
-		control(c.Conn, func(fd int) { _ = c.PID.ShrinkSendBuffer(fd, size) }) // then widen has failed too
+		control(c.Conn, func(fd int) { err = cmp.Or(c.PID, qemu).SetUnixSendBuffer(fd, size) })
 	}
+	return err
 }
 
-// Roomy says whether QEMU can write a mebibyte without waiting, or waking the reader.
-func (c *Channel) Roomy() bool {
-	q, ok := c.Conn.(*quietConn)
-	return ok && q.roomy.Load()
+// Quiet says whether QEMU's writes wake this process only while it reads.
+func (c *Channel) Quiet() bool {
+	_, quiet := c.Conn.(*quietConn)
+	return quiet
 }
 
 // HungUp says whether either end has closed the connection, even with bytes unread.

@@ -118,7 +118,6 @@ func (p *Port) offer(ctx context.Context, a *arrival, c *Channel, conn net.Conn,
 			c.PID = peer()
 		}
 		if take(*c) {
-			c.widen()
 			return true
 		} else if !c.Silent {
 			return false
@@ -134,7 +133,6 @@ func (p *Port) offerMultifd(ctx context.Context, a *arrival, c *Channel, take fu
 	for {
 		earlier := p.before(a, false)
 		if take(*c) {
-			c.widen()
 			return true
 		}
 		if earlier == 0 || p.state.Wait(ctx, func() bool { return p.countBefore(a, false) < earlier }) != nil {

@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -20,7 +19,6 @@ import (
 type quietConn struct {
 	socket, gate *os.File
 	waiting      syscall.RawConn // the gate's
-	roomy        atomic.Bool
 
 	// These belong to the one reader. try is made once, so that reading allocates nothing.
 	try  func(gate uintptr) bool

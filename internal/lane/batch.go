@@ -2,7 +2,6 @@ package lane
 
 import (
 	"encoding/binary"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -23,16 +22,37 @@ type Batch struct {
 	// the router time to have their chunks registered.
 	Lag int
 
-	ops    []op
-	pieces [][]byte // the data of all ops, in order
-	owned  []byte   // backs the pieces that AddCopy made
-	size   int
+	contents
+	owned  []byte            // backs the pieces that AddCopy made
+	size   int               // of its data, as it was filled
+	span   span              // of its pages
 	held   []rdmaproto.Chunk // stay registered until the acknowledgement
 	byRDMA uint64            // bytes that went by RDMA WRITE when it was last posted
 
-	// In a tight window: when it was queued, and behind how many others.
-	queued time.Time
-	behind int
+	// packed, if set, is sent in place of the contents.
+	packed *packed
+	flight flight
+}
+
+// contents are operations and their data.
+type contents struct {
+	ops    []op
+	pieces [][]byte // the data of all ops, in order
+}
+
+// span is the places from first up to end, in an order that runs through all blocks.
+type span struct{ first, end uint64 }
+
+func (s span) overlaps(other span) bool { return s.first < other.end && other.first < s.end }
+
+// cover widens the span to a range. If a block is so large that its places run into the next
+// one's, spans only overlap more often.
+func (s *span) cover(block int, offset uint64, length int) {
+	place := uint64(block)<<47 + offset
+	if s.end == 0 || place < s.first {
+		s.first = place
+	}
+	s.end = max(s.end, place+uint64(length))
 }
 
 // op is an operation and the number of its pieces. Pages are OpStaged here: how
@@ -47,16 +67,19 @@ func (b *Batch) Full() bool { return len(b.ops) >= maxOps || len(b.pieces) >= 4*
 
 // AddPages adds whole pages of a block.
 func (b *Batch) AddPages(block int, offset uint64, data []byte) {
+	b.span.cover(block, offset, len(data))
 	b.add(rdmaproto.Op{Kind: rdmaproto.OpStaged, Block: uint16(block), Offset: offset, Length: uint32(len(data))}, data)
 }
 
 // AddZero adds whole pages of zeros.
 func (b *Batch) AddZero(block int, offset uint64, length int) {
+	b.span.cover(block, offset, length)
 	b.add(rdmaproto.Op{Kind: rdmaproto.OpZero, Block: uint16(block), Offset: offset, Length: uint32(length)}, nil)
 }
 
 // AddDelta adds an XBZRLE change to one page. It must fit one message.
 func (b *Batch) AddDelta(block int, offset uint64, delta []byte) {
+	b.span.cover(block, offset, 1)
 	b.add(rdmaproto.Op{Kind: rdmaproto.OpDelta, Block: uint16(block), Offset: offset, Length: uint32(len(delta))}, delta)
 }
 
@@ -74,40 +97,83 @@ func (b *Batch) AddCopy(data []byte) {
 }
 
 // AddReceived adds a range of pages that QEMU is to note as loaded, at this place in the byte stream.
-func (b *Batch) AddReceived(r rdmaproto.Received) {
-	payload, _ := binary.Append(nil, binary.BigEndian, r)
-	b.add(rdmaproto.Op{Kind: rdmaproto.OpReceived, Length: uint32(len(payload))}, payload)
+func (b *Batch) AddReceived(r rdmaproto.Received) { b.addFields(rdmaproto.OpReceived, r) }
+
+// AddAwait makes the peer apply another lane up to a mark before it goes on with this one.
+func (b *Batch) AddAwait(m Mark) {
+	b.addFields(rdmaproto.OpAwait, rdmaproto.Await{Lane: uint16(m.lane.Number), Seq: m.seq})
 }
+
+// AddCommit makes the peer seal the guest's memory before it goes on with this lane.
+func (b *Batch) AddCommit() { b.add(rdmaproto.Op{Kind: rdmaproto.OpCommit}, nil) }
 
 // AddEOF ends the lane's byte stream.
 func (b *Batch) AddEOF() { b.add(rdmaproto.Op{Kind: rdmaproto.OpEOF}, nil) }
 
+func (b *Batch) addFields(kind rdmaproto.OpKind, fields any) {
+	payload, _ := binary.Append(nil, binary.BigEndian, fields)
+	b.add(rdmaproto.Op{Kind: kind, Length: uint32(len(payload))}, payload)
+}
+
 func (b *Batch) add(next rdmaproto.Op, data []byte) {
-	if n := len(b.ops); n > 0 && b.ops[n-1].continuedBy(next) {
-		b.ops[n-1].Length += next.Length
-	} else {
-		b.ops = append(b.ops, op{Op: next})
-	}
-	if len(data) == 0 {
-		return
-	}
 	b.size += len(data)
-	last := &b.ops[len(b.ops)-1]
-	if last.pieces > 0 {
-		if piece := &b.pieces[len(b.pieces)-1]; adjoins(*piece, data) {
-			*piece = (*piece)[:len(*piece)+len(data)]
+	b.contents.add(next, data)
+}
+
+// wireSize returns about how many bytes the batch puts on the wire.
+func (b *Batch) wireSize() int {
+	if b.packed != nil {
+		return rdmaproto.FrameHeaderSize + rdmaproto.OpSize + len(b.packed.data)
+	}
+	return b.frameSize()
+}
+
+// frameSize returns the size of the contents as one frame, with all pages staged.
+func (c *contents) frameSize() int {
+	size := rdmaproto.FrameHeaderSize
+	for _, o := range c.ops {
+		size += rdmaproto.OpSize + o.PayloadSize()
+	}
+	return size
+}
+
+// all yields each operation with its data.
+func (c *contents) all(yield func(rdmaproto.Op, [][]byte) bool) {
+	pieces := c.pieces
+	for _, o := range c.ops {
+		if !yield(o.Op, pieces[:o.pieces]) {
 			return
 		}
+		pieces = pieces[o.pieces:]
 	}
-	b.pieces = append(b.pieces, data)
-	last.pieces++
 }
+
+func (c *contents) add(next rdmaproto.Op, pieces ...[]byte) {
+	if n := len(c.ops); n > 0 && c.ops[n-1].continuedBy(next) {
+		c.ops[n-1].Length += next.Length
+	} else {
+		c.ops = append(c.ops, op{Op: next})
+	}
+	last := &c.ops[len(c.ops)-1]
+	for _, data := range pieces {
+		switch n := len(c.pieces); {
+		case len(data) == 0:
+		case last.pieces > 0 && adjoins(c.pieces[n-1], data):
+			c.pieces[n-1] = c.pieces[n-1][:len(c.pieces[n-1])+len(data)]
+		default:
+			c.pieces = append(c.pieces, data)
+			last.pieces++
+		}
+	}
+}
+
+func (c *contents) emptied() contents { return contents{c.ops[:0], c.pieces[:0]} }
 
 func (o *op) continuedBy(next rdmaproto.Op) bool {
 	if o.Kind != next.Kind || o.Length+next.Length > rdmaproto.MaxOpLength {
 		return false
 	}
-	isRange := o.Kind == rdmaproto.OpStaged || o.Kind == rdmaproto.OpZero
+	isRange := o.Kind == rdmaproto.OpStaged || o.Kind == rdmaproto.OpZero || o.Kind == rdmaproto.OpKept
 	return o.Kind == rdmaproto.OpBytes || isRange && o.Block == next.Block && o.Offset+uint64(o.Length) == next.Offset
 }
 
@@ -117,5 +183,5 @@ func adjoins(first, second []byte) bool {
 }
 
 func (b *Batch) reset() {
-	*b = Batch{ops: b.ops[:0], pieces: b.pieces[:0], owned: b.owned[:0], held: b.held[:0]}
+	*b = Batch{contents: b.emptied(), owned: b.owned[:0], held: b.held[:0]}
 }

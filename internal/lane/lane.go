@@ -6,6 +6,15 @@
 // idempotent and bytes carry their offset. An acknowledgement counts only for
 // what came over the same connection, so none can free a batch that is still
 // being replayed.
+//
+// A batch passes through these, in order:
+//
+//	batch.go             it is filled
+//	lane.go, window.go   it is queued, once little enough is ahead of it
+//	link.go, encode.go   it is made smaller, once, if the link is the limit
+//	cap.go               it waits for its share of a cap
+//	sender.go            it becomes frames and WRITEs
+//	receiver.go          the peer applies it
 package lane
 
 import (
@@ -36,17 +45,24 @@ type Sink interface {
 // Counter is a [Sink] that counts pages. It hears of each batch once, however often
 // that is replayed.
 type Counter interface {
-	// Count takes the bytes of a batch's operations, by kind.
-	Count(bytes *Tally, domain int)
+	Count(bytes Tally, domain int) error
 }
 
-// Marker is a [Sink] that takes [rdmaproto.OpReceived], once and in its place among the bytes.
-type Marker interface {
+// Tally is the bytes of a batch.
+type Tally struct {
+	// Direct is all of its pages that have data, and Written those of them that came by WRITE.
+	Direct, Written, Zero uint64
+	// Unchanged did not cross, since the peer had them. Saved is what compression took off the rest.
+	Unchanged, Saved uint64
+}
+
+// Director is a [Sink] that takes the operations which stand among the bytes, each in its place.
+type Director interface {
 	MarkReceived(rdmaproto.Received) error
+	Await(rdmaproto.Await) error
+	// Commit may be repeated.
+	Commit() error
 }
-
-// Tally is a number of bytes for each kind of operation.
-type Tally [rdmaproto.OpDelta + 1]uint64
 
 // Discard is the sink of a lane on which nothing is expected.
 var Discard Sink = discard{}
@@ -84,6 +100,13 @@ type Pages struct {
 
 // Lane is one end of a lane. One goroutine at a time may add to it.
 type Lane struct {
+	// Number is what both proxies call the lane.
+	Number int
+	// Link, if set, shrinks what the lane sends, and bounds its queue by time. Inflow, if set,
+	// limits what it receives. Both are set before the lane is used.
+	Link   *Link
+	Inflow *Share
+
 	sink Sink
 
 	state   notify.Cond // guards the fields below
@@ -96,15 +119,19 @@ type Lane struct {
 	awaited uint64 // the last batch that somebody is waiting on
 	written uint64 // length of the outgoing byte stream
 	window  window
+	// stageReplays means that the peer may have revoked its keys.
+	stageReplays bool
 
 	// These belong to the receiving goroutine.
 	delivered uint64 // length of the incoming byte stream
 	ended     bool
-	counted   uint64 // the last batch that the sink has counted
+
+	arrivals notify.Cond // guards applied, which only the receiving goroutine changes
+	applied  uint64      // the last batch that the sink has had, on any connection
 }
 
 // New returns a lane that delivers to sink.
-func New(sink Sink) *Lane { return &Lane{sink: sink, window: window{size: maxQueued}} }
+func New(sink Sink) *Lane { return &Lane{sink: sink, window: window{size: minWindow}} }
 
 // CarryPages prepares the lane for batches that hold pages.
 func (l *Lane) CarryPages(pages Pages) { l.state.Update(func() { l.pages = pages }) }
@@ -125,6 +152,13 @@ func (l *Lane) NewBatch() *Batch {
 
 // Send queues b, which is the lane's from now on.
 func (l *Lane) Send(ctx context.Context, b *Batch) error {
+	if err := l.enqueue(ctx, b); err != nil || l.Link == nil {
+		return err
+	}
+	return l.encode(ctx, b)
+}
+
+func (l *Lane) enqueue(ctx context.Context, b *Batch) error {
 	l.state.Lock()
 	defer l.state.Unlock()
 	for _, o := range b.ops {
@@ -132,8 +166,12 @@ func (l *Lane) Send(ctx context.Context, b *Batch) error {
 			b.held = l.pages.Router.Expect(b.held, b.Pass, int(o.Block), o.Offset, uint64(o.Length))
 		}
 	}
-	if err := l.state.Await(ctx, func() bool { return len(l.queue) < l.window.size }); err != nil {
-		return err
+	// Until it is encoded, a batch counts in full. So the queue stays short when pages stop shrinking.
+	weight := b.wireSize()
+	for len(l.queue) == maxQueued || l.isTimed() && !l.window.fits(weight) {
+		if err := l.awaitAck(ctx, l.acked+1); err != nil {
+			return err
+		}
 	}
 	for i := range b.ops {
 		if o := &b.ops[i]; o.Kind.InStream() {
@@ -141,16 +179,49 @@ func (l *Lane) Send(ctx context.Context, b *Batch) error {
 			l.written += uint64(o.Length)
 		}
 	}
-	if l.window.tight {
-		b.queued, b.behind = time.Now(), len(l.queue)
-	}
+	b.flight = l.window.admit(weight)
+	b.flight.ready = l.Link == nil
 	l.lastSeq++
 	l.queue = append(l.queue, b)
-	for l.due < l.lastSeq && (b.End-l.queue[l.due-l.acked].End >= uint64(b.Lag) || l.lastSeq-l.due > maxLagging) {
-		l.due++
+	lag, due := uint64(min(b.Lag, l.window.size/2)), l.due
+	for due < l.lastSeq && (b.End-l.queue[due-l.acked].End >= lag || l.lastSeq-due > maxLagging) {
+		due++
 	}
-	l.state.Broadcast()
+	l.makeDue(due)
 	return nil
+}
+
+// isTimed says whether the window bounds the queue. The caller holds the lock.
+func (l *Lane) isTimed() bool { return l.window.tight || l.Link != nil && !l.Link.stopped.Load() }
+
+// makeDue lets the batches up to seq be posted. The caller holds the lock.
+func (l *Lane) makeDue(seq uint64) {
+	for ; l.due < seq; l.due++ {
+		b := l.queue[l.due-l.acked]
+		b.flight.due = true
+		l.startClock(b)
+		if b.flight.ready {
+			l.state.Broadcast()
+		}
+	}
+}
+
+// startClock notes when a batch begins to wait for the link alone. The caller holds the lock.
+func (l *Lane) startClock(b *Batch) {
+	if f := &b.flight; f.due && f.encoded {
+		f.since = time.Now()
+		l.Link.backlog.Add(int64(f.weight))
+	}
+}
+
+// BatchSize returns how many bytes a batch should have for the queue to stay short.
+func (l *Lane) BatchSize() int {
+	l.state.Lock()
+	defer l.state.Unlock()
+	if !l.isTimed() {
+		return maxWindow / 2
+	}
+	return l.window.size / 2
 }
 
 // Write queues a copy of p for the byte stream. Any goroutine may call it.
@@ -190,10 +261,7 @@ func (l *Lane) Queued() int {
 func (l *Lane) Hurry() {
 	l.state.Lock()
 	defer l.state.Unlock()
-	if l.due < l.lastSeq {
-		l.due = l.lastSeq
-		l.state.Broadcast()
-	}
+	l.makeDue(l.lastSeq)
 }
 
 // AwaitOldest returns once the peer has applied the oldest batch, if there is one.
@@ -201,13 +269,6 @@ func (l *Lane) AwaitOldest(ctx context.Context) error {
 	l.state.Lock()
 	defer l.state.Unlock()
 	return l.awaitAck(ctx, min(l.acked+1, l.lastSeq))
-}
-
-// Ask posts all that is queued and asks for its acknowledgement, as Drain does, but does not wait.
-func (l *Lane) Ask() {
-	l.state.Lock()
-	defer l.state.Unlock()
-	l.ask(l.lastSeq)
 }
 
 // Drain returns once the peer has applied all that is queued now.
@@ -219,7 +280,8 @@ func (l *Lane) Drain(ctx context.Context) error {
 
 func (l *Lane) ask(seq uint64) {
 	if seq > l.awaited {
-		l.awaited, l.due = seq, max(l.due, seq)
+		l.awaited = seq
+		l.makeDue(seq)
 		l.state.Broadcast()
 	}
 }
@@ -232,26 +294,39 @@ func (l *Lane) awaitAck(ctx context.Context, seq uint64) error {
 // Idle says whether the peer has applied everything.
 func (l *Lane) Idle() bool { return l.Queued() == 0 }
 
-// acknowledge frees the batches up to ack. The caller holds the lock.
-func (l *Lane) acknowledge(ack, sent uint64) error {
-	if ack > sent {
-		return fmt.Errorf("the peer acknowledged batch %d, which was not sent", ack)
+// AwaitApplied returns once the sink has had the peer's batches up to seq.
+func (l *Lane) AwaitApplied(ctx context.Context, seq uint64) error {
+	return l.arrivals.Wait(ctx, func() bool { return l.applied >= seq })
+}
+
+// acknowledge frees the batches up to the frame's Ack. The caller holds the lock.
+func (l *Lane) acknowledge(frame *rdmaproto.Frame, sent uint64) error {
+	if frame.Ack > sent {
+		return fmt.Errorf("the peer acknowledged batch %d, which was not sent", frame.Ack)
 	}
-	if ack > l.acked {
-		n := int(ack - l.acked)
-		for _, b := range l.queue[:n] {
-			l.window.adapt(b)
-			if len(b.held) > 0 {
-				l.pages.Router.Release(b.held)
-			}
-			if b.byRDMA > 0 {
-				l.pages.ByRDMA.Add(b.byRDMA)
-			}
+	if frame.Ack <= l.acked {
+		return nil
+	}
+	done, weight := l.queue[:frame.Ack-l.acked], 0
+	for _, b := range done {
+		weight += b.flight.weight
+		if len(b.held) > 0 {
+			l.pages.Router.Release(b.held)
 		}
-		l.spare = append(l.spare, l.queue[:n]...)
-		l.queue = slices.Delete(l.queue, 0, n)
-		l.acked = ack
-		l.state.Broadcast()
+		if b.byRDMA > 0 {
+			l.pages.ByRDMA.Add(b.byRDMA)
+		}
+		b.packed.release()
 	}
+	l.window.queued -= weight
+	if last := done[len(done)-1].flight; l.Link != nil {
+		now := time.Now()
+		l.window.adapt(last, weight, time.Duration(l.Link.budget.Load()), now)
+		l.Link.delivered(last, weight, l.window.base, frame.Busy, now)
+	}
+	l.spare = append(l.spare, done...)
+	l.queue = slices.Delete(l.queue, 0, len(done))
+	l.acked = frame.Ack
+	l.state.Broadcast()
 	return nil
 }

@@ -16,9 +16,11 @@ type sender struct {
 	pages Pages
 
 	exposing, exposed bool
+	staging           bool // no page may go by WRITE
 
 	askedAt uint64 // the last batch for which an acknowledgement was asked
-	unasked int    // bytes posted since then
+	// What has been posted since then: bytes of the ring, and bytes on the wire.
+	unasked, unaskedWeight int
 
 	frame   rdmaproto.Frame
 	header  []byte
@@ -33,19 +35,19 @@ type sender struct {
 }
 
 func newSender(r *run) *sender {
-	return &sender{run: r, askedAt: r.sent, message: make([][]byte, 1), size: rdmaproto.FrameHeaderSize}
+	s := &sender{run: r, askedAt: r.sent, message: make([][]byte, 1), size: rdmaproto.FrameHeaderSize}
+	r.state.Lock()
+	defer r.state.Unlock()
+	s.staging = r.stageReplays
+	return s
 }
 
 func (s *sender) loop(ctx context.Context) error {
 	for {
 		s.state.Lock()
-		err := s.state.Await(ctx, func() bool { return s.sent < s.due || s.ackDue || s.syncWanted() })
-		var batch *Batch
-		seq := s.sent + 1
-		if seq <= s.due {
-			batch = s.queue[s.sent-s.acked]
-		}
-		s.pages = s.Lane.pages
+		err := s.state.Await(ctx, func() bool { return s.next() != nil || s.ackDue || s.window.padding > 0 || s.syncWanted() })
+		batch, seq, padding := s.next(), s.sent+1, s.window.padding
+		s.pages, s.window.padding = s.Lane.pages, 0
 		s.state.Unlock()
 
 		switch {
@@ -53,7 +55,9 @@ func (s *sender) loop(ctx context.Context) error {
 		case batch != nil:
 			err = s.sendBatch(ctx, batch, seq)
 		default:
-			err = s.post(0)
+			if err = s.addOpaque(rdmaproto.Op{Kind: rdmaproto.OpPad}, pad[:padding]); err == nil {
+				err = s.post(0)
+			}
 		}
 		if err != nil {
 			return err
@@ -61,33 +65,71 @@ func (s *sender) loop(ctx context.Context) error {
 	}
 }
 
-// syncWanted says whether to ask for an acknowledgement: when somebody waits for
-// one, after AckEvery bytes, and every quarter of the window. The caller holds the lock.
-func (s *sender) syncWanted() bool {
-	return s.awaited > s.askedAt && s.sent >= s.awaited ||
-		s.sent-s.askedAt >= s.window.askEvery() ||
-		s.unasked > 0 && s.unasked >= s.pages.AckEvery
+// next returns the batch to post, or nil. The caller holds the lock.
+func (s *sender) next() *Batch {
+	if s.sent < s.due && s.queue[s.sent-s.acked].flight.ready {
+		return s.queue[s.sent-s.acked]
+	}
+	return nil
 }
 
-func (s *sender) sendBatch(ctx context.Context, b *Batch, seq uint64) error {
-	pieces := b.pieces
+// syncWanted says whether to ask for an acknowledgement: when somebody waits for one, and often
+// enough that neither the queue nor the ring fills up. The caller holds the lock.
+func (s *sender) syncWanted() bool {
+	return s.awaited > s.askedAt && s.sent >= s.awaited ||
+		s.sent-s.askedAt >= maxQueued/4 ||
+		s.unasked > 0 && s.unasked >= s.pages.AckEvery ||
+		s.Link != nil && s.unaskedWeight >= s.window.askEvery(s.Link.slow.Load())
+}
+
+func (s *sender) sendBatch(ctx context.Context, b *Batch, seq uint64) (err error) {
 	b.byRDMA = 0
-	for _, o := range b.ops {
-		s.piece, s.pieces, pieces = nil, pieces[:o.pieces], pieces[o.pieces:]
-		var err error
-		if o.Kind == rdmaproto.OpStaged {
-			err = s.addPages(ctx, b, o.Op)
-		} else {
-			err = s.addInline(o.Op)
-		}
-		if err != nil {
-			return err
-		}
+	if p := b.packed; p != nil {
+		err = s.addOpaque(rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: uint16(p.codec), Offset: uint64(p.size)}, p.data)
+	} else {
+		err = s.addContents(ctx, b)
+	}
+	if err != nil {
+		return err
 	}
 	if s.pages.Ring != nil {
 		s.unasked += b.size
 	}
+	s.unaskedWeight += b.flight.weight
 	return s.post(seq)
+}
+
+func (s *sender) addContents(ctx context.Context, b *Batch) (err error) {
+	for o, pieces := range b.all {
+		s.piece, s.pieces = nil, pieces
+		if o.Kind == rdmaproto.OpStaged && !s.staging {
+			err = s.addPages(ctx, b, o)
+		} else {
+			err = s.addInline(o)
+		}
+		if err != nil {
+			break
+		}
+	}
+	return err
+}
+
+// addOpaque adds data that may be split anywhere. Only its last op has the fields of last.
+func (s *sender) addOpaque(last rdmaproto.Op, data []byte) error {
+	s.piece, s.pieces = data, nil
+	for len(s.piece) > 0 {
+		room, err := s.makeRoom(1)
+		if err != nil {
+			return err
+		}
+		o := rdmaproto.Op{Kind: last.Kind}
+		if room >= len(s.piece) {
+			o = last
+		}
+		o.Length = uint32(min(room, len(s.piece)))
+		s.message = s.takeData(s.message, o)
+	}
+	return nil
 }
 
 func (s *sender) addPages(ctx context.Context, b *Batch, rest rdmaproto.Op) error {
@@ -178,13 +220,16 @@ func (s *sender) takeData(dst [][]byte, op rdmaproto.Op) [][]byte {
 	if op.Kind == rdmaproto.OpZero {
 		return dst
 	}
-	summed := s.pages.Verify && (op.Kind == rdmaproto.OpWritten || op.Kind == rdmaproto.OpStaged)
+	summed := s.pages.Verify && op.Kind.Summed()
 	for left := int(op.Length); left > 0; {
 		if len(s.piece) == 0 {
 			s.piece, s.pieces = s.pieces[0], s.pieces[1:]
 		}
 		data := s.piece[:min(left, len(s.piece))]
-		dst, s.piece, left = append(dst, data), s.piece[len(data):], left-len(data)
+		s.piece, left = s.piece[len(data):], left-len(data)
+		if op.Kind != rdmaproto.OpKept { // its data is there only to be summed
+			dst = append(dst, data)
+		}
 		if summed {
 			s.frame.Checksum, s.frame.HasChecksum = crc32.Update(s.frame.Checksum, castagnoli, data), true
 		}
@@ -196,9 +241,13 @@ func (s *sender) takeData(dst [][]byte, op rdmaproto.Op) [][]byte {
 func (s *sender) post(seq uint64) error {
 	s.state.Lock()
 	s.sent = max(s.sent, seq)
-	s.frame.Seq, s.frame.Ack, s.frame.Sync = seq, s.applied, s.syncWanted()
-	if s.ackDue = false; s.frame.Sync {
-		s.askedAt, s.unasked = s.sent, 0
+	s.frame.Seq, s.frame.Ack, s.frame.Sync = seq, s.received, s.syncWanted()
+	s.frame.Busy, s.ackDue = s.busy, false
+	if s.frame.Sync {
+		s.askedAt, s.unasked, s.unaskedWeight = s.sent, 0, 0
+	}
+	if seq != 0 {
+		s.queue[seq-1-s.acked].flight.asked = s.frame.Sync
 	}
 	s.state.Unlock()
 

@@ -11,7 +11,7 @@ import "github.com/qrdma/qrdma-proxy/ramblocks"
 // MaxPageSize is the largest page that can be placed directly.
 const MaxPageSize = 4096
 
-// Piece is whole pages of a block.
+// Piece is a range of a block, and its data.
 type Piece struct {
 	Offset uint64
 	Data   []byte

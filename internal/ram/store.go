@@ -75,16 +75,16 @@ func (s *Store) guard(access func() error) error {
 	return nil
 }
 
-// check refuses a range that is not whole pages of the block.
-func (s *Store) check(offset, length uint64) error {
-	if offset > s.block.Size || length > s.block.Size-offset || (offset|length)%s.pageSize != 0 {
-		return fmt.Errorf("block %q: %d bytes at %#x are not whole pages of it", s.block.Name, length, offset)
+// check refuses a range that is not whole units of the block: its pages, or their parts.
+func (s *Store) check(offset, length, unit uint64) error {
+	if offset > s.block.Size || length > s.block.Size-offset || (offset|length)%unit != 0 {
+		return fmt.Errorf("block %q: %d bytes at %#x are not whole pages of it, or parts of such", s.block.Name, length, offset)
 	}
 	return nil
 }
 
 func (s *Store) landed(offset, length uint64) {
-	s.filled.set(offset/s.pageSize, (offset+length)/s.pageSize)
+	s.filled.set(offset/s.pageSize, (offset+length+s.pageSize-1)/s.pageSize)
 	s.medium.Landed(offset, length)
 }
 

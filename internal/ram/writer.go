@@ -24,7 +24,7 @@ type operation struct {
 }
 
 // Apply does what a frame's page operations leave to the CPU. stores has each block by its
-// number, and nil for one that is closed to the peer. No page is in a frame twice, so the
+// number, and nil for one that is closed to the peer. No byte is set twice in a frame, so the
 // order of the operations is free.
 func (w *Writer) Apply(frame *rdmaproto.Frame, stores []*Store) error {
 	if err := w.resolve(frame, stores); err != nil {
@@ -51,17 +51,21 @@ func (w *Writer) resolve(frame *rdmaproto.Frame, stores []*Store) error {
 	for _, op := range frame.Ops {
 		data := payload[:op.PayloadSize()]
 		payload = payload[len(data):]
-		if op.Kind.InStream() {
+		if !op.Kind.OnPages() {
 			continue
 		}
 		if int(op.Block) >= len(stores) || stores[op.Block] == nil {
 			return fmt.Errorf("the peer sent pages of block %d, which is not open to it", op.Block)
 		}
 		store, length := stores[op.Block], uint64(op.Length)
-		if op.Kind == rdmaproto.OpDelta {
+		unit := store.pageSize
+		switch op.Kind {
+		case rdmaproto.OpDelta:
 			length = store.pageSize
+		case rdmaproto.OpPart:
+			unit = rdmaproto.PartSize
 		}
-		if err := store.check(op.Offset, length); err != nil {
+		if err := store.check(op.Offset, length, unit); err != nil {
 			return err
 		}
 		if length > 0 {
@@ -71,11 +75,11 @@ func (w *Writer) resolve(frame *rdmaproto.Frame, stores []*Store) error {
 	return nil
 }
 
-// writeStaged gives each block its staged pages in one call.
+// writeStaged gives each block its staged pages and parts in one call.
 func (w *Writer) writeStaged() error {
 	w.pieces = w.pieces[:0]
 	for i, op := range w.ops {
-		if op.Kind == rdmaproto.OpStaged {
+		if op.Kind == rdmaproto.OpStaged || op.Kind == rdmaproto.OpPart {
 			w.pieces = append(w.pieces, Piece{op.Offset, op.payload})
 		}
 		if len(w.pieces) == 0 || i+1 < len(w.ops) && w.ops[i+1].store == op.store {
@@ -106,7 +110,7 @@ func (w *Writer) verify(want uint32) error {
 	var sum uint32
 	add := func(_ uint64, page []byte) { sum = crc32.Update(sum, castagnoli, page) }
 	for _, op := range w.ops {
-		if op.Kind != rdmaproto.OpWritten && op.Kind != rdmaproto.OpStaged {
+		if !op.Kind.Summed() {
 			continue
 		}
 		if err := op.store.guard(func() error { return op.store.read(op.Offset, uint64(op.Length), add) }); err != nil {

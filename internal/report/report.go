@@ -51,6 +51,9 @@ type Report struct {
 	BytesRelayed uint64 `json:"bytes_relayed"`
 	BytesWire    uint64 `json:"bytes_wire"`
 
+	BytesUnchanged          uint64 `json:"bytes_unchanged"`
+	BytesSavedByCompression uint64 `json:"bytes_saved_by_compression"`
+
 	TotalMS            int64  `json:"total_ms"`
 	DowntimeMS         *int64 `json:"downtime_ms,omitempty"`
 	RegistrationWaitMS int64  `json:"registration_wait_ms"`
@@ -85,7 +88,7 @@ type Block struct {
 
 // Tracker collects a report while the migration runs. Any goroutine may use it.
 type Tracker struct {
-	Direct, RDMA, Zero, Relayed atomic.Uint64
+	Direct, RDMA, Zero, Relayed, Unchanged, Saved atomic.Uint64
 
 	mu      sync.Mutex // guards the fields below
 	report  Report
@@ -178,6 +181,7 @@ func (t *Tracker) refresh() {
 		fill(r)
 	}
 	r.BytesDirect, r.BytesRDMA, r.BytesZero, r.BytesRelayed = t.Direct.Load(), t.RDMA.Load(), t.Zero.Load(), t.Relayed.Load()
+	r.BytesUnchanged, r.BytesSavedByCompression = t.Unchanged.Load(), t.Saved.Load()
 	r.TotalMS = time.Since(r.Started).Milliseconds()
 	if elapsed, moved := time.Since(t.sampledAt), r.BytesDirect+r.BytesRelayed; elapsed >= time.Second || r.Rate == 0 && elapsed > 0 {
 		r.Rate = uint64(float64(moved-t.sampledBytes) / elapsed.Seconds())

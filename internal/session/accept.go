@@ -106,6 +106,7 @@ func (s *Destination) accepted(id int) *accepted {
 	defer s.state.Unlock()
 	if s.lanes[id] == nil {
 		s.lanes[id] = &accepted{lane: lane.New(s.handler.Sink(channelOf(id)))}
+		s.lanes[id].lane.Inflow = s.inflow
 	}
 	return s.lanes[id]
 }

@@ -6,9 +6,11 @@ import (
 	"crypto/x509"
 	"errors"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -28,6 +30,15 @@ type Config struct {
 	Verify                 bool
 	Pinning                rdmaproto.Pinning
 	RDMA                   fabric.Provider
+	// TypeOfService marks TCP's packets.
+	TypeOfService uint8
+	// Compress is one of package lane's ways, or "" for auto.
+	Compress string
+	// DeltaMemory bounds a source's digests, and is nil for the default. With 0 on either
+	// side, pages go whole.
+	DeltaMemory *uint64
+	// Shared, if set, has the workers and the cap.
+	Shared *lane.Shared
 	// Dial, if set, replaces TCP.
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 }
@@ -53,8 +64,28 @@ func (c *Config) timeout() resumeTimeout {
 }
 
 func (c *Config) offer() rdmaproto.Offer {
+	offer := rdmaproto.NewOffer()
 	if c.Verify {
-		return rdmaproto.NewOffer(rdmaproto.FeatureVerify)
+		offer.Requires = []string{rdmaproto.FeatureVerify}
 	}
-	return rdmaproto.NewOffer()
+	offer.Features = slices.DeleteFunc(offer.Features, func(feature string) bool {
+		return feature == rdmaproto.FeatureCompress && c.Compress == lane.Off ||
+			feature == rdmaproto.FeatureParts && c.DeltaMemory != nil && *c.DeltaMemory == 0
+	})
+	return offer
+}
+
+// forcedCompression returns the way that this side's operator insists on, or "".
+func forcedCompression(way string) string {
+	if way == lane.Fast || way == lane.Strong {
+		return way
+	}
+	return ""
+}
+
+func (c *Config) shared() *lane.Shared {
+	if c.Shared == nil {
+		return lane.NewShared(0)
+	}
+	return c.Shared
 }

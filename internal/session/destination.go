@@ -1,6 +1,7 @@
 package session
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -28,6 +29,7 @@ type Destination struct {
 	listener  fabric.Listener
 	accepting sync.WaitGroup
 	forget    func()
+	inflow    *lane.Share
 
 	joining sync.Mutex // one join at a time; taken before state
 
@@ -43,7 +45,7 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 	s := &Destination{Hello: hello, Config: config, lanes: map[int]*accepted{}}
 	s.init(log.With("migration", hello.ID), config.TLS != nil, func(in Incoming) { s.handler.Handle(in) })
 	s.domains, s.secret, s.deaf = []fabric.Domain{&s.tcpDomain}, make([]byte, rdmaproto.SecretSize), true
-	s.accepts = true
+	s.accepts, s.inflow = true, config.shared().Inflow.Share()
 	rand.Read(s.id[:])
 	rand.Read(s.secret)
 	s.lanes[controlLane] = &accepted{lane: s.control.lane}
@@ -51,7 +53,7 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 }
 
 func (s *Destination) negotiate(local net.Addr) (rdmaproto.Welcome, error) {
-	w := rdmaproto.Welcome{Host: s.Config.Host, Session: s.id[:], Secret: s.secret}
+	w := rdmaproto.Welcome{Host: s.Config.Host, Session: s.id[:], Secret: s.secret, Compress: forcedCompression(s.Config.Compress)}
 	timeout := s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	if err := s.agree(s.Config.offer(), s.Hello.Offer, timeout); err != nil {
 		return w, err
@@ -95,6 +97,15 @@ func (s *Destination) start(control fabric.Conn) {
 
 // Replies returns the lane that takes a channel's bytes back to the source.
 func (s *Destination) Replies(channel int) *lane.Lane { return s.accepted(tcpLane(channel)).lane }
+
+// AwaitApplied returns once a lane's sink has had the batches up to the one named.
+func (s *Destination) AwaitApplied(ctx context.Context, batch rdmaproto.Await) error {
+	id := int(batch.Lane)
+	if channelOf(id) >= rdmaproto.MaxChannels {
+		return fmt.Errorf("the peer waits for lane %d, which cannot exist", id)
+	}
+	return s.accepted(id).lane.AwaitApplied(ctx, batch.Seq)
+}
 
 // Domains returns the domains that lanes have used, by number. 0 is TCP's.
 func (s *Destination) Domains() []fabric.Domain {

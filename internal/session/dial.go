@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -24,6 +25,8 @@ type Source struct {
 	Welcome rdmaproto.Welcome
 	// Verify means that one side has asked for checksums.
 	Verify bool
+	// Link is what the lanes of all channels share.
+	Link *lane.Link
 
 	config  Config
 	address string
@@ -68,6 +71,11 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	}
 	s.Welcome, s.id, s.secret, s.deaf = welcome, [rdmaproto.SessionSize]byte(welcome.Session), welcome.Secret, false
 	s.Verify = s.config.Verify || slices.Contains(welcome.Requires, rdmaproto.FeatureVerify)
+	compress := cmp.Or(forcedCompression(s.config.Compress), forcedCompression(welcome.Compress), lane.Auto)
+	if !s.Has(rdmaproto.FeatureCompress) {
+		compress = lane.Off
+	}
+	s.Link = lane.NewLink(s.config.shared(), compress)
 	control := &dialled{id: controlLane}
 	s.useTCP(control, stream)
 	s.run(control, s.control.lane)
@@ -91,7 +99,7 @@ func (s *Source) tryRDMA(ctx context.Context) error {
 	if err == nil {
 		s.setTransport(RDMA, "")
 		// It runs from now on: the peer expects heartbeats, however long QEMU takes to begin.
-		s.firstBulk = lane.New(lane.Discard)
+		s.firstBulk = newLane(first.id, lane.Discard, s.Link)
 		s.run(first, s.firstBulk)
 		return nil
 	}
@@ -143,7 +151,8 @@ func (s *Source) connect(ctx context.Context) (net.Conn, error) {
 	if s.config.Dial != nil {
 		return s.config.Dial(ctx, s.address)
 	}
-	return new(net.Dialer).DialContext(ctx, "tcp", s.address)
+	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error { return tcp.Mark(socket, s.config.TypeOfService) }}
+	return dialer.DialContext(ctx, "tcp", s.address)
 }
 
 func explainHandshake(ctx context.Context, err error) error {
@@ -169,5 +178,10 @@ func explainHandshake(ctx context.Context, err error) error {
 	return err
 }
 
-// Close ends the session.
-func (s *Source) Close() { s.hangUp() }
+// Close ends the session. Once it returns, no batch is read any more.
+func (s *Source) Close() {
+	s.hangUp()
+	if s.Link != nil {
+		s.Link.Close()
+	}
+}

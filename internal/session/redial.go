@@ -55,20 +55,22 @@ type Lanes struct {
 
 // Connect dials a channel's lanes. What the peer sends on them goes to sink.
 func (s *Source) Connect(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
-	lanes, err := s.ConnectTCP(ctx, channel, sink)
+	rest, err := s.connectLane(ctx, tcpLane(channel), sink, s.Link)
+	lanes := Lanes{rest, rest}
 	switch {
 	case err != nil || len(s.links) == 0 || s.needless(bulkLane(channel)):
 	case channel == 0:
 		lanes.Bulk = s.firstBulk
 	default:
-		lanes.Bulk, err = s.connectLane(ctx, bulkLane(channel), sink)
+		lanes.Bulk, err = s.connectLane(ctx, bulkLane(channel), sink, s.Link)
 	}
 	return lanes, err
 }
 
-// ConnectTCP is Connect for a channel whose pages are never placed.
-func (s *Source) ConnectTCP(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
-	l, err := s.connectLane(ctx, tcpLane(channel), sink)
+// ConnectUrgent is Connect for a channel whose pages the guest waits for. They are never
+// placed, and wait neither for a worker nor for this side's cap.
+func (s *Source) ConnectUrgent(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
+	l, err := s.connectLane(ctx, tcpLane(channel), sink, nil)
 	return Lanes{l, l}, err
 }
 
@@ -77,20 +79,26 @@ func (s *Source) ConnectTCP(ctx context.Context, channel int, sink lane.Sink) (L
 func (s *Source) ConnectStripe(ctx context.Context, index int) (*lane.Lane, error) {
 	channel := rdmaproto.MaxChannels - 1 - index
 	if len(s.links) == 0 {
-		return s.connectLane(ctx, tcpLane(channel), lane.Discard)
+		return s.connectLane(ctx, tcpLane(channel), lane.Discard, s.Link)
 	}
-	return s.connectLane(ctx, bulkLane(channel), lane.Discard)
+	return s.connectLane(ctx, bulkLane(channel), lane.Discard, s.Link)
 }
 
 // Links returns the number of RDMA paths to the peer.
 func (s *Source) Links() int { return len(s.links) }
 
-func (s *Source) connectLane(ctx context.Context, id int, sink lane.Sink) (*lane.Lane, error) {
+func newLane(id int, sink lane.Sink, link *lane.Link) *lane.Lane {
+	l := lane.New(sink)
+	l.Number, l.Link = id, link
+	return l
+}
+
+func (s *Source) connectLane(ctx context.Context, id int, sink lane.Sink, link *lane.Link) (*lane.Lane, error) {
 	d := &dialled{id: id}
 	if err := s.redial(ctx, d, true); err != nil {
 		return nil, s.explain(id, err)
 	}
-	l := lane.New(sink)
+	l := newLane(id, sink, link)
 	s.run(d, l)
 	return l, nil
 }

@@ -88,6 +88,11 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 	defer stop()
 
 	config := srv.Config()
+	if conn, isSocket := socket.Conn.(*net.TCPConn); isSocket {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = tcp.Mark(raw, config.TypeOfService) // a closed socket fails the greeting too
+		}
+	}
 	stream, hello, err := readHello(socket, config.TLS)
 	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		return nil, err

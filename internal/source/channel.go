@@ -24,7 +24,7 @@ type channel struct {
 	lanes     session.Lanes
 	gate      *gate // the migration's, unless the channel can have no pages to place
 	pace      pacer
-	readSize  int
+	buffer    socketBuffer
 
 	// The last page seen, and how often the stream has turned back.
 	lastBlock  int
@@ -50,12 +50,12 @@ func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) 
 	connect := m.session.Connect
 	c.gate = &m.gate
 	if c.isPreempt() { // neither a seal nor the end of the bulk lanes may hold it up
-		connect, c.gate = m.session.ConnectTCP, new(gate)
+		connect, c.gate = m.session.ConnectUrgent, new(gate)
 	}
 	if c.lanes, err = connect(ctx, index, sink); err != nil {
 		return err
 	}
-	c.own.lane, c.tracker, c.pass, c.readSize = c.lanes.Bulk, m.Tracker, &m.notices.pass, maxRead
+	c.own.lane, c.tracker, c.pass = c.lanes.Bulk, m.Tracker, &m.notices.pass
 	c.limit = min(maxBatch, ringSize/8)
 	if m.session.Status().Transport == session.RDMA {
 		c.limit = min(maxRDMABatch, ringSize/8)
@@ -93,13 +93,21 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if err != nil {
 		return err
 	}
+	// What is read ahead waits for the link like any batch, so on a slow link little is.
+	size := c.batchSize()
+	if size == c.limit {
+		size = maxRead
+	}
+	room = room[:min(len(room), size)]
 	if betweenRecords {
 		c.gate.leave()
 	}
 	c.pace.rest(ctx, c.gate)
-	room = room[:min(len(room), c.readSize)]
+	c.govern(ctx)
 	n, err := c.read(room)
 	c.pace.drained = n < len(room)
+	c.migration.governor.took(n)
+	c.fitBuffer(size)
 	if betweenRecords {
 		if err := c.gate.enter(ctx, atOnce); err != nil {
 			return err

@@ -2,7 +2,9 @@ package source
 
 import (
 	"context"
+	"slices"
 
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
 
@@ -18,6 +20,8 @@ type gate struct {
 	sealing bool
 	arrived int // at the current sync point
 	epoch   int // sync points passed
+	// The marks behind all that was sent before the current sync point, and before the last.
+	marks, passed []lane.Mark
 }
 
 func (g *gate) open(members int) { g.state.Update(func() { g.members = members }) }
@@ -44,22 +48,34 @@ func (g *gate) enter(ctx context.Context, ready func() bool) error {
 
 func atOnce() bool { return true }
 
-// sync waits at a sync point, with all of the channel acknowledged. A page's next version
-// may come on any channel, so none goes on before all have arrived. The main channel goes
-// first and calls pass. The destination QEMU reads no other before it has the main one's
-// marker, so they could not be drained for a seal meanwhile.
-func (g *gate) sync(ctx context.Context, main bool) error {
+// sync waits at a sync point, with all of the channel queued up to the marks, and returns the
+// marks of all channels. A page's next version may come on any channel, so none goes on before
+// all have arrived. The main channel goes first and calls pass. The destination QEMU reads no
+// other before it has the main one's marker, so they could not be drained for a seal meanwhile.
+func (g *gate) sync(ctx context.Context, main bool, marks []lane.Mark) ([]lane.Mark, error) {
 	var epoch int
 	g.state.Update(func() {
 		epoch = g.epoch
+		g.marks = append(g.marks, marks...)
 		g.arrived++
 		g.idle++
 	})
-	return g.enter(ctx, func() bool { return g.epoch > epoch || g.members == 0 || main && g.arrived == g.members })
+	err := g.enter(ctx, func() bool { return g.epoch > epoch || g.members == 0 || main && g.arrived == g.members })
+	g.state.Lock()
+	defer g.state.Unlock()
+	if main {
+		return slices.Clone(g.marks), err
+	}
+	return slices.Clone(g.passed), err
 }
 
 // pass lets the multifd channels go on from a sync point.
-func (g *gate) pass() { g.state.Update(func() { g.arrived, g.epoch = 0, g.epoch+1 }) }
+func (g *gate) pass() {
+	g.state.Update(func() {
+		g.arrived, g.epoch = 0, g.epoch+1
+		g.passed, g.marks = g.marks, nil
+	})
+}
 
 // wanted says whether other channels wait for the caller's. The caller holds state.
 func (g *gate) wanted() bool { return g.arrived > 0 || g.members == 0 }

@@ -101,6 +101,7 @@ func (m *Migration) announce(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		}
+		m.steer()
 		notice := rdmaproto.Progress{Postcopy: m.loop.Is((*handover.Source).PostcopyEntered), Switchover: m.limitWait(ctx)}
 		notice.Pass, notice.DirtyRate = m.passes()
 		notice.Paused = m.staysPaused()

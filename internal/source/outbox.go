@@ -2,6 +2,7 @@ package source
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -23,13 +24,16 @@ const (
 // them, and say how much of the ring they still hold.
 //
 // The stream's bytes keep to the channel's own lane, and so stay in order. Pages go with
-// them, or else over the stripes in any order: between two drains, no page comes twice.
+// them, or else over the stripes in any order. Within a pass no page comes twice, and a batch
+// that may have a page of an earlier pass is held until the peer has applied that.
 type outbox struct {
 	ring    *ring
 	tracker *report.Tracker
 	pass    *atomic.Int64
 	lag     int // bytes to keep unsent in the first pass
-	limit   int // bytes in a batch
+	limit   int // bytes in a batch, where the link allows that many
+	// earlier are the batches of earlier passes that may be on their way, on any channel.
+	earlier []lane.Mark
 
 	own, striped parcel
 	stripes      []*lane.Lane
@@ -41,14 +45,20 @@ type outbox struct {
 type parcel struct {
 	lane                  *lane.Lane
 	batch                 *lane.Batch // nil if none is open
+	size                  int         // how many bytes the lane wants in it
 	placed, zero, relayed int         // bytes in it
 }
 
 func (p *parcel) open() *lane.Batch {
 	if p.batch == nil {
-		p.batch = p.lane.NewBatch()
+		p.batch, p.size = p.lane.NewBatch(), p.lane.BatchSize()
 	}
 	return p.batch
+}
+
+func (p *parcel) isFull(limit int) bool {
+	data := p.placed + p.relayed
+	return data >= p.size || data+p.zero/zeroDiscount >= limit || p.batch.Full()
 }
 
 // openInRing is open for data that lies in the ring, at its position or behind.
@@ -114,7 +124,7 @@ func (o *outbox) relayCopy(data []byte) {
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
 	for _, p := range []*parcel{&o.striped, &o.own} {
-		if p.batch == nil || p.placed+p.relayed+p.zero/zeroDiscount < o.limit && !p.batch.Full() {
+		if p.batch == nil || !p.isFull(o.limit) {
 			continue
 		}
 		if o.pass.Load() <= 1 && (p == &o.striped || o.stripes == nil) {
@@ -141,6 +151,12 @@ func (o *outbox) send(ctx context.Context, p *parcel) error {
 	if batch == nil {
 		return nil
 	}
+	o.earlier = slices.DeleteFunc(o.earlier, lane.Mark.Passed)
+	for _, mark := range o.earlier {
+		if err := mark.AwaitOverlap(ctx, batch); err != nil {
+			return err
+		}
+	}
 	batch.End, batch.Pass = o.ring.position(), int(o.pass.Load())
 	o.tracker.Direct.Add(uint64(p.placed))
 	o.tracker.Zero.Add(uint64(p.zero))
@@ -149,27 +165,44 @@ func (o *outbox) send(ctx context.Context, p *parcel) error {
 	return p.lane.Send(ctx, batch)
 }
 
-// drain returns once the peer has applied everything. All lanes are asked before any is
-// waited for, so that takes one round trip.
-func (o *outbox) drain(ctx context.Context) error {
+// post sends all that there is, and returns marks behind it.
+func (o *outbox) post(ctx context.Context) (marks []lane.Mark, err error) {
 	if err := o.send(ctx, &o.striped); err != nil {
-		return err
+		return nil, err
 	}
 	for _, l := range o.stripes {
-		l.Ask()
+		marks = append(marks, l.Mark())
 	}
 	if err := o.flush(ctx); err != nil {
+		return nil, err
+	}
+	return append(marks, o.own.lane.Mark()), nil
+}
+
+// drain returns once the peer has applied everything, which takes one round trip.
+func (o *outbox) drain(ctx context.Context) error {
+	marks, err := o.post(ctx)
+	if err != nil {
 		return err
 	}
-	if err := o.own.lane.Drain(ctx); err != nil {
-		return err
-	}
-	for _, l := range o.stripes {
-		if err := l.Drain(ctx); err != nil {
+	return awaitAll(ctx, marks)
+}
+
+func awaitAll(ctx context.Context, marks []lane.Mark) error {
+	for _, mark := range marks {
+		if err := mark.Await(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// batchSize returns how many bytes the next batch of the channel's bulk is to have.
+func (o *outbox) batchSize() int {
+	if o.stripes != nil {
+		return min(o.limit, o.stripes[o.turn%len(o.stripes)].BatchSize())
+	}
+	return min(o.limit, o.own.lane.BatchSize())
 }
 
 // room returns where to read to, once the peer has freed enough.

@@ -59,7 +59,7 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 		c.turnsBack(packet.Block, packet.Offset(0))
 	}
 	if c.direct != nil && c.pass.Load() == 1 {
-		c.pace.note(packet, c.migration.placing.pageSize, c.Roomy(), time.Now())
+		c.pace.note(packet, c.migration.placing.pageSize, c.buffer.roomy, time.Now())
 	} else {
 		c.pace = pacer{}
 	}

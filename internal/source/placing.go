@@ -54,15 +54,34 @@ func (c *channel) place(ctx context.Context, r stream.Record) error {
 	return c.step(ctx)
 }
 
-// sync is a multifd sync point.
+// sync is a multifd sync point. No channel waits for the peer there: each only learns which
+// batches its next pages must not overtake.
 func (c *channel) sync(ctx context.Context) error {
 	if !c.syncs() {
 		return nil
 	}
-	if err := c.drain(ctx); err != nil {
+	marks, err := c.post(ctx)
+	if err != nil {
 		return err
 	}
-	return c.gate.sync(ctx, c == c.migration.main)
+	isMain := c == c.migration.main
+	if c.earlier, err = c.gate.sync(ctx, isMain, marks); err != nil || !isMain || !c.syncs() {
+		return err
+	}
+	// The destination QEMU must have each multifd channel's SYNC before the main one's marker.
+	// QEMU 7.2 waits for those with its monitor blocked, and for ever if the migration fails.
+	return c.follow(ctx, c.earlier)
+}
+
+// follow makes the channel's next bytes reach QEMU only after the peer has applied all up to the marks.
+func (c *channel) follow(ctx context.Context, marks []lane.Mark) error {
+	if !c.migration.session.Has(rdmaproto.FeaturePipeline) {
+		return awaitAll(ctx, marks)
+	}
+	for _, mark := range marks {
+		c.own.open().AddAwait(mark)
+	}
+	return nil
 }
 
 // syncs says whether the channel's pages could cross with another's.
@@ -75,7 +94,9 @@ func (c *channel) seal(ctx context.Context, request rdmaproto.Seal, meanwhile fu
 	m := c.migration
 	return c.gate.seal(ctx, func(first bool) (err error) {
 		if first {
-			err = m.stopPlacing(ctx)
+			_, err = m.stopPlacing(ctx, true)
+		} else if m.committing.Load() { // the request must not overtake that
+			err = c.drain(ctx)
 		}
 		if err == nil && meanwhile != nil {
 			err = meanwhile(ctx, first)
@@ -91,22 +112,61 @@ func (c *channel) seal(ctx context.Context, request rdmaproto.Seal, meanwhile fu
 			m.log.Info("all pages are relayed from here on", "reason", request.Relay)
 			m.loop.Note(handover.PagesRelayed)
 		}
-		m.Tracker.SetBlocks(sealed.Blocks)
-		m.Tracker.Update(func(r *report.Report) { r.PeakPinnedBytes = sealed.PeakPinned })
+		m.reportSealed(sealed)
 		return nil
 	})
 }
 
-func (m *Migration) stopPlacing(ctx context.Context) error {
-	for _, c := range m.placers() {
-		if err := c.drain(ctx); err != nil {
-			return err
+// sealInStream is seal for the end of RAM, with the guest waiting. The request goes ahead of
+// the main channel's next bytes, which the peer holds back until it has sealed.
+func (c *channel) sealInStream(ctx context.Context) error {
+	m := c.migration
+	// Revoking breaks RDMA connections, with any acknowledgement that is still on them. And if
+	// nobody holds the destination, a failure from here on leaves the outcome unknown.
+	awaitPages := m.session.Links() > 0 || !m.session.Welcome.Held
+	return c.gate.seal(ctx, func(first bool) (err error) {
+		var marks []lane.Mark
+		if first {
+			marks, err = m.stopPlacing(ctx, awaitPages)
 		}
+		if err == nil {
+			err = c.follow(ctx, marks)
+		}
+		if err == nil {
+			c.own.open().AddCommit()
+			m.committing.Store(true)
+		}
+		return err
+	})
+}
+
+// stopPlacing sends every channel's last pages, and returns marks behind them. With wait, the
+// peer has applied them.
+func (m *Migration) stopPlacing(ctx context.Context, wait bool) (all []lane.Mark, err error) {
+	for _, c := range m.placers() {
+		marks, err := c.post(ctx)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, marks...)
 		c.own.lane, c.stripes, c.direct, c.lag = c.lanes.Rest, nil, nil, 0
 		for block, end := range c.dataEnd {
 			m.placing.dataEnd[block] = max(m.placing.dataEnd[block], end)
 		}
 	}
-	m.session.RetireBulk()
-	return nil
+	if wait {
+		err = awaitAll(ctx, all)
+	}
+	for _, mark := range all {
+		mark.StageReplays()
+	}
+	if err == nil {
+		m.session.RetireBulk()
+	}
+	return all, err
+}
+
+func (m *Migration) reportSealed(sealed rdmaproto.Sealed) {
+	m.Tracker.SetBlocks(sealed.Blocks)
+	m.Tracker.Update(func(r *report.Report) { r.PeakPinnedBytes = sealed.PeakPinned })
 }

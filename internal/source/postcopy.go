@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/qrdma/qrdma-proxy/internal/host/watch"
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
@@ -85,11 +84,4 @@ func (c *channel) markRest(ctx context.Context, still bool) error {
 
 // keepShort is for the main channel once postcopy has begun. A page that the guest waits for
 // comes behind all that is queued here or, with a preempt channel, all that is queued on the link.
-func (c *channel) keepShort() {
-	c.own.lane.Tighten()
-	c.readSize = lane.TightBatch
-	c.migration.spawn(func(context.Context) error {
-		c.Narrow()
-		return nil
-	})
-}
+func (c *channel) keepShort() { c.own.lane.Tighten() }

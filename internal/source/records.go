@@ -124,9 +124,11 @@ func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stre
 	// The peer applies some versions of a page later than a WRITE lands, so two of
 	// them must never be on their way at once.
 	if c.turnsBack(r.Block, r.Offset) && c.direct != nil {
-		if err := c.drain(ctx); err != nil {
+		marks, err := c.post(ctx)
+		if err != nil {
 			return err
 		}
+		c.earlier = append(c.earlier, marks...)
 	}
 	if c.isDirect(r.Block) {
 		return c.place(ctx, r)
@@ -155,9 +157,7 @@ func (c *channel) carryFraming(ctx context.Context, encoder *stream.Encoder, r s
 	return c.step(ctx)
 }
 
-// carryMarker passes a sync marker on once the destination QEMU has each multifd
-// channel's. QEMU 7.2 waits for those with its monitor blocked, and for ever if
-// the migration fails meanwhile.
+// carryMarker passes a sync marker on, and then lets the multifd channels go on.
 func (c *channel) carryMarker(ctx context.Context, encoder *stream.Encoder, r stream.Record) error {
 	if err := c.sync(ctx); err != nil {
 		return err
@@ -173,8 +173,8 @@ func (c *channel) carryMarker(ctx context.Context, encoder *stream.Encoder, r st
 	return c.flush(ctx)
 }
 
-// commit holds back the record that may complete the guest, until every page is placed
-// and both machines know of it. opaque says why nothing more can be parsed, if that is so.
+// commit keeps the record that may complete the guest from the destination QEMU, until every
+// page is placed and both machines know of it. opaque says why nothing more can be parsed, if that is so.
 func (c *channel) commit(ctx context.Context, last stream.Record, opaque string) error {
 	m := c.migration
 	if last.Sync {
@@ -185,11 +185,17 @@ func (c *channel) commit(ctx context.Context, last stream.Record, opaque string)
 	if last.Kind == stream.Package {
 		m.loop.Note(handover.PostcopyOffered)
 	}
-	markRest := c.markRest
-	if last.Kind == stream.End { // no postcopy of RAM can follow
-		markRest = nil
+	var err error
+	request := rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}
+	switch {
+	case last.Kind != stream.End:
+		err = c.seal(ctx, request, c.markRest)
+	case m.session.Has(rdmaproto.FeaturePipeline):
+		err = c.sealInStream(ctx)
+	default: // no postcopy of RAM can follow, so nothing needs a mark
+		err = c.seal(ctx, request, nil)
 	}
-	if err := c.seal(ctx, rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}, markRest); err != nil {
+	if err != nil {
 		return err
 	}
 	if last.Kind == stream.Opaque {

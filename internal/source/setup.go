@@ -1,6 +1,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -72,6 +74,7 @@ func (m *Migration) connect(ctx context.Context) error {
 		return err
 	}
 	m.session = s
+	s.Link.Unchanged, s.Link.Saved = &m.Tracker.Unchanged, &m.Tracker.Saved
 	m.Tracker.FollowSession(&s.Session)
 	m.log.Info("migration started", "peer", m.Peer, "transport", s.Status().Transport)
 	m.spawn(s.AwaitFailure)
@@ -189,6 +192,9 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qm
 		return err
 	}
 	m.spawn(m.openOthers)
+	if m.session.Has(rdmaproto.FeaturePipeline) {
+		m.spawn(m.main.lanes.Rest.KeepWarm)
+	}
 	return nil
 }
 
@@ -234,6 +240,7 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	report.LogPlacements(m.log, table.Blocks)
 
 	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, fence: pro.fence, dataEnd: make([]uint64, len(table.Blocks))}
+	m.governor.measure(table.Blocks)
 	var direct []bool
 	for _, b := range table.Blocks {
 		direct = append(direct, request.Relay == "" && slices.Contains([]rdmaproto.Placement{rdmaproto.Pinned, rdmaproto.ODP, rdmaproto.Staged}, b.Placement))
@@ -253,10 +260,29 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	if request.Postcopy {
 		m.placing.marks = make([]marks, len(direct))
 	}
+	m.useDigests(table.Blocks)
 	m.gate.open(1 + m.placing.multifd)
 	m.loop.Note(handover.PagesPlaced)
 	m.spawn(func(ctx context.Context) error { return router.Serve(ctx, m.session.Call) })
 	return nil
+}
+
+// useDigests lets pages that come again go in parts.
+func (m *Migration) useDigests(blocks []rdmaproto.Block) {
+	if !m.session.Has(rdmaproto.FeatureParts) {
+		return
+	}
+	var guest uint64
+	sizes := make([]uint64, len(blocks))
+	for i, b := range blocks {
+		sizes[i], guest = b.Size, guest+b.Size
+	}
+	memory := cmp.Or(m.Session.DeltaMemory, new(shrink.DefaultMemory(guest)))
+	table, err := shrink.NewTable(*memory, m.placing.pageSize, sizes)
+	if err != nil {
+		m.log.Warn("pages that come again are sent whole", "cause", err)
+	}
+	m.session.Link.UseTable(table)
 }
 
 // watchUntilAgreed notices a QEMU that gives up while nobody reads its stream. The destination

@@ -3,10 +3,10 @@
 //	channel.go               read from QEMU into the channel's ring
 //	records.go, packets.go   parse the main channel, or a multifd one, in place
 //	outbox.go                add the page to a batch, and queue that on the lane
-//	package lane             WRITE or stage it, and keep it until it is acknowledged
+//	package lane             shrink it, WRITE or stage it, and keep it until it is acknowledged
 //
 // gate.go keeps a page's versions in order across channels, and stripes.go spreads one
-// channel over many lanes. setup.go has what comes before the first page, and postcopy.go
+// channel over many lanes. governor.go keeps QEMU from stopping the guest too early. setup.go has what comes before the first page, and postcopy.go
 // what lets postcopy follow. Who has the guest is decided by [handover.Source] alone, whose
 // effects this file carries out.
 package source
@@ -16,6 +16,7 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
@@ -65,9 +66,12 @@ type Migration struct {
 	placing     placing
 
 	connections
-	gate    gate
-	replies replies
-	notices notices
+	gate     gate
+	governor governor
+	// committing means that the seal has gone in the main channel's stream, unanswered.
+	committing atomic.Bool
+	replies    replies
+	notices    notices
 }
 
 // New returns a migration that has no connections yet.
@@ -127,8 +131,12 @@ func (m *Migration) do(ctx context.Context, e handover.Effect) {
 // finish lets the destination run the guest.
 func (m *Migration) finish(ctx context.Context) error {
 	m.readRunState()
-	if err := m.session.Call(ctx, rdmaproto.Finish{Paused: m.staysPaused()}, nil); err != nil {
+	var sealed rdmaproto.Sealed
+	if err := m.session.Call(ctx, rdmaproto.Finish{Paused: m.staysPaused(), Committing: m.committing.Load()}, &sealed); err != nil {
 		return err
+	}
+	if sealed.Blocks != nil {
+		m.reportSealed(sealed)
 	}
 	m.loop.Note(handover.FinishAnswered)
 	return nil

@@ -77,6 +77,9 @@ type Config struct {
 	// the first pass as free. With postcopy, QEMU leaves none out.
 	Zero, Dirty, Free int
 
+	// Lifelike makes pages compress, change in a few places, and go back to what they once held.
+	Lifelike bool
+
 	XBZRLE      bool // without multifd
 	ReturnPath  bool
 	Bitmaps     bool // a dirty-bitmap section runs beside RAM's

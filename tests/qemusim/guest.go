@@ -17,8 +17,9 @@ var noise = sync.OnceValue(func() []byte {
 // page is one page of the guest. Its data is replaced, and never changed.
 type page struct {
 	block, offset int
-	data          []byte // nil if it is zero
-	sent          []byte // the version that the destination has, unless that is zero
+	data          []byte    // nil if it is zero
+	sent          []byte    // the version that the destination has, unless that is zero
+	former        [2][]byte // the two versions of data before this one
 	dirty, used   bool
 }
 
@@ -47,17 +48,37 @@ func (g *generator) write(percent int) {
 		}
 		zero := g.chance(g.Zero)
 		for i := range run {
-			switch p := &run[i]; {
+			p := &run[i]
+			old := p.data
+			switch {
 			case zero:
 				p.data = nil
+			case g.Lifelike:
+				p.data = g.evolve(p)
 			case g.XBZRLE && p.data != nil && g.chance(70):
 				p.data = g.touch(p.data)
 			default:
 				p.data = g.noise(g.PageSize)
 			}
-			run[i].dirty, run[i].used = true, true
+			p.dirty, p.used = true, true
+			if old != nil {
+				p.former = [2][]byte{old, p.former[0]}
+			}
 		}
 	}
+}
+
+// evolve returns a page's next version, as a real guest might make it.
+func (g *generator) evolve(p *page) []byte {
+	switch former := p.former[g.rand.IntN(2)]; {
+	case former != nil && (p.data == nil || g.chance(30)):
+		return g.touch(former)
+	case p.data != nil && g.chance(80):
+		return g.touch(p.data)
+	case g.chance(30):
+		return g.noise(g.PageSize)
+	}
+	return bytes.Repeat(g.noise(16), g.PageSize/16)
 }
 
 // touch returns a copy of a page with a few stretches changed, or none.

@@ -187,7 +187,7 @@ func (h *hosts) destinationEnds(err error) {
 func (h *hosts) outgoing() host.Outgoing {
 	switch h.From {
 	case handover.Libvirt:
-		return host.LibvirtSource{Libvirt: libvirt{h, h.from}}
+		return &host.LibvirtSource{Libvirt: libvirt{h, h.from}}
 	case handover.QMP:
 		channels := 0 // the user's
 		if h.Guest.Multifd == 0 {
@@ -305,4 +305,8 @@ func (h *hosts) checkMoved() {
 	if h.To == handover.QMP && !maps.Equal(h.to.settings.Capabilities, h.before[h.to]) {
 		h.t.Errorf("the destination is left with %v", h.to.settings)
 	}
+}
+
+func (libvirt) DowntimeLimit(context.Context, virt.Domain) (time.Duration, error) {
+	return 300 * time.Millisecond, nil
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -97,6 +98,7 @@ func (w *world) checkCompleted() {
 	if sent, got := w.source.Report(), w.dest.Report(); sent.BytesRDMA > sent.BytesDirect || got.BytesRDMA > got.BytesDirect || got.BytesDirect != sent.BytesDirect {
 		t.Errorf("the source has placed %d bytes, %d by RDMA, and the destination %d, %d by RDMA", sent.BytesDirect, sent.BytesRDMA, got.BytesDirect, got.BytesRDMA)
 	}
+	w.checkSavings()
 	w.hosts.checkMoved()
 	if err := w.loader.Check(w.stream); err != nil {
 		t.Error(err)
@@ -105,6 +107,22 @@ func (w *world) checkCompleted() {
 		t.Errorf("the return path has brought %x, want %x", w.replies, w.loader.Replies)
 	}
 	w.checkPlacements()
+}
+
+// checkSavings is for a migration that has completed.
+func (w *world) checkSavings() {
+	sent, got := w.source.Report(), w.dest.Report()
+	// The last bytes of a stream are optional, so the destination may not have counted them all.
+	if got.BytesUnchanged != sent.BytesUnchanged || got.BytesSavedByCompression > sent.BytesSavedByCompression {
+		w.t.Errorf("the source has left out %d bytes and saved %d, and the destination says %d and %d",
+			sent.BytesUnchanged, sent.BytesSavedByCompression, got.BytesUnchanged, got.BytesSavedByCompression)
+	}
+	if sent.BytesSavedByCompression > 0 && (w.OlderPeer || w.Compress == lane.Off) {
+		w.t.Error("pages were compressed although one side cannot or must not")
+	}
+	if sent.BytesUnchanged > 0 && (w.OlderPeer || w.DeltaMemory != nil && *w.DeltaMemory == 0) {
+		w.t.Error("parts were left out although one side cannot or must not")
+	}
 }
 
 // checkPlacements is for a migration that has completed.

@@ -138,7 +138,7 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 // the names of the newer features in their greetings.
 func (l *link) age(data []byte) []byte {
 	if l.OlderPeer && bytes.HasPrefix(data, []byte("QRDM")) {
-		for _, feature := range []string{`"postcopy"`, `"stripes"`} {
+		for _, feature := range []string{`"postcopy"`, `"stripes"`, `"compress"`, `"parts"`, `"pipeline"`} {
 			data = bytes.Replace(data, []byte(feature), bytes.ToUpper([]byte(feature)), 1)
 		}
 	}

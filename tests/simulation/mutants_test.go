@@ -29,20 +29,24 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 		postcopy = "internal/source/postcopy.go"
 		memory   = "internal/dest/memory.go"
 		store    = "internal/ram/store.go"
+		encode   = "internal/lane/encode.go"
+		table    = "internal/shrink/table.go"
 	)
-	const drainBetweenPasses = "&& c.direct != nil {\n\t\tif err := c.drain(ctx)"
-	const drainAtSeal = "m.placers() {\n\t\tif err := c.drain(ctx)"
-	// drainOwn sends what a drain sends, and waits for no stripe.
-	const drainOwn = "func() error { _ = c.send(ctx, &c.striped); _ = c.flush(ctx); return c.own.lane.Drain(ctx) }()"
-	instead := func(old, call string) string { return strings.Replace(old, "c.drain(ctx)", call, 1) }
 	for i, m := range []struct{ without, file, old, new, symptom string }{
 		{"the barrier at a sync point", placing, "c.direct != nil && c.migration.placing.multifd > 0", "false", corrupt},
-		{"the wait for acknowledgements there", placing, "\n\tif err := c.drain(ctx)", "\n\tif err := c.flush(ctx)", corrupt},
-		{"the wait for them at the seal", placing, drainAtSeal, instead(drainAtSeal, "c.flush(ctx)"), failed},
-		{"the wait for them between passes", records, "&& c.direct != nil", "&& false", corrupt},
-		{"the wait for them before a ring is reused", outbox, "\tlook(o.own.lane)\n", "", corrupt},
-		{"the wait for the stripes between passes", records, drainBetweenPasses, instead(drainBetweenPasses, drainOwn), corrupt},
-		{"the wait for the stripes at the seal", placing, drainAtSeal, instead(drainAtSeal, drainOwn), corrupt},
+		{"the wait for pages of an earlier pass", outbox, "range o.earlier {", "range o.earlier[:0] {", corrupt},
+		{"the other channels' marks for that", "internal/source/gate.go", "slices.Clone(g.passed)", "marks", corrupt},
+		{"the marks between the passes of one channel", records, "&& c.direct != nil", "&& false", corrupt},
+		{"the stripes' marks", outbox, "marks = append(marks, l.Mark())", "l.Mark()", corrupt},
+		{"the zero pages in a batch's span", "internal/lane/batch.go", "\tb.span.cover(block, offset, length)\n", "", corrupt},
+		{"the wait for the last pages at a seal", placing, "\tif wait {", "\tif false {", failed},
+		{"that wait at the destination", placing, "err = c.follow(ctx, marks)", "_ = marks", corrupt},
+		{"the wait of a finish that overtakes the seal", "internal/dest/requests.go", "\tif request.Committing {", "\tif false {", failed},
+		{"the forgetting of digests under zeros", encode, "o.Kind == rdmaproto.OpZero, o.Kind", "o.Kind", corrupt},
+		{"the forgetting of digests under a delta", encode, "case o.Kind == rdmaproto.OpDelta:", "case false:", corrupt},
+		{"the renewal of a page's digests", table, "\t*held = w.digests\n", "\tif s.page == 0 {\n*held = w.digests\n}\n", corrupt},
+		{"the clearing of a place that another page gets", table, "\t\t}\n\t\tt.sets[set][way] = slot{}\n\t}\n\ts,", "\t\t}\n\t}\n\ts,", corrupt},
+		{"the wait for acknowledgements before a ring is reused", outbox, "\tlook(o.own.lane)\n", "", corrupt},
 		{"the wait for the stripes before a ring is reused", outbox, "\t\tlook(l)\n", "\t\t_ = l\n", corrupt},
 		{"zeros as data", "internal/source/packets.go", "if packet.Offset(packet.Normal+i) <", "if false && packet.Offset(packet.Normal+i) <", corrupt},
 		{"the mending of the last block", "stream/encoder.go", "case behind && (", "case false && (", failed},
@@ -58,7 +62,7 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 		{"the seal at the first discard", records, "r.Kind == stream.Discard && !c.discarding", "false", held},
 		{"the release of memory before that", memory, "return sealed, mem.release()", "return sealed, nil", held},
 		{"the deregistration in that release", memory, "err := mem.registrar.Close()", "var err error", held},
-		{"the skipping of replayed bytes", "internal/lane/run.go", "min(l.delivered-op.Offset,", "min(0,", failed},
+		{"the skipping of replayed bytes", "internal/lane/receiver.go", "min(l.delivered-op.Offset,", "min(0,", failed},
 		{"the wait for the source in postcopy", "internal/handover/destination.go", "if m.postcopy == entered {", "if m.inPostcopy {", doubled},
 		{"the doubt after asking to finish", "internal/handover/source.go", "!m.setup.Held || m.phase == Released", "!m.setup.Held", doubled},
 	} {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -32,8 +33,12 @@ type scenario struct {
 	Refuse       refusal
 	Verify       bool
 	Stripes      int // 0 for the default
-	// OlderPeer means that each proxy finds the other without the features postcopy and stripes.
+	// OlderPeer means that each proxy finds the other with only the features of the first release.
 	OlderPeer bool
+	// Compress is the source's way, DeltaMemory its table's size, and Cap its max-bandwidth.
+	Compress    string
+	DeltaMemory *uint64
+	Cap         uint64
 
 	Latency    time.Duration // the usual delay; single lanes and posts take many times that
 	Buffer     int           // of a socket
@@ -165,7 +170,21 @@ func randomScenario(seed uint64) scenario {
 		s.addHosts(r)
 	}
 	s.addRareCases(rand.New(rand.NewPCG(seed, 3)))
+	s.addShrinking(rand.New(rand.NewPCG(seed, 4)))
 	return s
+}
+
+// addShrinking gives half of the guests pages that can be made smaller, and a reason to do so.
+func (s *scenario) addShrinking(r *rand.Rand) {
+	const tinyTable = 1200 // eight pages
+	if s.Guest.Lifelike = r.IntN(2) == 0; !s.Guest.Lifelike {
+		return
+	}
+	s.Compress = pick(r, lane.Auto, lane.Auto, lane.Off, lane.Fast, lane.Fast, lane.Fast, lane.Strong)
+	s.DeltaMemory = pick(r, nil, new(uint64(0)), new(uint64(tinyTable)), new(uint64(1<<20)), new(uint64(1<<20)), new(uint64(1<<20)))
+	if s.Compress == lane.Auto || s.Compress == lane.Off {
+		s.Cap = pick[uint64](r, 0, 1<<20, 4<<20)
+	}
 }
 
 // addRareCases brings together what chance alone too seldom does for every safeguard to be needed.

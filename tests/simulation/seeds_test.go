@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
@@ -87,6 +88,10 @@ var wantedTraits = []any{
 	"placed before a late preempt channel", "placed beside an early preempt channel",
 	"placed with postcopy left unused", "relayed between placing and postcopy", "compressed before postcopy",
 	"placed by an older peer", "moved to postcopy by an older peer",
+	"compressed by choice", "compressed over RDMA", "compressed while relaying", "compressed in postcopy", "compressed and resumed",
+	"parts left out by choice", "parts left out beside WRITEs", "parts left out in private memory", "parts left out and verified",
+	"parts left out and resumed", "parts left out beside XBZRLE", "parts left out before relaying", "parts left out before postcopy",
+	"parts left out by a small table",
 }
 
 func (w *world) traits() (traits []any) {
@@ -124,7 +129,7 @@ func (w *world) traits() (traits []any) {
 		}
 	}
 	if completed {
-		traits = append(traits, w.placingTraits()...)
+		traits = slices.Concat(traits, w.placingTraits(), w.shrinkingTraits())
 	}
 	return traits
 }
@@ -168,6 +173,34 @@ func (w *world) placingTraits() (traits []any) {
 
 		"placed by an older peer":            placed && w.OlderPeer,
 		"moved to postcopy by an older peer": g.EntersPostcopy && w.OlderPeer,
+	} {
+		if shown {
+			traits = append(traits, trait)
+		}
+	}
+	return traits
+}
+
+// shrinkingTraits are those of a migration that has completed.
+func (w *world) shrinkingTraits() (traits []any) {
+	g, r := w.Guest, w.source.Report()
+	compressed, parts := r.BytesSavedByCompression > 0, r.BytesUnchanged > 0
+	for trait, shown := range map[string]bool{
+		"compressed by choice":      compressed && w.Compress == lane.Auto,
+		"compressed over RDMA":      compressed && r.Transport == session.RDMA && r.BytesDirect > 0,
+		"compressed while relaying": compressed && r.BytesDirect == 0,
+		"compressed in postcopy":    compressed && g.EntersPostcopy,
+		"compressed and resumed":    compressed && r.Reconnects > 0,
+
+		"parts left out by choice":         parts && w.Compress == lane.Auto,
+		"parts left out beside WRITEs":     parts && r.BytesRDMA > 0,
+		"parts left out in private memory": parts && w.ram.access.private.Load() > 0,
+		"parts left out and verified":      parts && w.Verify,
+		"parts left out and resumed":       parts && r.Reconnects > 0,
+		"parts left out beside XBZRLE":     parts && g.XBZRLE,
+		"parts left out before relaying":   parts && g.Obstacle != "",
+		"parts left out before postcopy":   parts && g.EntersPostcopy,
+		"parts left out by a small table":  parts && w.DeltaMemory != nil && *w.DeltaMemory < 1<<20,
 	} {
 		if shown {
 			traits = append(traits, trait)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
@@ -90,6 +91,7 @@ func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: watchedFabric{w.link}, Dial: w.link.dial}
 		w.sourceConfig = w.destConfig
 		w.destConfig.Pinning, w.sourceConfig.Verify = s.pinning(), s.Verify
+		w.sourceConfig.Compress, w.sourceConfig.DeltaMemory, w.sourceConfig.Shared = s.Compress, s.DeltaMemory, lane.NewShared(s.Cap)
 		if prepare != nil {
 			prepare(w)
 		}

@@ -66,6 +66,9 @@ func (c *Conn) MaxMessage() int { return maxMessage }
 // Progress implements fabric.Conn.
 func (c *Conn) Progress() uint64 { return c.in.received.Load() }
 
+// Storing implements fabric.Storing.
+func (c *Conn) Storing() time.Duration { return c.in.storing }
+
 // Post implements fabric.Conn.
 func (c *Conn) Post(writes []fabric.Write, message [][]byte) error {
 	size := fabric.Size(message)

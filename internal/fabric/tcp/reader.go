@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -32,6 +33,7 @@ type reader struct {
 	domain   *fabric.SoftDomain
 	counters *fabric.Counters
 	received atomic.Uint64
+	storing  time.Duration
 
 	buffer   []byte
 	buffered []byte // the unread part of buffer
@@ -123,7 +125,9 @@ func (r *reader) store(fill func(mem []byte, access fabric.Access) (int, error))
 		return fabric.ErrAborted
 	}
 	return r.domain.Store(r.key, r.addr, r.left, func(mem []byte, access fabric.Access) error {
+		began := time.Now()
 		n, err := fill(mem, access)
+		r.storing += time.Since(began)
 		r.addr, r.left = r.addr+uint64(n), r.left-n
 		return err
 	})

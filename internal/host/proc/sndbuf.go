@@ -3,40 +3,29 @@ package proc
 import (
 	"encoding/binary"
 	"fmt"
+	"net"
 
 	"golang.org/x/sys/unix"
 )
 
-// GrowSendBuffer enlarges the buffer of p's end of a unix connection, whose near
-// end is fd. Only the sender's buffer counts there, and at the default size the
-// two ends wake each other several times a packet. It needs the right to trace p.
-func (p PID) GrowSendBuffer(fd, size int) error {
-	return p.withFarEnd(fd, func(socket int) error {
-		if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has >= size {
-			return nil
-		}
-		if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
-			_ = unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
-		}
-		if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has < size {
-			return fmt.Errorf("net.core.wmem_max allows only %d bytes", has)
-		}
-		return nil
-	})
-}
-
-// ShrinkSendBuffer takes back GrowSendBuffer.
-func (p PID) ShrinkSendBuffer(fd, size int) error {
-	return p.withFarEnd(fd, func(socket int) error { return unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size) })
-}
-
-// withFarEnd calls do with a copy of p's end of a unix connection.
-func (p PID) withFarEnd(fd int, do func(socket int) error) error {
+// SetUnixSendBuffer sets the buffer of p's end of a unix connection, whose near end is fd.
+// Only the sender's buffer counts there. It needs the right to trace p.
+func (p PID) SetUnixSendBuffer(fd, size int) error {
 	inode, err := unixPeerInode(fd)
 	if err != nil {
 		return err
 	}
-	number, holds := p.socket(fmt.Sprint(inode))
+	return p.setSendBuffer(fmt.Sprint(inode), size)
+}
+
+// SetTCPSendBuffer is that for a local TCP connection.
+func (p PID) SetTCPSendBuffer(conn *net.TCPConn, size int) error {
+	near, far := conn.LocalAddr().(*net.TCPAddr).AddrPort(), conn.RemoteAddr().(*net.TCPAddr).AddrPort()
+	return p.setSendBuffer(tcpInode(far, near), size)
+}
+
+func (p PID) setSendBuffer(inode string, size int) error {
+	number, holds := p.socket(inode)
 	if !holds {
 		return fmt.Errorf("process %d does not hold the socket", p)
 	}
@@ -48,10 +37,16 @@ func (p PID) withFarEnd(fd int, do func(socket int) error) error {
 	}
 	defer unix.Close(socket)
 	var stat unix.Stat_t
-	if err := unix.Fstat(socket, &stat); err != nil || stat.Ino != uint64(inode) {
+	if err := unix.Fstat(socket, &stat); err != nil || fmt.Sprint(stat.Ino) != inode {
 		return fmt.Errorf("process %d has closed the socket", p)
 	}
-	return do(socket)
+	if unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
+		_ = unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF, size)
+	}
+	if has, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUF); has < size {
+		return fmt.Errorf("net.core.wmem_max allows only %d bytes", has)
+	}
+	return nil
 }
 
 // unixPeerInode asks the kernel for the other end of a socket: see sock_diag(7).

@@ -1,13 +1,14 @@
 package proc
 
 import (
+	"net"
 	"os"
 	"testing"
 
 	"golang.org/x/sys/unix"
 )
 
-func TestOnlyTheFarEndsSendBufferGrows(t *testing.T) {
+func TestOnlyTheFarEndsSendBufferIsSet(t *testing.T) {
 	var ends []int // two connections
 	for range 2 {
 		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
@@ -21,7 +22,7 @@ func TestOnlyTheFarEndsSendBufferGrows(t *testing.T) {
 		defer unix.Close(fd)
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, small)
 	}
-	if err := PID(os.Getpid()).GrowSendBuffer(ends[0], large); err != nil {
+	if err := PID(os.Getpid()).SetUnixSendBuffer(ends[0], large); err != nil {
 		t.Fatal(err)
 	}
 	for i, want := range []int{small, large, small, small} {
@@ -29,7 +30,35 @@ func TestOnlyTheFarEndsSendBufferGrows(t *testing.T) {
 			t.Errorf("socket %d has a buffer of %d bytes, not %d", i, got, 2*want)
 		}
 	}
-	if err := PID(os.Getppid()).GrowSendBuffer(ends[0], large); err == nil {
+	if err := PID(os.Getppid()).SetUnixSendBuffer(ends[0], large); err == nil {
 		t.Error("a process that does not hold the socket was taken for its peer")
 	}
+}
+
+func TestTheFarEndOfALocalTCPConnectionIsFound(t *testing.T) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	far, err := net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer far.Close()
+	near, err := listener.AcceptTCP()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer near.Close()
+	const size = 50 << 10
+	if err := PID(os.Getpid()).SetTCPSendBuffer(near, size); err != nil {
+		t.Fatal(err)
+	}
+	raw, _ := far.SyscallConn()
+	_ = raw.Control(func(fd uintptr) {
+		if got, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF); got != 2*size {
+			t.Errorf("the far end has a buffer of %d bytes, not %d", got, 2*size)
+		}
+	})
 }

@@ -132,6 +132,16 @@ func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
 	return d, nil
 }
 
+// DowntimeLimit returns for how long a migration may stop the domain.
+func (h Host) DowntimeLimit(ctx context.Context, d Domain) (limit time.Duration, err error) {
+	err = h.ask(ctx, func(l *libvirt.Libvirt) error {
+		milliseconds, err := l.DomainMigrateGetMaxDowntime(d.handle, 0)
+		limit = time.Duration(milliseconds) * time.Millisecond
+		return err
+	})
+	return limit, err
+}
+
 // AwaitSettled returns a domain once libvirt no longer holds it for a migration, or
 // [ErrNoDomain] once its process has gone. It outlasts a restart of libvirt.
 func (h Host) AwaitSettled(ctx context.Context, d Domain) (Domain, error) {

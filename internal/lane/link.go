@@ -1,0 +1,202 @@
+package lane
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/shrink"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// The ways to compress.
+const (
+	Auto   = "auto"
+	Off    = "off"
+	Fast   = "fast"
+	Strong = "strong"
+)
+
+const (
+	// What one core is taken to compress, in bytes a second. A slower one lets the backlog
+	// shrink, which corrects the choice.
+	fastSpeed, strongSpeed = 600e6, 200e6
+	// A round trip that is longer than this counts in the downtime.
+	farRoundTrip = 2 * time.Millisecond
+	// heldFor is how long after QEMU was held back there is taken to be time to spare.
+	heldFor = 50 * time.Millisecond
+)
+
+// Shared is what all of a process's migrations share.
+type Shared struct {
+	Workers *shrink.Pool
+	// A link carries both ways at once, so each has the whole of a cap.
+	Outflow, Inflow Cap
+}
+
+// NewShared returns it with a cap in bytes a second, or 0 for none.
+func NewShared(maxBandwidth uint64) *Shared {
+	s := &Shared{Workers: shrink.NewPool()}
+	s.SetCap(maxBandwidth)
+	return s
+}
+
+// SetCap changes the cap, for migrations under way too.
+func (s *Shared) SetCap(maxBandwidth uint64) {
+	s.Outflow.Set(maxBandwidth)
+	s.Inflow.Set(maxBandwidth)
+}
+
+// Link is the way to the peer, as all of one migration's lanes find it. It decides how much
+// work a batch is worth.
+type Link struct {
+	// Cap limits this migration alone.
+	Cap Cap
+	// Unchanged and Saved count bytes as [Tally] does. They may be replaced before the first batch.
+	Unchanged, Saved *atomic.Uint64
+
+	compress string
+	workers  *shrink.Pool
+	shares   [2]*Share
+	table    atomic.Pointer[shrink.Table]
+
+	life     context.Context
+	end      context.CancelFunc
+	encoding sync.WaitGroup
+
+	budget  atomic.Int64 // the time that a batch may wait for the link
+	stopped atomic.Bool
+	backlog atomic.Int64 // bytes that are encoded and due, and not acknowledged
+	slow    atomic.Bool  // the meter's
+
+	mu     sync.Mutex // guards the fields below
+	meter  meter
+	ratios ratios
+	heldAt time.Time
+}
+
+// NewLink returns the link of a migration that compresses in that way.
+func NewLink(shared *Shared, compress string) *Link {
+	k := &Link{compress: compress, workers: shared.Workers, Unchanged: new(atomic.Uint64), Saved: new(atomic.Uint64)}
+	k.shares = [...]*Share{k.Cap.Share(), shared.Outflow.Share()}
+	k.life, k.end = context.WithCancel(context.Background())
+	k.meter.fastEnough = fastSpeed * float64(shrink.Cores())
+	k.SetBudget(20 * time.Millisecond)
+	return k
+}
+
+// UseTable makes pages that come again go in parts. The link takes over the table.
+func (k *Link) UseTable(table *shrink.Table) { k.table.Store(table) }
+
+// Close returns once no batch is being read. None may be sent any more.
+func (k *Link) Close() {
+	k.end()
+	k.encoding.Wait()
+	k.table.Swap(nil).Close()
+}
+
+// SetBudget says how long a batch may wait for the link.
+func (k *Link) SetBudget(budget time.Duration) { k.budget.Store(int64(budget)) }
+
+// Stop says that the guest is stopped. QEMU has no more to decide, so the queues may be long.
+func (k *Link) Stop() { k.stopped.Store(true) }
+
+// Held says that the caller is keeping QEMU waiting, which is why the link has room.
+func (k *Link) Held() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.heldAt = time.Now()
+}
+
+// Sustainable returns the rate of QEMU's stream, in bytes a second, that a last pass could be
+// counted on to keep up. It returns 0 if the present rate is no better than that.
+func (k *Link) Sustainable() float64 {
+	const tolerance = 1.1
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	expected := k.ratios.expected()
+	if !k.slow.Load() || k.ratios.recent*tolerance >= expected {
+		return 0
+	}
+	return tolerance * k.meter.rate / expected
+}
+
+func (k *Link) delivered(last flight, weight int, base time.Duration, peerBusy uint8, now time.Time) {
+	k.backlog.Add(-int64(weight))
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.meter.note(last, weight, base, peerBusy, k.ratios.shrinking(), now)
+	k.slow.Store(k.meter.slow(now))
+}
+
+// plan is what is to be done to a batch.
+type plan struct {
+	digest bool
+	codec  rdmaproto.Codec // 0 for none
+}
+
+// plan keeps the link busy with as few bytes as the CPUs allow. A batch is compressed only if
+// the backlog lasts while that is done, and strongly if it lasts for that. Where the CPUs cannot
+// keep up, the backlog shrinks, and so the batches that follow take less.
+func (k *Link) plan(b *Batch) (p plan) {
+	const worthPacking, margin = 1 << 10, 2
+	forced := k.compress == Fast || k.compress == Strong
+	hasPages := b.span.end > 0
+	slow := k.slow.Load()
+	p.digest = hasPages && b.size > 0 && (slow || forced) && k.table.Load() != nil
+	if k.compress == Off || b.size < worthPacking {
+		return p
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	// The devices' state meets a connection that has carried little, where bytes cost round trips.
+	devices := k.stopped.Load() && !hasPages && k.meter.base > farRoundTrip
+	switch {
+	case k.compress == Fast:
+		p.codec = rdmaproto.CodecS2
+	case k.compress == Strong || devices:
+		p.codec = rdmaproto.CodecZstd
+	case !slow || k.meter.peerBusy:
+	default:
+		lasts := float64(k.backlog.Load())/k.meter.rate - k.meter.base.Seconds()
+		if lasts >= margin*float64(b.size)/strongSpeed || time.Since(k.heldAt) < heldFor {
+			p.codec = rdmaproto.CodecZstd
+		} else if lasts >= float64(b.size)/fastSpeed/margin {
+			p.codec = rdmaproto.CodecS2
+		}
+	}
+	return p
+}
+
+// pay waits until the caps let n more bytes cross.
+func (k *Link) pay(ctx context.Context, n int) error {
+	for _, share := range k.shares {
+		if err := share.Take(ctx, n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (k *Link) isCapped() bool { return k.shares[0].limits() || k.shares[1].limits() }
+
+var pad [128 << 10]byte
+
+// KeepWarm sends padding on an idle lane of a long link, as long as ctx lasts. TCP lets a
+// connection that has been idle send only a few segments in each round trip. The padding
+// takes a hundredth of the link at most.
+func (l *Lane) KeepWarm(ctx context.Context) error {
+	const interval, share = 150 * time.Millisecond, 0.01 // TCP counts 200 ms as idle
+	k := l.Link
+	for notify.Tick(ctx, interval) == nil && !k.stopped.Load() {
+		k.mu.Lock()
+		far, size := k.meter.base > farRoundTrip, min(len(pad), int(k.meter.rate*interval.Seconds()*share))
+		k.mu.Unlock()
+		if far && k.pay(ctx, size) == nil {
+			l.state.Update(func() { l.window.padding = size })
+		}
+	}
+	return nil
+}

@@ -1,0 +1,119 @@
+package lane
+
+import "time"
+
+const (
+	// minEpoch is the least time over which a rate is taken.
+	minEpoch = 10 * time.Millisecond
+	// memory is about how long the meter takes to follow a link that has changed.
+	memory = 200 * time.Millisecond
+	// A link that has work for this share of the time is the limit, unless the peer is as busy.
+	saturation, busyPercent = 0.8, 70
+)
+
+// meter finds out from the acknowledgements how fast the link is, and whether it is the limit.
+type meter struct {
+	// fastEnough is the rate beyond which the CPUs could not compress.
+	fastEnough float64
+
+	rate      float64       // bytes a second
+	base      time.Duration // the least round trip of the lane that was last heard
+	peerBusy  bool
+	saturated bool      // it has been seen to be the limit
+	fastUntil time.Time // it has lately been seen not to be, in a way that compression cannot help
+
+	// The present epoch.
+	began, lastAck time.Time
+	bytes          int
+	working        time.Duration
+}
+
+// slow says whether fewer bytes would make the migration faster. A link that has room just
+// because pages shrink well is still slow.
+func (m *meter) slow(now time.Time) bool { return m.saturated && now.After(m.fastUntil) }
+
+// note takes the last of some batches that were acknowledged together, and their weight.
+func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8, shrinking bool, now time.Time) {
+	const trifle = 4 << 10
+	if m.began.IsZero() || m.bytes < trifle && last.since.After(m.lastAck) { // the link has been idle
+		m.began, m.bytes, m.working = last.since.Add(base), 0, 0
+	}
+	m.bytes += weight
+	if !last.asked {
+		return
+	}
+	from := last.since.Add(base)
+	if m.lastAck.After(from) {
+		from = m.lastAck
+	}
+	m.working += max(0, now.Sub(from))
+	m.lastAck, m.base, m.peerBusy = now, base, peerBusy >= busyPercent
+	if elapsed := now.Sub(m.began); elapsed >= max(minEpoch, 2*base) && m.bytes >= trifle {
+		m.endEpoch(elapsed, shrinking, now)
+	}
+}
+
+func (m *meter) endEpoch(elapsed time.Duration, shrinking bool, now time.Time) {
+	rate := float64(m.bytes) / elapsed.Seconds()
+	full := m.working.Seconds() >= saturation*elapsed.Seconds()
+	m.began, m.bytes, m.working = now, 0, 0
+	// A peer that is busy with plain pages would only get busier.
+	if rate >= m.fastEnough || full && m.peerBusy && !shrinking {
+		m.fastUntil = now.Add(memory)
+	}
+	switch limit := full && !m.peerBusy; {
+	case limit && !m.saturated:
+		m.rate, m.saturated = rate, true
+	case limit || rate > m.rate: // one epoch counts for half at most, since it may be an outage
+		m.rate += (rate - m.rate) * min(0.5, elapsed.Seconds()/memory.Seconds())
+	}
+}
+
+// ratios are bytes on the wire divided by bytes of QEMU's stream.
+type ratios struct {
+	recent float64 // of the last few MiB; 0 before the first
+
+	// These are of pages that have come again and had changed.
+	pass          int
+	changed, wire int     // in this pass
+	before        float64 // in the last pass that had enough of them, or 0
+}
+
+// enoughToJudge is how many bytes give a pass a ratio.
+const enoughToJudge = 64 << 10
+
+// note takes a batch of size bytes, of which same were whole pages that had not changed.
+func (r *ratios) note(pass, size, same, wire int) {
+	const reach = 2 << 20
+	if size == 0 {
+		return
+	}
+	if r.recent == 0 {
+		r.recent = 1
+	}
+	r.recent += (min(1, float64(wire)/float64(size)) - r.recent) * min(1, float64(size)/reach)
+	if pass < 2 {
+		return
+	}
+	if pass > r.pass && r.changed >= enoughToJudge {
+		r.before, r.changed, r.wire = float64(r.wire)/float64(r.changed), 0, 0
+	}
+	// Most pages that come again unchanged were written before their first turn, so a later
+	// pass has few. They count a little, for a guest whose writes change nothing.
+	r.pass, r.changed, r.wire = max(r.pass, pass), r.changed+size-same+same/8, r.wire+wire
+}
+
+func (r *ratios) shrinking() bool { return r.recent > 0 && r.recent < 0.9 }
+
+// expected returns the ratio to count on for a last pass. The first pass says nothing about
+// the pages that the guest keeps writing, so until some have come again, it is 1.
+func (r *ratios) expected() float64 {
+	worst := r.before
+	if r.changed >= enoughToJudge {
+		worst = max(worst, float64(r.wire)/float64(r.changed))
+	}
+	if worst == 0 {
+		return 1
+	}
+	return min(1, worst)
+}

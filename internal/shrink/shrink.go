@@ -1,0 +1,123 @@
+// Package shrink makes pages smaller for the wire. It knows nothing of when that pays.
+//
+//	shrink.go   compression, and the workers that bound its threads
+//	digest.go   the keyed digests of a page's parts
+//	table.go    the digests of what the peer holds, within a budget
+package shrink
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"sync"
+
+	"github.com/klauspost/compress"
+	"github.com/klauspost/compress/s2"
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+// Cores returns how many cores compression may count on. The rest are the guests'.
+func Cores() int { return max(1, min(runtime.GOMAXPROCS(0)/2, 16)) }
+
+// Pool bounds the threads that shrink pages, and their memory.
+type Pool struct{ idle chan *Worker }
+
+// NewPool returns a pool that suits this host. It has two workers at least, so that one
+// can begin while the other's result is being sent.
+func NewPool() *Pool {
+	p := &Pool{idle: make(chan *Worker, max(2, Cores()))}
+	for range cap(p.idle) {
+		p.idle <- &Worker{pool: p}
+	}
+	return p
+}
+
+// Take waits for a worker. Callers get theirs in the order in which they ask.
+func (p *Pool) Take(ctx context.Context) (*Worker, error) {
+	select {
+	case w := <-p.idle:
+		return w, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+// Worker is the right to keep one core busy, and the memory for that.
+type Worker struct {
+	pool   *Pool
+	strong *zstd.Encoder
+	input  []byte
+	output []byte
+	// digests are those of the page at hand.
+	digests digests
+}
+
+// Release gives the worker back to its pool.
+func (w *Worker) Release() { w.pool.idle <- w }
+
+// Pack compresses head and the pieces, joined. The result is valid until the next call.
+func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byte {
+	w.input = append(w.input[:0], head...)
+	for _, piece := range pieces {
+		w.input = append(w.input, piece...)
+	}
+	if codec == rdmaproto.CodecS2 {
+		w.output = s2.Encode(w.output[:cap(w.output)], w.input)
+		return w.output
+	}
+	if w.strong == nil { // only a wrong option can fail
+		w.strong, _ = zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1),
+			zstd.WithEncoderCRC(false), zstd.WithWindowSize(rdmaproto.MaxPacked/2))
+	}
+	w.output = w.strong.EncodeAll(w.input, w.output[:0])
+	return w.output
+}
+
+// Promising says whether the pieces look as if they would compress. It reads a sixty-fourth
+// of them, so data that is encrypted or compressed already costs next to nothing.
+func Promising(pieces [][]byte) bool {
+	const stride, taste, enough = 4096 + 64, 64, 0.05 // the stride moves through the page
+	var buffer [8 << 10]byte
+	sample, at := buffer[:0], 0
+	for _, piece := range pieces {
+		for ; at < len(piece) && len(sample) < len(buffer); at += stride {
+			sample = append(sample, piece[at:min(at+taste, len(piece), at+len(buffer)-len(sample))]...)
+		}
+		at = max(0, at-len(piece))
+	}
+	// A small sample of noise looks more regular than it is, so it is given the benefit of the doubt.
+	return len(sample) < 4*taste || compress.Estimate(sample) > enough
+}
+
+var strongDecoder = sync.OnceValue(func() *zstd.Decoder {
+	// Only a wrong option can fail. The decoder starts no goroutine, and needs no Close.
+	d, _ := zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true),
+		zstd.WithDecoderMaxMemory(rdmaproto.MaxPacked), zstd.WithDecoderMaxWindow(rdmaproto.MaxPacked))
+	return d
+})
+
+// Unpack fills into, which must be exactly the size of what was packed. It allocates nothing
+// by the word of the data. It may use the spare capacity of into.
+func Unpack(codec rdmaproto.Codec, into, packed []byte) (err error) {
+	var size int
+	switch codec {
+	case rdmaproto.CodecS2:
+		if size, err = s2.DecodedLen(packed); err == nil && size == len(into) {
+			_, err = s2.Decode(into, packed)
+		}
+	case rdmaproto.CodecZstd:
+		var unpacked []byte
+		unpacked, err = strongDecoder().DecodeAll(packed, into[:0])
+		if size = len(unpacked); size > 0 && size == len(into) && &unpacked[0] != &into[0] {
+			copy(into, unpacked)
+		}
+	default:
+		return fmt.Errorf("codec %d is unknown", codec)
+	}
+	if err == nil && size != len(into) {
+		err = fmt.Errorf("it has %d bytes, and claims %d", size, len(into))
+	}
+	return err
+}
