@@ -122,6 +122,8 @@ type Lane struct {
 	// stageReplays means that the peer may have revoked its keys.
 	stageReplays bool
 
+	latest *run // belongs to the caller of Run
+
 	// These belong to the receiving goroutine.
 	delivered uint64 // length of the incoming byte stream
 	ended     bool

@@ -31,6 +31,7 @@ func newReceiver(r *run) *receiver { return &receiver{run: r, since: time.Now()}
 
 func (r *receiver) loop(ctx context.Context) error {
 	for {
+		r.applying.Store(false)
 		message, err := r.conn.Receive()
 		if err != nil {
 			return broken(err)
@@ -38,10 +39,12 @@ func (r *receiver) loop(ctx context.Context) error {
 		if err := r.frame.Decode(message); err != nil {
 			return err
 		}
+		// Run either sees that the sink is busy, or has ended ctx before it looks.
 		r.applying.Store(true)
-		err = r.take(ctx, len(message))
-		r.applying.Store(false)
-		if err != nil {
+		if ctx.Err() != nil {
+			return broken(context.Cause(ctx))
+		}
+		if err := r.take(ctx, len(message)); err != nil {
 			return err
 		}
 	}
@@ -67,6 +70,9 @@ func (r *receiver) take(ctx context.Context, size int) error {
 
 	r.state.Lock()
 	defer r.state.Unlock()
+	if r.over {
+		return nil
+	}
 	if measured {
 		r.busy = busy
 	}

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,8 +39,12 @@ type run struct {
 	domain int
 
 	applying atomic.Bool // the sink has the floor, so nothing is being heard
+	// receiving is closed when the sink is no longer called, and failure is its error then.
+	receiving chan struct{}
+	failure   error
 
 	// Guarded by the lane's lock.
+	over     bool   // its acknowledgements count no more
 	sent     uint64 // the last batch posted
 	received uint64 // the last batch applied from this connection
 	ackDue   bool
@@ -48,32 +53,60 @@ type run struct {
 
 // Run uses conn, whose writes go to the peer's numbered domain, until it breaks
 // or ctx ends. It then closes conn. One Run at a time may be under way.
+//
+// A sink may be blocked until the lane has sent something, as when QEMU waits for a page that
+// it has asked for. So Run does not wait for the sink: the next one sends at once, and
+// receives when the sink has returned. [Lane.Finish] waits for it after the last.
 func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
-	r := &run{Lane: l, conn: conn, domain: domain, sent: l.Acked(), ackDue: true}
+	r := &run{Lane: l, conn: conn, domain: domain, sent: l.Acked(), ackDue: true, receiving: make(chan struct{})}
+	previous := l.latest
+	l.latest = r
+	r.applying.Store(true)
 	ctx, stop := context.WithCancelCause(ctx)
-	var workers sync.WaitGroup
 	node := numa.Anywhere
 	if located, ok := conn.(fabric.Located); ok {
 		node = located.Node()
 	}
-	workers.Go(func() {
+	var sending sync.WaitGroup
+	sending.Go(func() {
 		node.Enter()
 		stop(newSender(r).loop(ctx))
 	})
-	var received error
-	workers.Go(func() {
+	left := make(chan struct{})
+	go func() {
+		defer close(r.receiving)
 		node.Enter()
-		received = newReceiver(r).loop(ctx)
-		stop(received)
-	})
+		err := previous.awaitSink()
+		if err == nil {
+			err = newReceiver(r).loop(ctx)
+		}
+		if !errors.Is(err, ErrBroken) { // the sink has lost bytes, so a broken link must not hide that
+			r.failure = err
+		}
+		stop(err)
+		<-left
+		conn.Close()
+	}()
 	stop(r.watch(ctx))
+	l.state.Update(func() { r.over = true })
 	conn.Abort()
-	workers.Wait()
-	conn.Close()
-	if !errors.Is(received, ErrBroken) {
-		return received // the sink has lost bytes, so a broken link must not hide that
+	sending.Wait()
+	close(left)
+	if r.applying.Load() {
+		return context.Cause(ctx)
 	}
-	return context.Cause(ctx)
+	return cmp.Or(r.awaitSink(), context.Cause(ctx))
+}
+
+// Finish returns once the sink is no longer called, with its error if it has had one.
+func (l *Lane) Finish() error { return l.latest.awaitSink() }
+
+func (r *run) awaitSink() error {
+	if r == nil {
+		return nil
+	}
+	<-r.receiving
+	return r.failure
 }
 
 // watch sends heartbeats, and returns when the peer's have stopped.

@@ -33,6 +33,11 @@ type connector func(ctx context.Context, fruitless bool) (connection, error)
 
 // keep runs a lane, on c and then on whatever next brings, until the session ends.
 func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
+	defer func() {
+		if err := l.Finish(); err != nil {
+			s.fail(err)
+		}
+	}()
 	var since time.Time
 	for {
 		began, acked, hadWork := time.Now(), l.Acked(), !l.Idle()
