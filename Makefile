@@ -68,6 +68,8 @@ soak: lab
 
 # ROWS picks rows by a pattern. Without it, the plot in docs is drawn anew.
 bench: lab
+	@scripts/install-deps bench
+	@tests/lab/prepare real-guest >/dev/null
 	$(GO_TEST) -timeout 2h ./tests/bench -run '^$$' -bench 'Migration/$(ROWS)' -benchtime 1x -v \
 		$(if $(ROWS),,-args -plot '$(CURDIR)/docs/performance.png')
 

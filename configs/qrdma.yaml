@@ -59,6 +59,21 @@ transport: auto
 # The most migrations at once, both directions together.
 #max-migrations: 16
 
+# A cap on the wire, each way, which all migrations share equally. A reload changes it
+# for those under way too. There is none by default; for example:
+#max-bandwidth: 400Mbit
+
+# auto compresses pages while the link is the limit. fast and strong always do, and
+# off never does. Either side's off wins.
+#compress: auto
+
+# A migration's memory for digests, by which only the changed parts of a page are sent
+# again. 0 sends whole pages. The default is 1/32 of the guest, at most 1 GiB; for example:
+#delta-memory: 4G
+
+# The IP type of service of RDMA and TCP: the DSCP of the traffic class, times 4.
+#tos: 0
+
 # --- RDMA ---
 
 # The devices, or the local addresses, to use: one link each. The default is the
@@ -68,9 +83,6 @@ transport: auto
 
 # Each incoming migration listens for RDMA on one of these ports.
 #rdma-ports: 49301-49555
-
-# The IP type of service: the DSCP of the lossless traffic class, times 4.
-#tos: 0
 
 # How to wait for completions: auto, event or poll.
 #completion: auto

@@ -38,10 +38,13 @@ type Progress struct {
 	Switchover bool
 	// Postcopy means that QEMU has given the guest up to the destination.
 	Postcopy bool
-	// DowntimeLimit and MaxBandwidth are QEMU's parameters, which its user may change at any
-	// time. The latter is in bytes a second, and 0 for no limit.
-	DowntimeLimit time.Duration
-	MaxBandwidth  uint64
+}
+
+// Limits are the parameters that QEMU's user may change while it migrates.
+type Limits struct {
+	Downtime time.Duration
+	// Bandwidth is in bytes a second, and 0 for no limit.
+	Bandwidth uint64
 }
 
 // Outgoing is a migration from the monitor's QEMU. One goroutine at a time may use it.
@@ -52,7 +55,8 @@ type Outgoing struct {
 	started  bool
 	stops    int // how often the guest had been stopped at the start
 	progress Progress
-	limitsAt time.Time // when the limits in progress were read
+	limits   Limits
+	limitsAt time.Time // when they were read
 }
 
 // Outgoing checks that QEMU can start a migration, and reads its settings.
@@ -124,6 +128,9 @@ func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 	return o.current.only(sharedCapabilities, sharedParameters), err
 }
 
+// Limits returns them as Configure or Follow has last read them.
+func (o *Outgoing) Limits() Limits { return o.limits }
+
 func (o *Outgoing) readLimits(ctx context.Context) error {
 	var limits struct {
 		DowntimeMS   int64  `json:"downtime-limit"`
@@ -132,7 +139,7 @@ func (o *Outgoing) readLimits(ctx context.Context) error {
 	if err := o.monitor.Execute(ctx, "query-migrate-parameters", nil, &limits); err != nil {
 		return err
 	}
-	o.progress.DowntimeLimit, o.progress.MaxBandwidth = time.Duration(limits.DowntimeMS)*time.Millisecond, limits.MaxBandwidth
+	o.limits = Limits{time.Duration(limits.DowntimeMS) * time.Millisecond, limits.MaxBandwidth}
 	o.limitsAt = time.Now()
 	return nil
 }

@@ -24,7 +24,7 @@ func TestBothSidesReachTheSameAgreement(t *testing.T) {
 		features []string
 		refusal  string
 	}{
-		"the same release":            {peer: rdmaproto.NewOffer("verify"), features: []string{"resume", "verify", "postcopy", "stripes"}},
+		"the same release":            {peer: rdmaproto.NewOffer("verify"), features: []string{"resume", "verify", "postcopy", "stripes", "compress", "parts", "pipeline"}},
 		"no features":                 {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1}},
 		"a later release":             {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 9, Features: []string{"warp", "resume"}}, features: []string{"resume"}},
 		"an unknown required feature": {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1, Features: []string{"warp"}, Requires: []string{"warp"}}, refusal: `"warp"`},
@@ -109,7 +109,7 @@ func TestBadFrames(t *testing.T) {
 	wantError(t, frame.Decode(append(bytes.Clone(goldenFrame), 0)), "claim 6")
 	for reason, op := range map[string]rdmaproto.Op{
 		"kind 0":            {},
-		"kind 8":            {Kind: 8},
+		"kind 14":           {Kind: 14},
 		"length 1073741825": {Kind: rdmaproto.OpZero, Length: 1<<30 + 1},
 		// Four of these add up to 0 in 32 bits.
 		"claim 4294967296": {Kind: rdmaproto.OpStaged, Length: 1 << 30},

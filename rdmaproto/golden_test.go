@@ -178,6 +178,7 @@ func TestVersion1Frame(t *testing.T) {
 	future[0], future[1], future[25] = 0xff, 0xff, 0xff // the bits that version 1 leaves free
 	for _, message := range [][]byte{goldenFrame, future} {
 		var got rdmaproto.Frame
+		want.Busy = message[1] // a hint, which a peer of version 1 leaves at 0
 		if err := got.Decode(message); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, %v", got, err)
 		}

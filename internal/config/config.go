@@ -18,7 +18,6 @@ import (
 	"github.com/spf13/viper"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -33,9 +32,6 @@ const (
 type Config struct {
 	// File is the config file that was read, if any.
 	File string
-
-	// Shared is what the migrations under these settings share. Load makes a new one.
-	Shared *lane.Shared
 
 	Name              string
 	TLSDir            string
@@ -171,7 +167,6 @@ func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 			return nil, Errorf("%s: %w", where, err)
 		}
 	}
-	c.Shared = lane.NewShared(c.MaxBandwidth)
 	// An empty value is the default, wherever it is given.
 	rank, _ := from.of("resume-timeout")
 	c.ResumeTimeoutIsDefault = rank == 0 || strings.TrimSpace(v.GetString("resume-timeout")) == ""

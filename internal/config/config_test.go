@@ -93,7 +93,7 @@ func TestAFileOfVersion1KeepsItsMeaning(t *testing.T) {
 		},
 		SocketDir: "/run/migration", SocketOwner: "qemu:kvm", SocketMode: 0o660, MaxMigrations: 8, MetricsListen: "127.0.0.1:9493",
 		LibvirtSocket: "/run/libvirt/libvirt-sock", LibvirtRunDir: "/var/run/libvirt/qemu",
-		Watch: true, DestinationURI: "qemu+ssh://hostb/system", AutoConverge: true, Persistent: true, UndefineSource: true,
+		Compress: "auto", Watch: true, DestinationURI: "qemu+ssh://hostb/system", AutoConverge: true, Persistent: true, UndefineSource: true,
 	})
 }
 
@@ -101,7 +101,7 @@ func defaults() *Config {
 	return &Config{
 		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", Transport: "auto", ResumeTimeout: 5 * time.Minute, ResumeTimeoutIsDefault: true,
 		Pinning: rdmaproto.Pinning{Registration: "auto"}, RDMA: rdma.Provider{FirstPort: 49301, LastPort: 49555, Completion: "auto"},
-		LogFormat: "text", Listen: "[::]:49300", SocketDir: "/run/qrdma", SocketMode: 0o600, MaxMigrations: 16, LibvirtRunDir: "/run/libvirt/qemu",
+		Compress: "auto", LogFormat: "text", Listen: "[::]:49300", SocketDir: "/run/qrdma", SocketMode: 0o600, MaxMigrations: 16, LibvirtRunDir: "/run/libvirt/qemu",
 	}
 }
 
@@ -229,6 +229,8 @@ func TestOtherSoftwaresVariablesAreLeftAlone(t *testing.T) {
 func TestValuesReadAsPeopleTypeThem(t *testing.T) {
 	size := func(c *Config) any { return *c.Pinning.MaxPinned }
 	duration := func(c *Config) any { return c.ResumeTimeout }
+	rate := func(c *Config) any { return c.MaxBandwidth }
+	compress := func(c *Config) any { return c.Compress }
 	listen := func(c *Config) any { return c.Listen }
 	for _, c := range []struct {
 		key   string
@@ -242,6 +244,13 @@ func TestValuesReadAsPeopleTypeThem(t *testing.T) {
 		{"max-pinned", func(c *Config) any { return c.Pinning.MaxPinned == nil }, true, []string{"unlimited", "Unlimited"}},
 		{"resume-timeout", duration, 90 * time.Second, []string{"90", "90s", "90 S", "90 sec", "90 seconds", "1m30s", "1 min 30 s", "1.5 minutes", "90000ms", "0.025h"}},
 		{"resume-timeout", duration, time.Duration(0), []string{"0", "0s"}},
+		{"max-bandwidth", rate, uint64(50 << 20), []string{"50MiB", "50M", "50m", "50 MiB/s", "50MB", "50 MB/s", "50MBps", "50mib", "52428800", "51200k", "50 Mbytes/sec"}},
+		{"max-bandwidth", rate, uint64(50e6), []string{"400Mbit", "400mbit", "400 Mbit/s", "400Mbps", "400 Mb/s", "0.4Gbit", "400000kbit", "400000000 bits"}},
+		{"max-bandwidth", rate, uint64(0), []string{"0", "none", "Unlimited"}},
+		{"compress", compress, "off", []string{"off", "OFF", "no", "false"}},
+		{"compress", compress, "auto", []string{"auto", "on", "true"}},
+		{"compress", compress, "strong", []string{"strong", "Strong"}},
+		{"delta-memory", func(c *Config) any { return *c.DeltaMemory }, uint64(0), []string{"0", "0M"}},
 		{"socket-mode", func(c *Config) any { return int(c.SocketMode) }, 0o660, []string{"0660", "660", "0o660", `"0660"`}},
 		{"tos", func(c *Config) any { return int(c.RDMA.TypeOfService) }, 104, []string{"104", "0x68", "0104"}},
 		{"verify", func(c *Config) any { return c.Verify }, true, []string{"true", "True", "YES", "on", "1"}},
@@ -262,6 +271,7 @@ func TestValuesReadAsPeopleTypeThem(t *testing.T) {
 func TestAnAmbiguousValueIsNotGuessedAt(t *testing.T) {
 	for key, texts := range map[string][]string{
 		"max-pinned":     {"-1", "1,5G", "4,096M", "4 Gbit", "4X", "G", "1e9", "50%", "9999999T"},
+		"max-bandwidth":  {"-1", "1,5G", "fast", "50MiB/h", "Mbit"},
 		"resume-timeout": {"-1", "-1s", "1,5s", "1:30", "1d", "inf", "NaN", "s", "9999999999999"},
 	} {
 		for _, text := range texts {
@@ -270,6 +280,17 @@ func TestAnAmbiguousValueIsNotGuessedAt(t *testing.T) {
 				refused(t, err, key+`: "`+text+`" is not a`)
 			})
 		}
+	}
+}
+
+func TestARateThatMayMeanSomethingElseIsAskedAbout(t *testing.T) {
+	for text, remedy := range map[string]string{
+		"100":   "did you mean 100MiB or 100Mbit?",
+		"400Mb": "write 400Mbit or 400MiB",
+		"1k":    "under 64KiB a second",
+	} {
+		_, err := given{file: "max-bandwidth: " + text}.load(t)
+		refused(t, err, remedy)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"net"
 
 	"github.com/qrdma/qrdma-proxy/internal/certs"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
@@ -15,7 +16,7 @@ func (c *Config) session() session.Config {
 		Host: c.Name, Transport: c.Transport, RequireEncryption: c.RequireEncryption,
 		ResumeTimeout: c.ResumeTimeout, ResumeTimeoutIsDefault: c.ResumeTimeoutIsDefault,
 		Verify: c.Verify, Pinning: c.Pinning, RDMA: &c.RDMA, TypeOfService: c.RDMA.TypeOfService,
-		Compress: c.Compress, DeltaMemory: c.DeltaMemory, Shared: c.Shared,
+		Compress: c.Compress, DeltaMemory: c.DeltaMemory, Shared: lane.NewShared(c.MaxBandwidth),
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -27,13 +28,21 @@ type settings struct {
 	owner   owner
 }
 
-func newSettings(c *config.Config) (s *settings, err error) {
+// newSettings takes what all migrations share, whichever settings they began with.
+func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error) {
 	s = &settings{Config: c, libvirt: virt.Host{Socket: c.LibvirtSocket, RunDir: c.LibvirtRunDir}}
 	if s.server, err = c.Server(); err != nil {
 		return nil, err
 	}
-	if s.client, err = c.Client(); err != nil {
+	s.server.Shared = shared
+	client, err := c.Client()
+	if err != nil {
 		return nil, err
+	}
+	s.client = func(address string) session.Config {
+		config := client(address)
+		config.Shared = shared
+		return config
 	}
 	s.owner, err = lookUpOwner(c.SocketOwner)
 	return s, err
@@ -61,7 +70,7 @@ type Daemon struct {
 
 // Start opens all sockets, or none.
 func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger) (*Daemon, error) {
-	s, err := newSettings(c)
+	s, err := newSettings(c, lane.NewShared(c.MaxBandwidth))
 	if err != nil {
 		return nil, err
 	}
@@ -124,8 +133,7 @@ func (d *Daemon) Reload(c *config.Config) error {
 		d.log.Warn("listen, socket-dir and metrics-listen change only at a restart")
 		c.Listen, c.SocketDir, c.MetricsListen = old.Listen, old.SocketDir, old.MetricsListen
 	}
-	c.Shared = old.Shared
-	s, err := newSettings(c)
+	s, err := newSettings(c, old.server.Shared)
 	if err == nil {
 		err = d.openSockets(s)
 	}
@@ -135,7 +143,7 @@ func (d *Daemon) Reload(c *config.Config) error {
 		return err
 	}
 	d.settings.Store(s)
-	s.Shared.SetCap(s.MaxBandwidth)
+	s.server.Shared.SetCap(s.MaxBandwidth)
 	d.closeSockets(s.others())
 	d.log.Info("reloaded", "peers", len(d.sockets))
 	return nil

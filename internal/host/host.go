@@ -36,9 +36,10 @@ type Outgoing interface {
 }
 
 // Status is what a source QEMU has said of its migration. libvirt tells only
-// DowntimeLimit, and a bare socket nothing.
+// the limit on downtime, and a bare socket nothing.
 type Status struct {
 	qmp.Progress
+	Limits qmp.Limits
 	// StoppedAt is zero while the guest runs.
 	StoppedAt time.Time
 	// Throttling means that a stalled migration soon blocks QEMU's main loop.

@@ -11,6 +11,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/qmp"
 )
 
 // settleTimeout bounds the wait for libvirt's last word.
@@ -47,9 +48,8 @@ func (s *LibvirtSource) Follow(ctx context.Context, _ Note) error {
 	}
 }
 
-func (s *LibvirtSource) Status() (status Status) {
-	status.DowntimeLimit = time.Duration(s.limit.Load())
-	return status
+func (s *LibvirtSource) Status() Status {
+	return Status{Limits: qmp.Limits{Downtime: time.Duration(s.limit.Load())}}
 }
 
 func (s *LibvirtSource) Stopped(ctx context.Context) bool {

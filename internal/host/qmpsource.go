@@ -27,14 +27,14 @@ type QMPSource struct {
 	// which then waits for a migration thread that is stalled.
 	throttles bool
 	capped    bool // QEMU had a max-bandwidth at first
-	progress  atomic.Pointer[qmp.Progress]
+	status    atomic.Pointer[Status]
 }
 
 // NewQMPSource checks that QEMU can send its guest. channels is the number of multifd
 // channels, 1 for none, or 0 for a default. The caller listens on the path.
 func NewQMPSource(ctx context.Context, m Monitored, channels int) (*QMPSource, error) {
 	s := &QMPSource{Monitored: m, channels: channels}
-	s.progress.Store(new(qmp.Progress))
+	s.status.Store(new(Status))
 	var version struct{ QEMU struct{ Major, Minor int } }
 	settings, err := m.Monitor.Settings(ctx)
 	if err == nil {
@@ -68,9 +68,8 @@ func (s *QMPSource) Configure(ctx context.Context, address string, peer rdmaprot
 	if err != nil {
 		return settings, fmt.Errorf("configure the source QEMU: %w", err)
 	}
-	progress, _ := s.outgoing.Progress(ctx) // before the start, it asks nothing
-	s.progress.Store(&progress)
-	if s.capped && progress.MaxBandwidth == 0 {
+	s.status.Store(&Status{Limits: s.outgoing.Limits()})
+	if s.capped && s.outgoing.Limits().Bandwidth == 0 {
 		s.Log.Info("lifted QEMU's default max-bandwidth of 128 MiB/s; to keep a cap, use --max-bandwidth")
 	}
 	return settings, nil
@@ -103,7 +102,7 @@ func (s *QMPSource) start(ctx context.Context) error {
 }
 
 func (s *QMPSource) report(p qmp.Progress, note Note) {
-	s.progress.Store(&p)
+	s.status.Store(&Status{Progress: p, Limits: s.outgoing.Limits()})
 	if p.Switchover {
 		note(handover.GuestStopped)
 	}
@@ -113,8 +112,9 @@ func (s *QMPSource) report(p qmp.Progress, note Note) {
 }
 
 func (s *QMPSource) Status() Status {
-	p := *s.progress.Load()
-	return Status{Progress: p, StoppedAt: s.outgoing.StoppedAt(), Throttling: s.throttles && p.Pass > 1}
+	status := *s.status.Load()
+	status.StoppedAt, status.Throttling = s.outgoing.StoppedAt(), s.throttles && status.Pass > 1
+	return status
 }
 
 // Stopped goes by events, since QEMU may not answer during switchover.

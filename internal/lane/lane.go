@@ -133,7 +133,7 @@ type Lane struct {
 }
 
 // New returns a lane that delivers to sink.
-func New(sink Sink) *Lane { return &Lane{sink: sink, window: window{size: minWindow}} }
+func New(sink Sink) *Lane { return &Lane{sink: sink, window: newWindow()} }
 
 // CarryPages prepares the lane for batches that hold pages.
 func (l *Lane) CarryPages(pages Pages) { l.state.Update(func() { l.pages = pages }) }
@@ -154,7 +154,13 @@ func (l *Lane) NewBatch() *Batch {
 
 // Send queues b, which is the lane's from now on.
 func (l *Lane) Send(ctx context.Context, b *Batch) error {
-	if err := l.enqueue(ctx, b); err != nil || l.Link == nil {
+	if l.Link == nil {
+		return l.enqueue(ctx, b)
+	}
+	if err := l.Link.awaitProbe(ctx); err != nil {
+		return err
+	}
+	if err := l.enqueue(ctx, b); err != nil {
 		return err
 	}
 	return l.encode(ctx, b)
@@ -223,7 +229,7 @@ func (l *Lane) BatchSize() int {
 	if !l.isTimed() {
 		return maxWindow / 2
 	}
-	return l.window.size / 2
+	return l.window.batch
 }
 
 // Write queues a copy of p for the byte stream. Any goroutine may call it.
@@ -323,8 +329,10 @@ func (l *Lane) acknowledge(frame *rdmaproto.Frame, sent uint64) error {
 	l.window.queued -= weight
 	if last := done[len(done)-1].flight; l.Link != nil {
 		now := time.Now()
-		l.window.adapt(last, weight, time.Duration(l.Link.budget.Load()), now)
-		l.Link.delivered(last, weight, l.window.base, frame.Busy, now)
+		conditions := l.Link.delivered(last, weight, last.window == l.window.least(), frame.Busy, now)
+		if last.asked {
+			l.window.adapt(last, now.Sub(last.since), weight, conditions)
+		}
 	}
 	l.spare = append(l.spare, done...)
 	l.queue = slices.Delete(l.queue, 0, len(done))

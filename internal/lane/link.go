@@ -71,10 +71,11 @@ type Link struct {
 	backlog atomic.Int64 // bytes that are encoded and due, and not acknowledged
 	slow    atomic.Bool  // the meter's
 
-	mu     sync.Mutex // guards the fields below
-	meter  meter
-	ratios ratios
-	heldAt time.Time
+	mu        sync.Mutex // guards the fields below
+	roundTrip roundTrip
+	meter     meter
+	ratios    ratios
+	heldAt    time.Time
 }
 
 // NewLink returns the link of a migration that compresses in that way.
@@ -123,12 +124,34 @@ func (k *Link) Sustainable() float64 {
 	return tolerance * k.meter.rate / expected
 }
 
-func (k *Link) delivered(last flight, weight int, base time.Duration, peerBusy uint8, now time.Time) {
+// delivered takes the last of some batches that were acknowledged together, and their weight.
+// least says that its window could not have been smaller.
+func (k *Link) delivered(last flight, weight int, least bool, peerBusy uint8, now time.Time) conditions {
 	k.backlog.Add(-int64(weight))
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.meter.note(last, weight, base, peerBusy, k.ratios.shrinking(), now)
+	c := conditions{budget: time.Duration(k.budget.Load())}
+	if last.asked {
+		k.roundTrip.note(last.since, now, least, c.budget)
+	}
+	c.base = k.roundTrip.base
+	k.meter.note(last, weight, c.base, peerBusy, k.ratios.shrinking(), now)
 	k.slow.Store(k.meter.slow(now))
+	if k.slow.Load() && k.ratios.shrinking() {
+		c.rate = k.meter.rate
+	}
+	return c
+}
+
+// awaitProbe lets the queues run empty, if the round trip is to be measured anew.
+func (k *Link) awaitProbe(ctx context.Context) error {
+	k.mu.Lock()
+	wait := time.Until(k.roundTrip.probeAt)
+	k.mu.Unlock()
+	if wait <= 0 || k.stopped.Load() {
+		return nil
+	}
+	return notify.Sleep(ctx, wait)
 }
 
 // plan is what is to be done to a batch.
@@ -152,7 +175,7 @@ func (k *Link) plan(b *Batch) (p plan) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	// The devices' state meets a connection that has carried little, where bytes cost round trips.
-	devices := k.stopped.Load() && !hasPages && k.meter.base > farRoundTrip
+	devices := k.stopped.Load() && !hasPages && k.roundTrip.base > farRoundTrip
 	switch {
 	case k.compress == Fast:
 		p.codec = rdmaproto.CodecS2
@@ -160,7 +183,7 @@ func (k *Link) plan(b *Batch) (p plan) {
 		p.codec = rdmaproto.CodecZstd
 	case !slow || k.meter.peerBusy:
 	default:
-		lasts := float64(k.backlog.Load())/k.meter.rate - k.meter.base.Seconds()
+		lasts := float64(k.backlog.Load())/k.meter.rate - k.roundTrip.base.Seconds()
 		if lasts >= margin*float64(b.size)/strongSpeed || time.Since(k.heldAt) < heldFor {
 			p.codec = rdmaproto.CodecZstd
 		} else if lasts >= float64(b.size)/fastSpeed/margin {
@@ -192,7 +215,7 @@ func (l *Lane) KeepWarm(ctx context.Context) error {
 	k := l.Link
 	for notify.Tick(ctx, interval) == nil && !k.stopped.Load() {
 		k.mu.Lock()
-		far, size := k.meter.base > farRoundTrip, min(len(pad), int(k.meter.rate*interval.Seconds()*share))
+		far, size := k.roundTrip.base > farRoundTrip, min(len(pad), int(k.meter.rate*interval.Seconds()*share))
 		k.mu.Unlock()
 		if far && k.pay(ctx, size) == nil {
 			l.state.Update(func() { l.window.padding = size })

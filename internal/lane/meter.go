@@ -11,13 +11,39 @@ const (
 	saturation, busyPercent = 0.8, 70
 )
 
+// roundTrip is the least time that a batch takes.
+//
+// If batches stay late although the windows are least, either the path has become longer or
+// even those windows make a queue. A pause tells which: after it, no queue of ours is left.
+type roundTrip struct {
+	base      time.Duration
+	lateSince time.Time
+	probeAt   time.Time // the first batch from then on sets base anew
+}
+
+// note takes a batch that was on its way from one time to another.
+func (r *roundTrip) note(from, to time.Time, leastWindow bool, budget time.Duration) {
+	const patience, maxPause = time.Second, 250 * time.Millisecond
+	took := max(to.Sub(from), 1)
+	if r.base == 0 || took < r.base || !r.probeAt.IsZero() && !from.Before(r.probeAt) {
+		r.base, r.probeAt = took, time.Time{}
+	}
+	switch {
+	case took <= r.base+budget || !leastWindow || !r.probeAt.IsZero():
+		r.lateSince = time.Time{}
+	case r.lateSince.IsZero():
+		r.lateSince = to
+	case to.Sub(r.lateSince) > patience:
+		r.probeAt = to.Add(min(took, maxPause))
+	}
+}
+
 // meter finds out from the acknowledgements how fast the link is, and whether it is the limit.
 type meter struct {
 	// fastEnough is the rate beyond which the CPUs could not compress.
 	fastEnough float64
 
-	rate      float64       // bytes a second
-	base      time.Duration // the least round trip of the lane that was last heard
+	rate      float64 // bytes a second
 	peerBusy  bool
 	saturated bool      // it has been seen to be the limit
 	fastUntil time.Time // it has lately been seen not to be, in a way that compression cannot help
@@ -47,7 +73,7 @@ func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8
 		from = m.lastAck
 	}
 	m.working += max(0, now.Sub(from))
-	m.lastAck, m.base, m.peerBusy = now, base, peerBusy >= busyPercent
+	m.lastAck, m.peerBusy = now, peerBusy >= busyPercent
 	if elapsed := now.Sub(m.began); elapsed >= max(minEpoch, 2*base) && m.bytes >= trifle {
 		m.endEpoch(elapsed, shrinking, now)
 	}

@@ -7,16 +7,13 @@ const (
 	minWindow, maxWindow = 64 << 10, 32 << 20
 	// A tight window leaves a batch next to no time in the queue.
 	tightWindow, tightBudget = 256 << 10, 250 * time.Microsecond
-	// reroutedAfter is how long the least window must be too slow for that to be the path's doing.
-	reroutedAfter = time.Second
 )
 
 // window bounds the bytes that await acknowledgement, so that a batch waits for the link no
 // longer than a budget. It goes by the time that batches take, less the least that any has taken.
 type window struct {
 	size, queued int
-	base         time.Duration // the round trip with nothing queued
-	lateSince    time.Time     // from when batches were late although the window was least
+	batch        int // the size of batch that takes half of the budget
 	tight        bool
 	padding      int // bytes that are to be sent just to keep the connection warm
 }
@@ -33,12 +30,23 @@ type flight struct {
 	asked        bool      // the peer answers it at once
 }
 
-// Tighten keeps the lane's queue as short as the link allows, from now on.
-func (l *Lane) Tighten() {
-	l.state.Update(func() { l.window.tight, l.window.size = true, tightWindow })
+// conditions are what the link as a whole tells a window.
+type conditions struct {
+	budget time.Duration
+	base   time.Duration // the round trip with nothing queued
+	// rate is the link's bytes a second if it is the limit and pages shrink, and otherwise 0.
+	rate float64
 }
 
-func (w *window) fits(weight int) bool { return w.queued == 0 || w.queued+weight <= w.size }
+func newWindow() window { return window{size: minWindow, batch: minWindow / 2} }
+
+// Tighten keeps the lane's queue as short as the link allows, from now on.
+func (l *Lane) Tighten() {
+	l.state.Update(func() { l.window.tight, l.window.size, l.window.batch = true, tightWindow, tightWindow/2 })
+}
+
+// fits has slack, since a batch of half the window comes out a little larger than that.
+func (w *window) fits(weight int) bool { return w.queued == 0 || w.queued+weight <= w.size+w.size/8 }
 
 func (w *window) admit(weight int) flight {
 	w.queued += weight
@@ -54,31 +62,35 @@ func (w *window) askEvery(slow bool) int {
 	return w.size / 8
 }
 
-// adapt takes the last of some batches that were acknowledged together, and their weight.
-func (w *window) adapt(last flight, weight int, budget time.Duration, now time.Time) {
-	if !last.asked {
-		return
-	}
-	least, took := minWindow, max(now.Sub(last.since), 1)
+func (w *window) least() int {
 	if w.tight {
-		least, budget = tightWindow, tightBudget+w.base/4
+		return tightWindow
 	}
-	if w.base == 0 || took < w.base {
-		w.base = took
+	return minWindow
+}
+
+// adapt takes the last of some batches that were acknowledged together, the time that it
+// took, and their weight.
+func (w *window) adapt(last flight, took time.Duration, weight int, c conditions) {
+	if w.tight {
+		c.budget = tightBudget + c.base/4
 	}
-	waited := took - w.base
-	if waited <= budget || last.window > least {
-		w.lateSince = time.Time{}
+	allowed := c.base + c.budget
+	switch waited := took - c.base; {
+	case waited > c.budget:
+		w.size = min(w.size, int(float64(last.window)*float64(allowed)/float64(took)))
+	case !last.filled:
+	case waited <= c.budget/2: // it doubles in each round trip
+		w.size += weight
+	default:
+		w.size += int(float64(weight) * float64(c.budget-waited) / float64(allowed))
 	}
-	switch {
-	case waited <= budget && last.filled: // with nothing queued, it doubles in each round trip
-		w.size = min(w.size+int(float64(weight)*float64(budget-waited)/float64(budget)), maxWindow)
-	case waited <= budget:
-	case last.window > least:
-		w.size = max(least, min(w.size, int(float64(last.window)*float64(w.base+budget)/float64(took))))
-	case w.lateSince.IsZero():
-		w.lateSince = now
-	case now.Sub(w.lateSince) > reroutedAfter:
-		w.base, w.lateSince = took, time.Time{}
+	// Pages that shrink well never fill the queue, so their batches say little of its right size.
+	if c.rate > 0 {
+		w.size = min(w.size, int(c.rate*allowed.Seconds()))
+	}
+	w.size = max(w.least(), min(w.size, maxWindow))
+	if !w.tight {
+		w.batch = max(minWindow, int(float64(w.size)*float64(c.budget)/float64(allowed))) / 2
 	}
 }

@@ -75,20 +75,30 @@ func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byt
 	return w.output
 }
 
-// Promising says whether the pieces look as if they would compress. It reads a sixty-fourth
-// of them, so data that is encrypted or compressed already costs next to nothing.
+// Promising says whether the pieces look as if they would compress. It reads 4 KiB of them,
+// so data that is encrypted or compressed already costs next to nothing.
 func Promising(pieces [][]byte) bool {
-	const stride, taste, enough = 4096 + 64, 64, 0.05 // the stride moves through the page
-	var buffer [8 << 10]byte
-	sample, at := buffer[:0], 0
+	const tastes, taste, noiseBits = 64, 64, 7.8 // a byte
+	size := 0
 	for _, piece := range pieces {
-		for ; at < len(piece) && len(sample) < len(buffer); at += stride {
-			sample = append(sample, piece[at:min(at+taste, len(piece), at+len(buffer)-len(sample))]...)
-		}
-		at = max(0, at-len(piece))
+		size += len(piece)
 	}
-	// A small sample of noise looks more regular than it is, so it is given the benefit of the doubt.
-	return len(sample) < 4*taste || compress.Estimate(sample) > enough
+	stretch := size / tastes
+	if stretch < taste {
+		return true
+	}
+	var buffer [tastes * taste]byte
+	sample, passed := buffer[:0], 0
+	for i := range tastes {
+		// Each taste lies elsewhere in its stretch, so they do not all fall on one place of the pages.
+		at := i*stretch + i*23%tastes*stretch/tastes
+		for ; at-passed >= len(pieces[0]); pieces = pieces[1:] {
+			passed += len(pieces[0])
+		}
+		rest := pieces[0][at-passed:]
+		sample = append(sample, rest[:min(taste, len(rest))]...)
+	}
+	return float64(compress.ShannonEntropyBits(sample)) < noiseBits*float64(len(sample))
 }
 
 var strongDecoder = sync.OnceValue(func() *zstd.Decoder {

@@ -3,6 +3,7 @@ package shrink
 import (
 	"bytes"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -162,7 +163,8 @@ func (t *Table) find(set, number uint64) (way int, known bool) {
 
 // vacate returns a free place, or else that of the page which has most overdrawn its credit.
 // A page that keeps coming is never put out. Otherwise a working set larger than the table
-// would put out each page just before it came again.
+// would put out each page just before it came again. And one that has come twice gives way only
+// by chance, or those that come early in a pass would take all places, however seldom they come.
 func (t *Table) vacate(set uint64, pass uint32) (way int, found bool) {
 	earliest := pass
 	for i, s := range &t.sets[set] {
@@ -173,5 +175,6 @@ func (t *Table) vacate(set uint64, pass uint32) (way int, found bool) {
 			way, earliest = i, due
 		}
 	}
-	return way, earliest < pass
+	const odds = 4
+	return way, earliest < pass && (t.sets[set][way].credit == 0 || rand.N(odds) == 0)
 }

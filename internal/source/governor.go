@@ -88,8 +88,8 @@ func (m *Migration) steer() (wait time.Duration) {
 		link.Cap.Set(0)
 		return 0
 	}
-	link.Cap.Set(status.MaxBandwidth)
-	limit := cmp.Or(status.DowntimeLimit, defaultLimit)
+	link.Cap.Set(status.Limits.Bandwidth)
+	limit := cmp.Or(status.Limits.Downtime, defaultLimit)
 	rate, left := m.governor.look(m.notices.pass.Load())
 	// Up to this rate, QEMU has too much left to stop the guest.
 	harmless := left / (limit + qemuLag).Seconds()

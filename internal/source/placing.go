@@ -121,9 +121,9 @@ func (c *channel) seal(ctx context.Context, request rdmaproto.Seal, meanwhile fu
 // the main channel's next bytes, which the peer holds back until it has sealed.
 func (c *channel) sealInStream(ctx context.Context) error {
 	m := c.migration
-	// Revoking breaks RDMA connections, with any acknowledgement that is still on them. And if
-	// nobody holds the destination, a failure from here on leaves the outcome unknown.
-	awaitPages := m.session.Links() > 0 || !m.session.Welcome.Held
+	// Revoking breaks RDMA connections, with any acknowledgement that is still on them. And unless
+	// both QEMUs wait for each other, a failure from here on may leave the outcome unknown.
+	awaitPages := m.session.Links() > 0 || !m.session.Welcome.Held || !m.placing.parser.Facts().ReturnPath
 	return c.gate.seal(ctx, func(first bool) (err error) {
 		var marks []lane.Mark
 		if first {
@@ -132,11 +132,12 @@ func (c *channel) sealInStream(ctx context.Context) error {
 		if err == nil {
 			err = c.follow(ctx, marks)
 		}
-		if err == nil {
-			c.own.open().AddCommit()
-			m.committing.Store(true)
+		if err != nil {
+			return err
 		}
-		return err
+		m.committing.Store(true)
+		c.own.open().AddCommit()
+		return c.flush(ctx)
 	})
 }
 

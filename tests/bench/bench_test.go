@@ -17,12 +17,7 @@ var (
 	saveFile = flag.String("save", "", "write the last scene's samples to this `file`")
 )
 
-func TestMain(m *testing.M) {
-	if part := os.Getenv(partVariable); part != "" {
-		playPart(part, os.Args[1:])
-	}
-	lab.Main(m)
-}
+func TestMain(m *testing.M) { lab.Main(m) }
 
 // BenchmarkMigration runs each scene once, whatever b.N is.
 func BenchmarkMigration(b *testing.B) {
@@ -30,7 +25,7 @@ func BenchmarkMigration(b *testing.B) {
 	for _, s := range scenes {
 		b.Run(s.name, func(b *testing.B) {
 			var results results
-			if s.link == rdmaLink && os.Getenv("RDMA_ADDR") == "" {
+			if s.link.rdma && os.Getenv("RDMA_ADDR") == "" {
 				results = s.runInVM(b)
 			} else {
 				results = s.run(b)
@@ -47,6 +42,7 @@ func BenchmarkMigration(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 		})
 	}
+	b.Run("stages", printStages)
 	printComparisons(os.Stdout, all)
 	if *plotFile != "" && !b.Failed() {
 		lab.Check(b, plotComparisons(*plotFile, all))
@@ -59,14 +55,26 @@ func (s scene) run(b *testing.B) results {
 	from := s.guest.boot(b, link)
 	results := results{}
 	// The first migration also pays for the source's untouched pages, so it is not counted.
-	s.migrate(b, link, from, s.contenders[0])
-	for round := range *rounds {
+	// On a slow link that does not show.
+	if !s.slow {
+		s.migrate(b, link, from, s.contenders[0])
+	}
+	for round := range s.rounds() {
 		for i := range s.contenders {
 			c := s.contenders[(round+i)%len(s.contenders)]
-			results[c.name] = append(results[c.name], s.migrate(b, link, from, c))
+			if round == 0 || !c.once {
+				results[c.name] = append(results[c.name], s.migrate(b, link, from, c))
+			}
 		}
 	}
 	return results
+}
+
+func (s scene) rounds() int {
+	if s.slow {
+		return min(*rounds, 3)
+	}
+	return *rounds
 }
 
 // runInVM has this program run the scene on Soft-RoCE.

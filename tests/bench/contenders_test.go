@@ -1,14 +1,9 @@
 package bench
 
 import (
-	"fmt"
 	"net"
-	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -19,8 +14,10 @@ type contender struct {
 	channels int
 	// prepare readies all that listens, and returns what starts the migration.
 	prepare func(*trial) (start func())
-	// discards means that no page arrives.
-	discards bool
+	// once is for a peer that takes so long that one run must do.
+	once bool
+	// compression is QEMU's multifd-compression, or "".
+	compression string
 	// capabilities are turned on in both QEMUs.
 	capabilities []string
 	// intoShared gives the destination shared memory, whatever the source has.
@@ -31,6 +28,11 @@ type contender struct {
 
 func (c contender) named(name string) contender {
 	c.name = name
+	return c
+}
+
+func (c contender) runOnce() contender {
+	c.once = true
 	return c
 }
 
@@ -68,25 +70,25 @@ var (
 	}}
 
 	proxiesOverRDMA = contender{name: "proxy", channels: 2, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "rdma") }}
-	proxiesByQMP    = contender{name: "proxy-qmp", channels: 2, prepare: throughProxiesByQMP}
 
-	proxyThatDiscards = contender{name: "proxy", channels: 2, discards: true, prepare: func(t *trial) func() {
-		t.proxy = t.startPart(discardingProxies, t.to.Path("out"), t.listenOnSocket())
-		t.calls = t.countCalls(t.proxy)
-		return t.migrateTo("unix:" + t.to.Path("out"))
-	}}
-	bareSink = contender{name: "sink", channels: 2, discards: true, prepare: func(t *trial) func() {
-		t.calls = t.countCalls(t.startPart(sink, t.to.Path("out"), "3"))
-		return t.migrateTo("unix:" + t.to.Path("out"))
-	}}
+	qemuZstd   = contender{name: "zstd", channels: 2, compression: "zstd", prepare: overQEMUsTCP}
+	qemuXBZRLE = contender{name: "xbzrle", channels: 1, capabilities: []string{"xbzrle"}, prepare: overQEMUsTCP}
+	// plainProxies neither compress nor leave out parts.
+	plainProxies = proxies(2, "--compress", "off", "--delta-memory", "0").named("proxy-off")
 )
 
 func qemuTCP(channels int) contender {
 	return contender{name: "qemu", channels: channels, prepare: overQEMUsTCP}
 }
 
-func proxies(channels int) contender {
-	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "tcp") }}
+func proxies(channels int, flags ...string) contender {
+	flags = append(flags, "--transport", "tcp")
+	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() { return throughProxies(t, flags...) }}
+}
+
+func proxiesByQMP(flags ...string) contender {
+	flags = append(flags, "--transport", "tcp")
+	return contender{name: "proxy-qmp", channels: 2, prepare: func(t *trial) func() { return throughProxiesByQMP(t, flags...) }}
 }
 
 func qemuWithTLS(channels int) contender {
@@ -104,18 +106,6 @@ func qemuWithTLS(channels int) contender {
 func proxiesWithTLS(channels int) contender {
 	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() {
 		return throughProxies(t, "--transport", "tcp", "--tls-dir", t.certificates())
-	}}
-}
-
-// relays has a socat on each host for each connection.
-func relays(channels int) contender {
-	return contender{name: "socat", channels: channels, prepare: func(t *trial) func() {
-		socat := []string{lab.NeedProgram(t, "socat"), "-d", "-d", "-b", "262144"}
-		receiver := lab.Start(t, append(socat, "TCP-LISTEN:0,fork,bind="+t.link.host, "UNIX-CONNECT:"+t.listenOnSocket())...)
-		sender := lab.Start(t, append(socat, "UNIX-LISTEN:"+t.to.Path("out")+",fork", "TCP:"+receiver.AwaitLog(`listening on AF=\d+ (\S+)\n`))...)
-		sender.AwaitLog("listening on")
-		t.sending, t.receiving, t.forks = []*lab.Process{sender}, []*lab.Process{receiver}, true
-		return t.migrateTo("unix:" + t.to.Path("out"))
 	}}
 }
 
@@ -144,12 +134,11 @@ func throughProxies(t *trial, flags ...string) func() {
 	return t.migrateTo("unix:" + t.to.Path("out"))
 }
 
-func throughProxiesByQMP(t *trial) func() {
-	p := lab.Proxies{Both: []string{"--transport", "tcp"}}
-	receiver, address := p.StartReceiver(t, "--qmp", t.to.QMP)
+func throughProxiesByQMP(t *trial, flags ...string) func() {
+	receiver, address := lab.Proxies{Both: flags, Prefix: t.link.destination, Listen: t.link.anyPort()}.StartReceiver(t, "--qmp", t.to.QMP)
 	t.receiving = []*lab.Process{receiver}
 	return func() {
-		t.proxy = p.StartSender(t, address, "--qmp", t.from.QMP)
+		t.proxy = lab.Proxies{Both: flags, Prefix: t.link.source}.StartSender(t, address, "--qmp", t.from.QMP)
 		t.sending = []*lab.Process{t.proxy}
 	}
 }
@@ -166,28 +155,4 @@ func (t *trial) migrateTo(uri string) func() {
 func (t *trial) certificates() (dir string) {
 	lab.Run(t, lab.Binary, "certs", "--out", t.to.Path("pki"), t.link.host)
 	return filepath.Join(t.to.Path("pki"), t.link.host)
-}
-
-// startPart runs this program as a stand-in on the source's side.
-func (t *trial) startPart(part string, arguments ...string) *lab.Process {
-	self, err := os.Executable()
-	lab.Check(t, err)
-	cmd := exec.Command(self, arguments...)
-	cmd.Env = append(os.Environ(), partVariable+"="+part)
-	p := lab.StartCmd(t, cmd)
-	p.AwaitLog("listening")
-	t.sending = append(t.sending, p)
-	return p
-}
-
-// awaitForks ends the relays once their children have, whose time is theirs then.
-func (t *trial) awaitForks() {
-	for _, p := range slices.Concat(t.sending, t.receiving) {
-		lab.Eventually(t, "the relays to end", func() bool {
-			children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", p.PID()))
-			lab.Check(t, err)
-			return strings.TrimSpace(string(children)) == ""
-		})
-		p.Kill()
-	}
 }

@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
@@ -17,20 +19,23 @@ type guest struct {
 	prealloc   bool
 	private    bool
 	load       testguest.Load
+	// work makes it a real guest with that load, which is paused unless it is busy.
+	work string
+	busy bool
 	// readsOnArrival makes it the guest of readerImage.
 	readsOnArrival bool
 	// downtimeLimit is in milliseconds.
 	downtimeLimit int
 }
 
-func (g guest) running() bool { return g.load.Hot > 0 }
+func (g guest) running() bool { return g.load.Hot > 0 || g.busy }
 
 func (g guest) describe(prefix []string) lab.Guest {
 	backend := "memory-backend-memfd,share=on"
 	if g.private {
 		backend = "memory-backend-ram"
 	}
-	return lab.Guest{Size: g.size, Machine: "pc", Prefix: prefix, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
+	return lab.Guest{Size: g.size, Machine: "pc", Prefix: prefix, Work: g.work, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
 		Backend: fmt.Sprint(backend, ",prealloc=", g.prealloc)}
 }
 
@@ -40,8 +45,8 @@ func (g guest) await(t testing.TB, link link, c contender) *lab.VM {
 		g.private = false
 	}
 	options := []string{"-incoming", "defer"}
-	if c.switchesToPostcopy {
-		// Postcopy would run even a guest that was paused.
+	if c.switchesToPostcopy || g.work != "" {
+		// Postcopy would run even a guest that was paused, and a real one cannot check its own memory.
 		options = append(options, "-S")
 	}
 	if g.readsOnArrival {
@@ -53,6 +58,9 @@ func (g guest) await(t testing.TB, link link, c contender) *lab.VM {
 // boot starts the source, with its data in pieces that are spread over its RAM.
 func (g guest) boot(t testing.TB, link link) *lab.VM {
 	const piece = 8 * mib
+	if g.work != "" {
+		return g.restore(t, link)
+	}
 	var vm *lab.VM
 	if g.readsOnArrival {
 		vm = g.describe(link.source).Start(t, "-bios", g.readerFile(t))
@@ -68,11 +76,27 @@ func (g guest) boot(t testing.TB, link link) *lab.VM {
 	return vm
 }
 
+// restore starts a real guest from the state in which it was first ready. To get there takes a minute.
+func (g guest) restore(t testing.TB, link link) *lab.VM {
+	state := filepath.Join(lab.Item(t, "real-guest"), g.work+".state")
+	if _, err := os.Stat(state); err != nil {
+		first := g.describe(nil).Boot(t)
+		first.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": 60_000})
+		first.Do("migrate", lab.Args{"uri": "file:" + state + ".part"})
+		first.AwaitMigration("completed")
+		first.Kill()
+		lab.Check(t, os.Rename(state+".part", state))
+	}
+	vm := g.describe(link.source).Start(t, "-incoming", "file:"+state)
+	vm.AwaitRunning()
+	return vm
+}
+
 // check compares the two QEMUs' RAM, and leaves its holes as they are.
 // What a running guest rewrites, it checks itself.
 func (g guest) check(t testing.TB, from, to *lab.VM) {
 	start := 0
-	if g.running() {
+	if g.load.Hot > 0 {
 		to.AwaitRunning()
 		start = testguest.Base + g.load.Hot
 	}

@@ -7,18 +7,27 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-type linkKind int
+// linkKind describes a link. The zero value is loopback.
+type linkKind struct {
+	megabits  int // a second, each way
+	roundTrip time.Duration
+	// capsConnections gives each connection 1 Gbit/s.
+	capsConnections bool
+	rdma            bool
+}
 
-const (
-	loopback linkKind = iota
-	shapedLink
-	cappedLink
-	rdmaLink
+var (
+	loopback   = linkKind{}
+	rdmaLink   = linkKind{rdma: true}
+	cappedLink = linkKind{capsConnections: true}
 )
+
+func shaped(megabits int) linkKind { return linkKind{megabits: megabits} }
 
 // link joins two hosts. source and destination are commands that run a program there.
 type link struct {
@@ -28,21 +37,17 @@ type link struct {
 
 func (kind linkKind) open(t testing.TB) link {
 	switch kind {
+	case loopback:
+		return link{host: "127.0.0.1"}
 	case rdmaLink:
 		return link{host: os.Getenv("RDMA_ADDR")}
-	case shapedLink:
-		return shaped(t)
 	case cappedLink:
 		return capped(t)
 	}
-	return link{host: "127.0.0.1"}
-}
-
-// shaped carries 2.5 Gbit/s each way.
-func shaped(t testing.TB) link {
-	l := newNamespaces(t)
+	l := newNamespaces(t, kind.roundTrip)
+	burst := max(128<<10, kind.megabits*400) // 3 ms, and two of the kernel's large packets at least
 	for _, side := range [][]string{l.source, l.destination} {
-		runOn(t, side, "tc qdisc add dev eth0 root tbf rate 2.5gbit burst 1mb latency 20ms")
+		runOn(t, side, "tc qdisc add dev eth0 root tbf rate %dmbit burst %d latency 20ms", kind.megabits, burst)
 	}
 	return l
 }
@@ -51,7 +56,7 @@ func shaped(t testing.TB) link {
 // kernel has fq, so the source gets few ports to connect from, and each has its own class.
 func capped(t testing.TB) link {
 	const firstPort, ports = 40000, 64
-	l := newNamespaces(t)
+	l := newNamespaces(t, 0)
 	script := fmt.Sprintf("echo %d %d >/proc/sys/net/ipv4/ip_local_port_range", firstPort, firstPort+ports-1)
 	lab.Run(t, append(slices.Clone(l.source), "sh", "-c", script)...)
 	runOn(t, l.source, "tc qdisc add dev eth0 root handle 1: htb")
@@ -63,7 +68,7 @@ func capped(t testing.TB) link {
 }
 
 // newNamespaces joins two new network namespaces, in each of which the link is eth0.
-func newNamespaces(t testing.TB) link {
+func newNamespaces(t testing.TB, roundTrip time.Duration) link {
 	lab.NeedRoot(t)
 	var names [2]string
 	for i := range names {
@@ -71,7 +76,11 @@ func newNamespaces(t testing.TB) link {
 		runOn(t, nil, "ip netns add %s", names[i])
 		t.Cleanup(func() { runOn(t, nil, "ip netns delete %s", names[i]) })
 	}
-	runOn(t, nil, "ip link add eth0 netns %s type veth peer name eth0 netns %s", names[0], names[1])
+	if roundTrip > 0 {
+		joinWithDelay(t, names, roundTrip)
+	} else {
+		runOn(t, nil, "ip link add eth0 netns %s type veth peer name eth0 netns %s", names[0], names[1])
+	}
 	for i, name := range names {
 		runOn(t, nil, "ip -n %s address add 192.0.2.%d/30 dev eth0", name, i+1)
 		runOn(t, nil, "ip -n %s link set eth0 up", name)

@@ -1,13 +1,7 @@
 package bench
 
 import (
-	"encoding/binary"
-	"errors"
-	"fmt"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,7 +9,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-// startMeter watches processor time, memory and system calls, until its result is called.
+// startMeter watches processor time and memory, until its result is called.
 func (t *trial) startMeter() func(gibibytes float64) sample {
 	sidecars := slices.Concat(t.sending, t.receiving)
 	all := append(slices.Clone(sidecars), t.from.Process, t.to.Process)
@@ -33,16 +27,11 @@ func (t *trial) startMeter() func(gibibytes float64) sample {
 			return perGiB
 		}
 		result[sourceQEMU], result[destinationQEMU] = used(t.from.Process), used(t.to.Process)
-		if t.forks {
-			t.awaitForks()
-		}
 		for _, p := range slices.Concat(t.sending, t.receiving) {
 			p.Wait()
 		}
 		result[sourceHelper], result[destinationHelper] = used(t.sending...), used(t.receiving...)
-		if t.calls != nil {
-			result[systemCalls] = t.calls() / gibibytes
-		}
+		result[allCPU] = (result[sourceQEMU] + result[sourceHelper] + result[destinationHelper] + result[destinationQEMU]) * gibibytes
 		return result
 	}
 }
@@ -91,34 +80,5 @@ func watchMemory(processes []*lab.Process, sidecars int) (peaks func() sample) {
 			result[pinned] += float64(peak) / mib
 		}
 		return result
-	}
-}
-
-// countCalls counts the system calls of a process and of the threads that it starts.
-// Unlike strace, a counter on the kernel's tracepoint hardly slows it. That takes root.
-func (t *trial) countCalls(p *lab.Process) (total func() float64) {
-	var counters []*os.File
-	if os.Geteuid() == 0 {
-		id, err := os.ReadFile(lab.Mount(t, "-t", "tracefs", "tracefs") + "/events/raw_syscalls/sys_enter/id")
-		lab.Check(t, err)
-		event := unix.PerfEventAttr{Type: unix.PERF_TYPE_TRACEPOINT, Bits: unix.PerfBitInherit}
-		event.Config, err = strconv.ParseUint(strings.TrimSpace(string(id)), 10, 64)
-		lab.Check(t, err)
-		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", p.PID()))
-		lab.Check(t, err)
-		for _, thread := range threads {
-			number, _ := strconv.Atoi(thread.Name())
-			fd, err := unix.PerfEventOpen(&event, number, -1, -1, unix.PERF_FLAG_FD_CLOEXEC)
-			lab.Check(t, err)
-			counters = append(counters, os.NewFile(uintptr(fd), "counter"))
-		}
-	}
-	return func() (sum float64) {
-		for _, counter := range counters {
-			var count uint64
-			lab.Check(t, errors.Join(binary.Read(counter, binary.NativeEndian, &count), counter.Close()))
-			sum += float64(count)
-		}
-		return sum
 	}
 }

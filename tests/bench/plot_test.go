@@ -17,7 +17,7 @@ import (
 func plotComparisons(path string, all []comparison) error {
 	const rowHeight = 20
 	p := plot.New()
-	p.Title.Text = "The proxy's median over its peer's: shorter is better. RDMA is Soft-RoCE."
+	p.Title.Text = "The proxy's median divided by its peer's: shorter is better. RDMA is Soft-RoCE."
 	var labels []string
 	var targets plotter.XYs
 	for y, c := range slices.Backward(all) {

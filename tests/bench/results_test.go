@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"strconv"
+	"strings"
 	"text/tabwriter"
 )
 
@@ -30,13 +31,15 @@ const (
 	registrationWait  metric = "waiting for registration, ms"
 	cgoCalls          metric = "cgo calls/GiB"
 	workRequests      metric = "work requests/GiB"
-	systemCalls       metric = "system calls/GiB"
-	allocations       metric = "allocations/GiB"
+	allCPU            metric = "all CPU time, s"
+	unchanged         metric = "unchanged, MiB"
+	passes            metric = "passes"
+	gaveUp            metric = "did not converge"
 )
 
-var metrics = []metric{totalTime, downtime, faultTime, slowestFault, faultsTimed, firstPass, firstPassFaults,
-	sourceQEMU, sourceHelper, destinationHelper, destinationQEMU, wire, pinned,
-	resident, ownMemory, registrationWait, cgoCalls, workRequests, systemCalls, allocations}
+var metrics = []metric{totalTime, gaveUp, passes, downtime, faultTime, slowestFault, faultsTimed, firstPass, firstPassFaults,
+	sourceQEMU, sourceHelper, destinationHelper, destinationQEMU, allCPU, wire, unchanged, pinned,
+	resident, ownMemory, registrationWait, cgoCalls, workRequests}
 
 // sample is what one migration measured.
 type sample map[metric]float64
@@ -63,6 +66,9 @@ func spreadOf(values []float64) spread {
 func (s spread) String() string {
 	if s.most == 0 {
 		return "-"
+	}
+	if s.least == s.most {
+		return short(s.median)
 	}
 	return fmt.Sprintf("%s (%s to %s)", short(s.median), short(s.least), short(s.most))
 }
@@ -99,7 +105,17 @@ type comparison struct {
 }
 
 func (r row) compare(results results) comparison {
-	return comparison{r, results.spread(r.proxy, r.metric), results.spread(r.peer, r.metric)}
+	c := comparison{row: r, ours: results.spread(r.proxy, r.metric)}
+	if r.bound > 0 {
+		c.theirs = spread{r.bound, r.bound, r.bound}
+		return c
+	}
+	for peer := range strings.SplitSeq(r.peer, "|") {
+		if theirs := results.spread(peer, r.metric); c.theirs == (spread{}) || theirs.median < c.theirs.median {
+			c.peer, c.theirs = peer, theirs
+		}
+	}
+	return c
 }
 
 func (c comparison) ratio() float64 { return c.ours.median / c.theirs.median }

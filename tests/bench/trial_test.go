@@ -20,11 +20,8 @@ type trial struct {
 
 	// The contender fills these in.
 	sending, receiving []*lab.Process
-	forks              bool // they serve each connection in a child
 	// proxy, if set, prints a report.
 	proxy *lab.Process
-	// calls, if set, returns the sidecar's system calls so far.
-	calls func() float64
 }
 
 func (t *trial) Cleanup(f func()) { t.cleanups = append(t.cleanups, f) }
@@ -58,12 +55,12 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 	} else {
 		start()
 	}
-	ends := []*lab.VM{t.to, from}
-	if c.discards {
-		ends = ends[1:]
+	if !t.converges(began) {
+		meter(1)
+		return sample{totalTime: giveUp.Seconds(), gaveUp: 1}
 	}
 	var ended time.Time
-	for _, vm := range ends {
+	for _, vm := range []*lab.VM{t.to, from} {
 		// Polling QEMU would slow it down.
 		lab.Eventually(t, "the migration to end", func() bool {
 			return vm.Event("MIGRATIONcompleted").After(began) || vm.Event("MIGRATIONfailed").After(began)
@@ -75,8 +72,10 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 	maps.Copy(result, noticed)
 	result[totalTime] = ended.Sub(began).Seconds()
 	result[resident] = float64(t.to.Resident()) / mib
-	result[wire] = float64(from.Migration().RAM.Transferred) / mib
-	if s.guest.running() {
+	result[wire], result[passes] = float64(from.Migration().RAM.Transferred)/mib, float64(from.Migration().RAM.Pass)
+	if s.guest.running() && s.guest.work != "" {
+		result[downtime] = t.to.Event("MIGRATIONcompleted").Sub(from.Event("STOP")).Seconds() * 1000
+	} else if s.guest.running() {
 		lab.Eventually(t, "the guest to resume", func() bool { return !t.to.Event("RESUME").IsZero() })
 		result[downtime] = t.to.Event("RESUME").Sub(from.Event("STOP")).Seconds() * 1000
 	}
@@ -88,26 +87,40 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 		}
 		result.addReport(r)
 	}
-	if c.discards {
-		result.addCounts(t)
-	} else {
-		s.guest.check(t, from, t.to)
-	}
+	s.guest.check(t, from, t.to)
 	return result
+}
+
+// giveUp is after how long a migration counts as one that does not converge.
+const giveUp = 55 * time.Second
+
+// converges waits for the source to end its migration, or cancels that.
+func (t *trial) converges(began time.Time) bool {
+	ended := func() bool {
+		return t.from.Event("MIGRATIONcompleted").After(began) || t.from.Event("MIGRATIONfailed").After(began)
+	}
+	lab.Eventually(t, "the time to be up", func() bool { return ended() || time.Since(began) > giveUp })
+	if ended() {
+		return true
+	}
+	t.from.Do("migrate_cancel", nil)
+	lab.Eventually(t, "the migration to be cancelled", func() bool { return t.from.Migration().Ended() })
+	return false
 }
 
 // configure gives every contender the same settings, without a cap on bandwidth.
 func (t *trial) configure(c contender, downtimeLimit int) {
 	for _, vm := range []*lab.VM{t.from, t.to} {
-		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": c.channels, "tls-creds": "", "zero-page-detection": "multifd"})
-		vm.SetCapabilities(false, "rdma-pin-all", "return-path", "postcopy-ram", "postcopy-preempt")
+		vm.Set(lab.Args{"max-bandwidth": 0, "downtime-limit": downtimeLimit, "multifd-channels": c.channels, "tls-creds": "", "zero-page-detection": "multifd",
+			"multifd-compression": cmp.Or(c.compression, "none"), "xbzrle-cache-size": gib})
+		vm.SetCapabilities(false, "xbzrle", "rdma-pin-all", "return-path", "postcopy-ram", "postcopy-preempt")
 		vm.SetCapabilities(c.channels > 1, "multifd")
 		vm.Enable(append([]string{"events"}, c.capabilities...)...)
 	}
 }
 
 func (s sample) addReport(r report.Report) {
-	s[wire] = float64(r.BytesWire) / mib
+	s[wire], s[unchanged] = float64(r.BytesWire)/mib, float64(r.BytesUnchanged)/mib
 	if gibibytes := float64(r.BytesDirect) / gib; r.CgoCalls > 0 {
 		s[cgoCalls], s[workRequests] = float64(r.CgoCalls)/gibibytes, float64(r.WorkRequests)/gibibytes
 		s[registrationWait] = float64(r.RegistrationWaitMS)

@@ -109,6 +109,7 @@ func TestALinuxGuestArrivesIntact(t *testing.T) {
 	t.Parallel()
 	for _, release := range []string{"7.2", "10.0"} {
 		run(t, "QEMU "+release, func(t *testing.T) {
+			longUnless(t, release == "10.0")
 			vm := lab.Guest{QEMU: release, Machine: "pc", Linux: true, Size: 192*MiB + lab.OddSize}.Boot(t)
 			for _, n := range []int{1, 2} {
 				var r report.Report

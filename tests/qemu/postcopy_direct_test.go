@@ -84,7 +84,7 @@ func (s switching) switchOver(atSeal func()) {
 	if shared && !s.mapsGuest() {
 		t.Error("the destination proxy does not map the guest in precopy")
 	}
-	s.wire.At(lab.Message("seal"), func() {})
+	s.wire.At(lab.Seal, func() {})
 	sealed := s.wire.HoldReply()
 	s.from.Do("migrate-start-postcopy", nil)
 	sealed.Do(t, func() {
@@ -266,7 +266,7 @@ func (s switching) cutInPostcopy() {
 	s.t.Helper()
 	var asking lab.Hold
 	s.switchOver(func() {
-		asking = s.wire.HoldAt(func(next []byte, _ int) bool { return len(next) > 4096 && s.destinationHasRun() })
+		asking = s.wire.HoldAt(func(next []byte, _ lab.Place) bool { return len(next) > 4096 && s.destinationHasRun() })
 	})
 	asking.Do(s.t, func() { s.wire.SetDown(true) })
 	s.sender.Expect(3, "migrate-recover")

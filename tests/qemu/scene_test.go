@@ -16,7 +16,7 @@ const (
 	firstPass
 	laterPass
 	lastPass    // the guest is stopped, and QEMU has more to write than the proxy takes
-	switchover  // all pages are placed, and the source asks to commit
+	switchover  // all pages are sent, and the source asks to commit
 	deviceState // past the commit point, and the destination has yet to load
 	finish      // both QEMUs have completed, and the source asks to run the guest
 	finishReply // the destination runs the guest, and says so
@@ -117,7 +117,7 @@ func (s *scene) hold(at phase) lab.Hold {
 		firstPass:   lab.AfterBytes(2 * MiB),
 		laterPass:   lab.LaterPass,
 		lastPass:    lab.AfterBytes(8 * MiB),
-		switchover:  lab.Message("seal"),
+		switchover:  lab.Seal,
 		deviceState: lab.DeviceState,
 		finish:      lab.Message("finish"),
 	}[at])
@@ -131,6 +131,9 @@ func (s *scene) at(p phase, do func()) {
 			lab.Eventually(s.t, "the guest to stop", func() bool { return !s.from.Event("STOP").IsZero() })
 		} else if !s.from.Event("STOP").IsZero() {
 			s.t.Fatalf("the guest has stopped before %v", p)
+		}
+		if p == deviceState {
+			s.receiver.AwaitLog("to=committed")
 		}
 		if p == finishReply {
 			lab.Eventually(s.t, "the destination to run", s.destinationHasRun)

@@ -38,7 +38,7 @@ func TestALogThatNobodyReadsHoldsUpNothing(t *testing.T) {
 			from, to := g.Boot(t), g.Await(t)
 			receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
 			wire := lab.NewWire(t, address)
-			wire.At(lab.Message("seal"), wire.Reset)
+			wire.At(lab.Seal, wire.Reset)
 			redirect := " " + c.redirect + fullPipe(t)
 			if c.stdio {
 				from.Do("migrate", lab.Args{"uri": "exec:exec " + strings.Join(p.Command("send", "--from", "stdio", "--peer", wire.Address), " ") + redirect})

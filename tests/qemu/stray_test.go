@@ -74,7 +74,7 @@ func freezeBeforePages(s *scene, address string) {
 	lab.Eventually(s.t, "receive to run out of work", func() bool { return unread(s.t, address) == 0 && asleep(s.receiver) })
 	freeze(s.t, s.receiver)
 	s.sender.Signal(syscall.SIGCONT)
-	lab.Eventually(s.t, "pages to wait for receive", func() bool { return unread(s.t, address) > 256<<10 })
+	lab.Eventually(s.t, "pages to wait for receive", func() bool { return unread(s.t, address) > 16<<10 })
 }
 
 func TestAQEMUThatIsKilledInMidWriteEndsTheMigration(t *testing.T) {

@@ -133,3 +133,15 @@ func summary(r report.Report) string {
 	return fmt.Sprintf("%d KiB direct, %d by RDMA, %d relayed, %d pinned; %d ms, %d ms waiting for registration; %d reconnects",
 		r.BytesDirect>>10, r.BytesRDMA>>10, r.BytesRelayed>>10, r.PeakPinnedBytes>>10, r.TotalMS, r.RegistrationWaitMS, r.Reconnects)
 }
+
+func TestVerbsTextIsCompressedAndNoiseIsStillWritten(t *testing.T) {
+	const textSize = 4 * MiB
+	p, from := labDevice(t).proxies("--verify", "--compress", "fast", "--registration", "whole"), running(t, lab.Guest{})
+	lab.FillWithText(t, from, dataStart+dataSize, textSize)
+	from.Set(lab.Args{"downtime-limit": 300})
+	_, r := p.Migrate(t, from)
+	between(t, "bytes written", r.BytesRDMA, dataSize/2, r.BytesDirect-textSize/2)
+	between(t, "bytes saved", r.BytesSavedByCompression, textSize/2, r.BytesDirect)
+	between(t, "bytes left out", r.BytesUnchanged, 1, r.BytesDirect)
+	t.Log(summary(r))
+}

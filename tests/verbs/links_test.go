@@ -78,7 +78,7 @@ func TestVerbsOneChannelIsStripedOverQueuePairsAndLinks(t *testing.T) {
 	far.Prefix, far.Listen = h.prefix(), netip.AddrPortFrom(h.links[0].far.addr, 0).String()
 	receiver, address := far.StartReceiver(t, "--qmp", to.QMP)
 	wire := lab.NewWire(t, address)
-	seal := wire.HoldAt(lab.Message("seal"))
+	seal := wire.HoldAt(lab.Seal)
 	sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
 	seal.Do(t, func() {
 		for _, k := range h.links {

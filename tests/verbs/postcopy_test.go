@@ -44,7 +44,7 @@ func newReplyWire(t *testing.T, peer string) *lab.Wire {
 // sealReply returns the cue of the second reply that lists the blocks. The first is their table.
 func sealReply() lab.Cue {
 	var lists int
-	return func(next []byte, _ int) bool {
+	return func(next []byte, _ lab.Place) bool {
 		lists += bytes.Count(next, []byte(`"blocks":[`))
 		return lists == 2
 	}
@@ -123,7 +123,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
 			replies := newReplyWire(t, address)
 			requests := lab.NewWire(t, replies.Address)
-			seal, sealed := requests.HoldAt(lab.Message("seal")), replies.HoldAt(sealReply())
+			seal, sealed := requests.HoldAt(lab.Seal), replies.HoldAt(sealReply())
 			sender := p.StartSender(t, requests.Address, "--qmp", from.QMP)
 			lab.Eventually(t, "some pages to be sent", func() bool { return from.Migration().RAM.Transferred > 3*MiB || sender.Exited() })
 			from.Do("migrate-start-postcopy", nil)

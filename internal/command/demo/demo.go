@@ -3,6 +3,7 @@ package demo
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +33,15 @@ const (
 	stepTimeout = 2 * time.Minute
 )
 
-var load = testguest.Load{Hot: 1 << 20, Rate: 4 << 20, Cold: 64 << 20}
+// The guest writes faster than the link could carry whole pages.
+var load = testguest.Load{Hot: 8 << 20, Rate: 64 << 20}
+
+const (
+	// Behind its hot pages, the guest holds this much of QEMU's own program, as a sample of real data.
+	sampleSize = 64 << 20
+	// linkRate stands in for a link, unless the user gives another. It is 200 Mbit/s.
+	linkRate = 25e6
+)
 
 // Demo is one run.
 type Demo struct {
@@ -55,7 +64,7 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 		return err
 	}
 	defer os.RemoveAll(d.dir)
-	if err := errors.Join(os.WriteFile(d.path("bios"), load.Image(), 0o600), d.makeCertificates()); err != nil {
+	if err := errors.Join(os.WriteFile(d.path("bios"), load.Image(), 0o600), d.makeSample(program), d.makeCertificates()); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancelCause(ctx)
@@ -66,12 +75,14 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 	}()
 
 	d.Say("Starting a guest that keeps rewriting and checking its memory, and a second QEMU to receive it.")
-	qemus.Go(func() error { return d.runQEMU(ctx, stop, program, "source") })
+	loader := fmt.Sprint("loader,file=sample,force-raw=on,addr=", testguest.Base+load.Hot)
+	qemus.Go(func() error { return d.runQEMU(ctx, stop, program, "source", "-device", loader) })
 	qemus.Go(func() error { return d.runQEMU(ctx, stop, program, "destination", "-incoming", "defer") })
 	if err := d.awaitGuest(ctx, "source"); err != nil {
 		return err
 	}
-	d.Say("Migrating it through two proxies.")
+	d.Config.MaxBandwidth = cmp.Or(d.Config.MaxBandwidth, linkRate)
+	d.Say(fmt.Sprintf("Migrating it through two proxies, over a link that is capped at %d Mbit/s.", d.Config.MaxBandwidth*8/1e6))
 	if err := d.migrate(ctx); err != nil {
 		return err
 	}
@@ -92,6 +103,14 @@ func findQEMU() (string, error) {
 }
 
 func (d *Demo) path(name string) string { return filepath.Join(d.dir, name) }
+
+func (d *Demo) makeSample(program string) error {
+	data, err := os.ReadFile(program)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(d.path("sample"), bytes.Repeat(data, sampleSize/len(data)+1)[:sampleSize], 0o600)
+}
 
 func (d *Demo) makeCertificates() error {
 	authority, _, err := certs.OpenAuthority(d.dir)
@@ -167,7 +186,7 @@ func (d *Demo) compare(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		err = monitor.Execute(ctx, "pmemsave", map[string]any{"val": testguest.Base + load.Hot, "size": load.Cold, "filename": d.path("memory")}, nil)
+		err = monitor.Execute(ctx, "pmemsave", map[string]any{"val": testguest.Base + load.Hot, "size": sampleSize, "filename": d.path("memory")}, nil)
 		if monitor.Close(); err == nil {
 			copies[i], err = os.ReadFile(d.path("memory"))
 		}

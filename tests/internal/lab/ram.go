@@ -126,6 +126,16 @@ func Fill(t testing.TB, vm Monitored, address, size uint64) {
 	}
 }
 
+// FillWithText is Fill with data that compresses.
+func FillWithText(t testing.TB, vm Monitored, address, size uint64) {
+	t.Helper()
+	var text []byte
+	for uint64(len(text)) < size {
+		text = fmt.Appendf(text, "{\"address\": %d, \"remark\": \"each line differs a little from the last\"}\n", address+uint64(len(text)))
+	}
+	Write(t, vm, address, text[:size])
+}
+
 // Write writes to guest memory, which must lie in one range.
 func Write(t testing.TB, vm Monitored, address uint64, data []byte) {
 	t.Helper()

@@ -42,6 +42,8 @@ type Guest struct {
 	Load    testguest.Load
 	// Linux runs Debian's kernel in place of the tiny guest.
 	Linux bool
+	// Work runs one of the loads of tests/lab/real-guest.py in its place, which needs 1 GiB.
+	Work string
 	// Args are more options. In them and in Backend, {dir} is the VM's own folder on tmpfs.
 	Args []string
 	// Prefix is a command that runs QEMU.
@@ -73,11 +75,14 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 	if g.Backend != "none" {
 		args = append(args, "-machine", "memory-backend=ram", "-object", fmt.Sprintf("%s,id=ram,size=%d", cmp.Or(g.Backend, Shared), size))
 	}
-	if g.Linux {
-		guest := Item(t, "linux-guest")
+	if g.Linux || g.Work != "" {
+		kernel, initrd := Item(t, "linux-guest"), Item(t, "linux-guest")
+		if g.Work != "" {
+			initrd = Item(t, "real-guest")
+		}
 		// On a busy host, the kernel's check of its timer fails, and it hangs as it boots.
-		args = append(args, "-kernel", guest+"/vmlinuz", "-initrd", guest+"/initrd", "-serial", "file:{dir}/console",
-			"-append", "console=ttyS1 quiet panic=-1 mitigations=off no_timer_check memhp_default_state=online_movable", "-no-reboot")
+		args = append(args, "-kernel", kernel+"/vmlinuz", "-initrd", initrd+"/initrd", "-serial", "file:{dir}/console",
+			"-append", "console=ttyS1 quiet panic=-1 mitigations=off no_timer_check memhp_default_state=online_movable work="+g.Work, "-no-reboot")
 	} else if g.Arch == "" {
 		Check(t, os.WriteFile(vm.Path("bios"), cmp.Or(g.Load, Busy).Image(), 0o644))
 		args = append(args, "-bios", "{dir}/bios")
@@ -245,7 +250,7 @@ func (vm *VM) AwaitMigration(status string) {
 func (vm *VM) AwaitRunning() {
 	vm.t.Helper()
 	patience := Patience
-	if vm.Guest.Linux { // it needs seconds of a processor that others may be using
+	if vm.Guest.Linux || vm.Guest.Work != "" { // it needs seconds of a processor that others may be using
 		patience *= 5
 	}
 	awaitGuest(vm.t, vm.Path("serial"), patience)

@@ -3,7 +3,6 @@ package lab
 import (
 	"bytes"
 	"net"
-	"regexp"
 	"sync"
 	"testing"
 	"time"
@@ -37,8 +36,14 @@ type strand struct {
 }
 
 // Cue says whether a moment has come, by the bytes that are about to cross towards
-// the destination and by how many have.
-type Cue func(next []byte, carried int) bool
+// the destination and by what has.
+type Cue func(next []byte, at Place) bool
+
+// Place is what has crossed towards the destination.
+type Place struct {
+	carried   int  // bytes, on all connections
+	committed bool // the commit, on this connection
+}
 
 type cue struct {
 	when Cue
@@ -46,39 +51,11 @@ type cue struct {
 	back bool // it is about the bytes towards the source
 }
 
-// Phases are the moments of a migration that faults are aimed at, in order.
-var Phases = []struct {
-	Name string
-	Cue  Cue
-}{
-	{"set-up", Message("blocks")},
-	{"the first pass", AfterBytes(4 * MiB)},
-	{"a later pass", LaterPass},
-	{"switchover", Message("seal")},
-	{"the final acknowledgement", Message("finish")},
-}
-
-// Message is the cue of a control message.
-func Message(name string) Cue {
-	return func(next []byte, _ int) bool { return bytes.Contains(next, []byte(`{"type":"`+name+`"`)) }
-}
-
-// AfterBytes is the cue of an amount of traffic.
-func AfterBytes(n int) Cue { return func(_ []byte, carried int) bool { return carried > n } }
-
-var laterPass = regexp.MustCompile(`^[^{]*\{"type":"progress","body":\{"pass":([3-9]|\d\d)`)
-
-// LaterPass is the cue of the third pass.
-func LaterPass(next []byte, _ int) bool { return laterPass.Match(next) }
-
-// DeviceState is the cue of what follows the commit point.
-func DeviceState(next []byte, _ int) bool { return bytes.Contains(next, []byte("cpu_common")) }
-
 // HoldLoaded is HoldAt for the destination QEMU's word that it has loaded the
 // guest, which is the last that libvirt waits for.
 func (w *Wire) HoldLoaded() Hold {
-	w.At(Message("seal"), func() {})
-	return w.hold(func(next []byte, _ int) bool { return bytes.HasSuffix(next, watch.AppendLoaded(nil)) }, true)
+	w.At(Seal, func() {})
+	return w.hold(func(next []byte, _ Place) bool { return bytes.HasSuffix(next, watch.AppendLoaded(nil)) }, true)
 }
 
 // NewWire leads from a port on loopback to a peer.
@@ -143,7 +120,7 @@ func (w *Wire) HoldAt(when Cue) Hold { return w.hold(when, false) }
 
 // HoldReply is HoldAt for the next reply that the destination gives to a request.
 func (w *Wire) HoldReply() Hold {
-	return w.hold(func(next []byte, _ int) bool { return bytes.Contains(next, []byte(`{"id":`)) }, true)
+	return w.hold(func(next []byte, _ Place) bool { return bytes.Contains(next, []byte(`{"id":`)) }, true)
 }
 
 func (w *Wire) hold(when Cue, back bool) Hold {
@@ -247,32 +224,40 @@ func (w *Wire) carry(s *strand, epoch int, forward bool) {
 	if !forward {
 		from, to = to, from
 	}
-	buffer := make([]byte, 256<<10)
-	for {
-		n, err := from.Read(buffer)
-		w.watch(buffer[:n], forward)
+	committed := false
+	pass := func(data []byte, err error) error {
+		w.watch(data, forward, committed)
 		w.mu.Lock()
 		if forward {
-			s.carried += n
+			s.carried += len(data)
 		}
 		lost := w.silent || w.epoch != epoch || w.oneWay && !forward
 		w.mu.Unlock()
 		if !lost && err == nil {
-			_, err = to.Write(buffer[:n])
+			_, err = to.Write(data)
 		}
 		if err != nil && !lost {
 			_ = to.(*net.TCPConn).CloseWrite()
 		}
-		if err != nil {
+		return err
+	}
+	for buffer := make([]byte, 256<<10); ; {
+		n, err := from.Read(buffer)
+		data := buffer[:n]
+		// The commit and what follows it are two moments, even if they come in one read.
+		if end := commitEnd(data); end > 0 {
+			err, data, committed = pass(data[:end], nil), data[end:], true
+		}
+		if pass(data, err) != nil {
 			return
 		}
 	}
 }
 
-func (w *Wire) watch(next []byte, forward bool) {
+func (w *Wire) watch(next []byte, forward, committed bool) {
 	w.mu.Lock()
 	var due func()
-	if len(w.cues) > 0 && w.cues[0].back != forward && w.cues[0].when(next, w.carried) {
+	if len(w.cues) > 0 && w.cues[0].back != forward && w.cues[0].when(next, Place{w.carried, committed}) {
 		due, w.cues = w.cues[0].do, w.cues[1:]
 	}
 	if forward {

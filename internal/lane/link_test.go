@@ -1,0 +1,214 @@
+package lane
+
+import (
+	"math"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// These tests run on a model of a link, where the CPUs take no time. They show the logic only.
+
+const ms = time.Millisecond
+
+func TestTheWindowFillsTheLinkAndQueuesLittle(t *testing.T) {
+	const budget = 20 * ms
+	for name, c := range map[string]struct {
+		rate      float64
+		roundTrip time.Duration
+		lanes     int
+		tight     bool
+		queue     time.Duration
+	}{
+		"100 Mbit/s":                {12.5e6, ms / 5, 1, false, 3 * budget / 2},
+		"100 Mbit/s on eight lanes": {12.5e6, ms / 5, 8, false, 4 * budget},
+		"a gigabit":                 {125e6, ms / 5, 2, false, 3 * budget / 2},
+		"a long gigabit":            {125e6, 50 * ms, 2, false, 2 * budget},
+		"a gigabit in postcopy":     {125e6, ms / 5, 1, true, 3 * ms},
+		"a long link in postcopy":   {125e6, 10 * ms, 1, true, 6 * ms},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p, k := &path{rate: c.rate, roundTrip: c.roundTrip}, NewLink(NewShared(0), Off)
+				k.SetBudget(budget)
+				var feeding sync.WaitGroup
+				defer feeding.Wait()
+				for range c.lanes {
+					l := newSending(t, k, p, New(Discard))
+					if c.tight {
+						l.Tighten()
+					}
+					feeding.Go(func() { feed(t, l, noise(), 1500*ms) })
+				}
+				time.Sleep(time.Second)
+				checkFullAndShort(t, p, c.rate, c.queue)
+			})
+		})
+	}
+}
+
+// checkFullAndShort watches a path for half a second.
+func checkFullAndShort(t *testing.T, p *path, rate float64, limit time.Duration) {
+	t.Helper()
+	var longest time.Duration
+	_, before := p.look()
+	for range 500 {
+		time.Sleep(ms)
+		queue, _ := p.look()
+		longest = max(longest, queue)
+	}
+	_, after := p.look()
+	if busy := float64(after-before) * 2 / rate; busy < 0.88 || longest > limit {
+		t.Errorf("the link is busy for %.2f of the time, and a byte waits up to %v for it", busy, longest)
+	}
+}
+
+func TestTheWindowFollowsALinkThatChanges(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := &path{rate: 50e6, roundTrip: ms}
+		l := newSending(t, NewLink(NewShared(0), Off), p, New(Discard))
+		var feeding sync.WaitGroup
+		defer feeding.Wait()
+		feeding.Go(func() { feed(t, l, noise(), 8*time.Second) })
+		time.Sleep(500 * ms)
+		p.set(5e6, ms)
+		time.Sleep(time.Second)
+		checkFullAndShort(t, p, 5e6, 30*ms)
+		p.set(20e6, 60*ms)
+		time.Sleep(5 * time.Second)
+		checkFullAndShort(t, p, 20e6, 45*ms)
+	})
+}
+
+func TestTheQueueStaysShortWhenPagesStopShrinking(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const rate = 12.5e6
+		p := &path{rate: rate, roundTrip: ms}
+		l := newSending(t, NewLink(NewShared(0), Auto), p, New(Discard))
+		feed(t, l, text(), 200*ms)
+		var feeding sync.WaitGroup
+		defer feeding.Wait()
+		feeding.Go(func() { feed(t, l, noise(), 500*ms) })
+		checkFullAndShort(t, p, rate, 30*ms)
+	})
+}
+
+func TestPagesAreCompressedJustWhileTheLinkIsTheLimit(t *testing.T) {
+	const slow, fast = 12.5e6, 1e9
+	for name, c := range map[string]struct {
+		before, rate float64
+		data         []byte
+		peerPerByte  float64
+		compressed   bool
+	}{
+		"on a slow link":                   {slow, slow, text(), 0, true},
+		"not if they do not shrink":        {slow, slow, noise(), 0, false},
+		"not on a link beyond the CPUs":    {fast, fast, text(), 0, false},
+		"not if the peer is the limit":     {fast, fast, text(), 50, false},
+		"once a fast link has turned slow": {fast, slow, text(), 0, true},
+		"not once a slow link has sped up": {slow, fast, text(), 0, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				p, k := &path{rate: c.before, roundTrip: ms / 5}, NewLink(NewShared(0), Auto)
+				k.meter.fastEnough = 100e6
+				l := newSending(t, k, p, New(slowSink{perByte: c.peerPerByte}))
+				// lasting keeps the bytes few, since the work on them takes real time.
+				lasting := func(rate float64, d time.Duration) time.Duration {
+					if rate == fast && c.peerPerByte == 0 {
+						return 25 * ms
+					}
+					return d
+				}
+				feed(t, l, noise(), lasting(c.before, 100*ms))
+				p.set(c.rate, ms/5)
+				feed(t, l, noise(), lasting(c.rate, 1500*ms))
+				saved := k.Saved.Load()
+				sent := feed(t, l, c.data, lasting(c.rate, 100*ms))
+				if share := float64(k.Saved.Load()-saved) / float64(sent); c.compressed && share < 0.5 || !c.compressed && share > 0 {
+					t.Errorf("compression has saved %.2f of the bytes", share)
+				}
+			})
+		})
+	}
+}
+
+func TestMigrationsShareACapEquallyAndFollowItsChange(t *testing.T) {
+	for _, side := range []string{"source", "destination"} {
+		t.Run("at the "+side, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				shared, paths := NewShared(4<<20), [2]*path{}
+				var feeding sync.WaitGroup
+				defer feeding.Wait()
+				for i, lanes := range []int{1, 6} {
+					paths[i] = &path{rate: 1e9, roundTrip: ms}
+					k, inflow := NewLink(shared, Off), (*Share)(nil)
+					if side == "destination" {
+						k, inflow = NewLink(NewShared(0), Off), shared.Inflow.Share()
+					}
+					for range lanes {
+						peer := New(Discard)
+						peer.Inflow = inflow
+						l := newSending(t, k, paths[i], peer)
+						feeding.Go(func() { feed(t, l, noise(), time.Duration(2+i)*3*time.Second) })
+					}
+				}
+				expect := func(mibs ...float64) {
+					t.Helper()
+					time.Sleep(time.Second)
+					_, first := paths[0].look()
+					_, second := paths[1].look()
+					time.Sleep(2 * time.Second)
+					for i, before := range []int{first, second} {
+						_, after := paths[i].look()
+						if got := float64(after-before) / (2 << 20); math.Abs(got-mibs[i]) > 0.1*mibs[i]+0.01 {
+							t.Errorf("migration %d gets %.2f MiB/s, not %.2f", i, got, mibs[i])
+						}
+					}
+				}
+				expect(2, 2)
+				shared.SetCap(10 << 20)
+				expect(5, 5)
+				expect(0, 10) // the first has ended
+			})
+		})
+	}
+}
+
+func TestALaneUnderATinyCapLivesAndWakesWhenThatIsLifted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := NewLink(NewShared(0), Off)
+		k.Cap.Set(1)
+		l := newSending(t, k, &path{rate: 1e9}, New(Discard))
+		defer time.AfterFunc(time.Minute, func() { k.Cap.Set(0) }).Stop()
+		b, began := l.NewBatch(), time.Now()
+		b.AddPages(0, 0, noise())
+		if err := l.Send(t.Context(), b); err != nil {
+			t.Fatal(err)
+		}
+		if err := l.Drain(t.Context()); err != nil || time.Since(began).Round(time.Second) != time.Minute {
+			t.Errorf("the batch has crossed after %v: %v", time.Since(began), err)
+		}
+	})
+}
+
+func TestALastPassIsCountedOnToShrinkOnlyAsChangedPagesDo(t *testing.T) {
+	const mib = 1 << 20
+	var r ratios
+	for _, step := range []struct {
+		name                   string
+		pass, size, same, wire int
+		want                   float64
+	}{
+		{"the first pass says nothing", 1, 100 * mib, 0, 10 * mib, 1},
+		{"pages that had not changed hardly count", 2, 16 * mib, 8 * mib, 3 * mib, 1. / 3},
+		{"a better pass is not believed at once", 3, 10 * mib, 0, mib, 1. / 3},
+		{"a second one is", 4, 10 * mib, 0, mib, 0.1},
+		{"a worse one counts at once", 5, mib, 0, mib, 1},
+	} {
+		if r.note(step.pass, step.size, step.same, step.wire); math.Abs(r.expected()-step.want) > 0.01 {
+			t.Errorf("%s: the ratio is %.2f", step.name, r.expected())
+		}
+	}
+}
