@@ -120,6 +120,8 @@ func (b *Batch) add(next rdmaproto.Op, data []byte) {
 	b.contents.add(next, data)
 }
 
+func (b *Batch) hasPages() bool { return b.span.end > 0 }
+
 // wireSize returns about how many bytes the batch puts on the wire.
 func (b *Batch) wireSize() int {
 	if b.packed != nil {

@@ -65,7 +65,7 @@ func (l *Lane) work(worker *shrink.Worker, p plan, b *Batch) {
 		b.forget(table, !p.digest)
 		if p.digest {
 			var unchanged int
-			unchanged, same = b.dropUnchanged(table, worker)
+			worker.Time(shrink.Digest, b.size, func() { unchanged, same = b.dropUnchanged(table, worker) })
 			k.Unchanged.Add(uint64(unchanged))
 		}
 	}
@@ -73,7 +73,11 @@ func (l *Lane) work(worker *shrink.Worker, p plan, b *Batch) {
 		l.state.Lock()
 		verify := l.pages.Verify
 		l.state.Unlock()
-		k.Saved.Add(uint64(b.pack(worker, p.codec, verify)))
+		stage := shrink.Fast
+		if p.codec == rdmaproto.CodecZstd {
+			stage = shrink.Strong
+		}
+		worker.Time(stage, b.frameSize(), func() { k.Saved.Add(uint64(b.pack(worker, p.codec, verify))) })
 	}
 	if worker != nil {
 		worker.Release()
@@ -196,7 +200,7 @@ func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec, verify bool) 
 	}
 	p.header = p.frame.AppendHeader(p.header[:0])
 	data := worker.Pack(codec, p.header, p.payload)
-	if len(data) > size-size/32 {
+	if len(data) > size-size/16 {
 		return 0
 	}
 	b.packed = sparePacked.Get().(*packed)

@@ -11,10 +11,12 @@
 //
 //	batch.go             it is filled
 //	lane.go, window.go   it is queued, once little enough is ahead of it
-//	link.go, encode.go   it is made smaller, once, if the link is the limit
+//	plan.go, encode.go   it is made smaller, once, if the link is the limit
 //	cap.go               it waits for its share of a cap
 //	sender.go            it becomes frames and WRITEs
 //	receiver.go          the peer applies it
+//
+// link.go and meter.go have what the lanes of a migration find out together.
 package lane
 
 import (

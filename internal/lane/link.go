@@ -8,7 +8,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // The ways to compress.
@@ -19,15 +18,8 @@ const (
 	Strong = "strong"
 )
 
-const (
-	// What one core is taken to compress, in bytes a second. A slower one lets the backlog
-	// shrink, which corrects the choice.
-	fastSpeed, strongSpeed = 600e6, 200e6
-	// A round trip that is longer than this counts in the downtime.
-	farRoundTrip = 2 * time.Millisecond
-	// heldFor is how long after QEMU was held back there is taken to be time to spare.
-	heldFor = 50 * time.Millisecond
-)
+// A round trip that is longer than this counts in the downtime.
+const farRoundTrip = 2 * time.Millisecond
 
 // Shared is what all of a process's migrations share.
 type Shared struct {
@@ -66,10 +58,10 @@ type Link struct {
 	end      context.CancelFunc
 	encoding sync.WaitGroup
 
-	budget  atomic.Int64 // the time that a batch may wait for the link
-	stopped atomic.Bool
-	backlog atomic.Int64 // bytes that are encoded and due, and not acknowledged
-	slow    atomic.Bool  // the meter's
+	budget          atomic.Int64 // the time that a batch may wait for the link
+	paused, stopped atomic.Bool
+	backlog         atomic.Int64 // bytes that are encoded and due, and not acknowledged
+	slow            atomic.Bool  // the meter's
 
 	mu        sync.Mutex // guards the fields below
 	roundTrip roundTrip
@@ -83,8 +75,8 @@ func NewLink(shared *Shared, compress string) *Link {
 	k := &Link{compress: compress, workers: shared.Workers, Unchanged: new(atomic.Uint64), Saved: new(atomic.Uint64)}
 	k.shares = [...]*Share{k.Cap.Share(), shared.Outflow.Share()}
 	k.life, k.end = context.WithCancel(context.Background())
-	k.meter.fastEnough = fastSpeed * float64(shrink.Cores())
-	k.SetBudget(20 * time.Millisecond)
+	k.meter.fastEnough = func() float64 { return k.workers.Capacity(shrink.Fast) }
+	k.Steer(20*time.Millisecond, false)
 	return k
 }
 
@@ -98,8 +90,12 @@ func (k *Link) Close() {
 	k.table.Swap(nil).Close()
 }
 
-// SetBudget says how long a batch may wait for the link.
-func (k *Link) SetBudget(budget time.Duration) { k.budget.Store(int64(budget)) }
+// Steer says how long a batch may wait for the link, and whether the guest is paused, so that no
+// page will come again.
+func (k *Link) Steer(budget time.Duration, paused bool) {
+	k.budget.Store(int64(budget))
+	k.paused.Store(paused)
+}
 
 // Stop says that the guest is stopped. QEMU has no more to decide, so the queues may be long.
 func (k *Link) Stop() { k.stopped.Store(true) }
@@ -152,45 +148,6 @@ func (k *Link) awaitProbe(ctx context.Context) error {
 		return nil
 	}
 	return notify.Sleep(ctx, wait)
-}
-
-// plan is what is to be done to a batch.
-type plan struct {
-	digest bool
-	codec  rdmaproto.Codec // 0 for none
-}
-
-// plan keeps the link busy with as few bytes as the CPUs allow. A batch is compressed only if
-// the backlog lasts while that is done, and strongly if it lasts for that. Where the CPUs cannot
-// keep up, the backlog shrinks, and so the batches that follow take less.
-func (k *Link) plan(b *Batch) (p plan) {
-	const worthPacking, margin = 1 << 10, 2
-	forced := k.compress == Fast || k.compress == Strong
-	hasPages := b.span.end > 0
-	slow := k.slow.Load()
-	p.digest = hasPages && b.size > 0 && (slow || forced) && k.table.Load() != nil
-	if k.compress == Off || b.size < worthPacking {
-		return p
-	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	// The devices' state meets a connection that has carried little, where bytes cost round trips.
-	devices := k.stopped.Load() && !hasPages && k.roundTrip.base > farRoundTrip
-	switch {
-	case k.compress == Fast:
-		p.codec = rdmaproto.CodecS2
-	case k.compress == Strong || devices:
-		p.codec = rdmaproto.CodecZstd
-	case !slow || k.meter.peerBusy:
-	default:
-		lasts := float64(k.backlog.Load())/k.meter.rate - k.roundTrip.base.Seconds()
-		if lasts >= margin*float64(b.size)/strongSpeed || time.Since(k.heldAt) < heldFor {
-			p.codec = rdmaproto.CodecZstd
-		} else if lasts >= float64(b.size)/fastSpeed/margin {
-			p.codec = rdmaproto.CodecS2
-		}
-	}
-	return p
 }
 
 // pay waits until the caps let n more bytes cross.

@@ -31,7 +31,7 @@ func TestTheWindowFillsTheLinkAndQueuesLittle(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				p, k := &path{rate: c.rate, roundTrip: c.roundTrip}, NewLink(NewShared(0), Off)
-				k.SetBudget(budget)
+				k.Steer(budget, false)
 				var feeding sync.WaitGroup
 				defer feeding.Wait()
 				for range c.lanes {
@@ -112,7 +112,7 @@ func TestPagesAreCompressedJustWhileTheLinkIsTheLimit(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				p, k := &path{rate: c.before, roundTrip: ms / 5}, NewLink(NewShared(0), Auto)
-				k.meter.fastEnough = 100e6
+				k.meter.fastEnough = func() float64 { return 100e6 }
 				l := newSending(t, k, p, New(slowSink{perByte: c.peerPerByte}))
 				// lasting keeps the bytes few, since the work on them takes real time.
 				lasting := func(rate float64, d time.Duration) time.Duration {

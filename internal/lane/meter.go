@@ -7,8 +7,10 @@ const (
 	minEpoch = 10 * time.Millisecond
 	// memory is about how long the meter takes to follow a link that has changed.
 	memory = 200 * time.Millisecond
-	// A link that has work for this share of the time is the limit, unless the peer is as busy.
-	saturation, busyPercent = 0.8, 70
+	// A link that has work for this share of the time is the limit, unless the peer is busy.
+	saturation = 0.8
+	// These are percentages of the peer's time.
+	busy, overwhelmed = 60, 90
 )
 
 // roundTrip is the least time that a batch takes.
@@ -40,11 +42,11 @@ func (r *roundTrip) note(from, to time.Time, leastWindow bool, budget time.Durat
 
 // meter finds out from the acknowledgements how fast the link is, and whether it is the limit.
 type meter struct {
-	// fastEnough is the rate beyond which the CPUs could not compress.
-	fastEnough float64
+	// fastEnough returns the rate beyond which the CPUs could not compress.
+	fastEnough func() float64
 
 	rate      float64 // bytes a second
-	peerBusy  bool
+	peerBusy  uint8
 	saturated bool      // it has been seen to be the limit
 	fastUntil time.Time // it has lately been seen not to be, in a way that compression cannot help
 
@@ -73,7 +75,7 @@ func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8
 		from = m.lastAck
 	}
 	m.working += max(0, now.Sub(from))
-	m.lastAck, m.peerBusy = now, peerBusy >= busyPercent
+	m.lastAck, m.peerBusy = now, peerBusy
 	if elapsed := now.Sub(m.began); elapsed >= max(minEpoch, 2*base) && m.bytes >= trifle {
 		m.endEpoch(elapsed, shrinking, now)
 	}
@@ -84,10 +86,10 @@ func (m *meter) endEpoch(elapsed time.Duration, shrinking bool, now time.Time) {
 	full := m.working.Seconds() >= saturation*elapsed.Seconds()
 	m.began, m.bytes, m.working = now, 0, 0
 	// A peer that is busy with plain pages would only get busier.
-	if rate >= m.fastEnough || full && m.peerBusy && !shrinking {
+	if rate >= m.fastEnough() || full && m.peerBusy >= busy && !shrinking {
 		m.fastUntil = now.Add(memory)
 	}
-	switch limit := full && !m.peerBusy; {
+	switch limit := full && m.peerBusy < busy; {
 	case limit && !m.saturated:
 		m.rate, m.saturated = rate, true
 	case limit || rate > m.rate: // one epoch counts for half at most, since it may be an outage

@@ -1,14 +1,13 @@
 // Package shrink makes pages smaller for the wire. It knows nothing of when that pays.
 //
-//	shrink.go   compression, and the workers that bound its threads
+//	pool.go     the workers that bound its threads
+//	shrink.go   compression
 //	digest.go   the keyed digests of a page's parts
 //	table.go    the digests of what the peer holds, within a budget
 package shrink
 
 import (
-	"context"
 	"fmt"
-	"runtime"
 	"sync"
 
 	"github.com/klauspost/compress"
@@ -17,45 +16,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
-
-// Cores returns how many cores compression may count on. The rest are the guests'.
-func Cores() int { return max(1, min(runtime.GOMAXPROCS(0)/2, 16)) }
-
-// Pool bounds the threads that shrink pages, and their memory.
-type Pool struct{ idle chan *Worker }
-
-// NewPool returns a pool that suits this host. It has two workers at least, so that one
-// can begin while the other's result is being sent.
-func NewPool() *Pool {
-	p := &Pool{idle: make(chan *Worker, max(2, Cores()))}
-	for range cap(p.idle) {
-		p.idle <- &Worker{pool: p}
-	}
-	return p
-}
-
-// Take waits for a worker. Callers get theirs in the order in which they ask.
-func (p *Pool) Take(ctx context.Context) (*Worker, error) {
-	select {
-	case w := <-p.idle:
-		return w, nil
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
-	}
-}
-
-// Worker is the right to keep one core busy, and the memory for that.
-type Worker struct {
-	pool   *Pool
-	strong *zstd.Encoder
-	input  []byte
-	output []byte
-	// digests are those of the page at hand.
-	digests digests
-}
-
-// Release gives the worker back to its pool.
-func (w *Worker) Release() { w.pool.idle <- w }
 
 // Pack compresses head and the pieces, joined. The result is valid until the next call.
 func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byte {

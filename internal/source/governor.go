@@ -20,8 +20,10 @@ const (
 	// smoothing is the time over which the governor takes the rate.
 	smoothing = 50 * time.Millisecond
 	// The queues get a share of the limit, and a larger one while no switchover is near.
-	nearShare, farShare  = 16, 4
-	minBudget, maxBudget = 4 * time.Millisecond, 100 * time.Millisecond
+	nearShare, farShare = 16, 4
+	minBudget           = 4 * time.Millisecond
+	// pausedBudget only keeps a change of the link from going unnoticed for long.
+	pausedBudget = time.Second
 )
 
 // governor keeps the downtime within QEMU's limit.
@@ -95,11 +97,11 @@ func (m *Migration) steer() (wait time.Duration) {
 	harmless := left / (limit + qemuLag).Seconds()
 	budget := limit / nearShare
 	if status.Paused {
-		budget = maxBudget
+		budget = pausedBudget
 	} else if harmless > 2*rate {
 		budget = limit / farShare
 	}
-	link.SetBudget(max(minBudget, min(budget, maxBudget)))
+	link.Steer(max(minBudget, min(budget, pausedBudget)), status.Paused)
 
 	sustainable := link.Sustainable()
 	allowed := max(sustainable, harmless)

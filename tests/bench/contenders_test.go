@@ -86,9 +86,9 @@ func proxies(channels int, flags ...string) contender {
 	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() { return throughProxies(t, flags...) }}
 }
 
-func proxiesByQMP(flags ...string) contender {
+func proxiesByQMP(channels int, flags ...string) contender {
 	flags = append(flags, "--transport", "tcp")
-	return contender{name: "proxy-qmp", channels: 2, prepare: func(t *trial) func() { return throughProxiesByQMP(t, flags...) }}
+	return contender{name: "proxy-qmp", channels: channels, prepare: func(t *trial) func() { return throughProxiesByQMP(t, flags...) }}
 }
 
 func qemuWithTLS(channels int) contender {

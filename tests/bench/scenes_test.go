@@ -71,7 +71,7 @@ func realGuest(work string, busy bool) guest {
 func atAGigabit(name string, private bool) scene {
 	g, title := realGuest("redis", false), "real guest, 1 Gbit/s, "+name
 	g.private = private
-	return quick("real-1000-"+name, g, shaped(1000), []contender{proxiesByQMP(), qemuTCP(2), qemuZstd}, []row{
+	return quick("real-1000-"+name, g, shaped(1000), []contender{proxiesByQMP(2), qemuTCP(2), qemuZstd}, []row{
 		ratio(title, totalTime, "proxy-qmp", "qemu", 0.45),
 		ratio(title, totalTime, "proxy-qmp", "zstd", 1.1),
 		ratio(title, allCPU, "proxy-qmp", "zstd", 0),
@@ -95,10 +95,10 @@ func switchover(name string, size int, link linkKind) scene {
 	g := guest{size: size, data: size, prealloc: true, load: testguest.Load{Hot: 16 * mib, Rate: 64 * mib}, downtimeLimit: tightLimit}
 	if link.roundTrip > 0 {
 		title = fmt.Sprintf("quiet, %d ms round trip", link.roundTrip.Milliseconds())
-		g.data, g.load = size/2, testguest.Load{Hot: 64 << 10, Rate: mib}
+		g.data, g.load = size/2, testguest.Load{Hot: mib, Rate: 2 * mib}
 	}
 	allowed := 20 + 2*float64(link.roundTrip.Milliseconds())
-	return quick(name, g, link, []contender{proxies(2), proxiesByQMP(), qemuTCP(2)}, []row{
+	return quick(name, g, link, []contender{proxies(2), proxiesByQMP(2), qemuTCP(2)}, []row{
 		difference(title, downtime, "proxy", "qemu", allowed),
 		difference(title+", --qmp", downtime, "proxy-qmp", "qemu", allowed),
 	})
@@ -126,7 +126,7 @@ var scenes = []scene{
 	atAGigabit("shared", false),
 	atAGigabit("private", true),
 	quick("real-2500", realGuest("redis", false), shaped(2500),
-		[]contender{proxiesByQMP(), proxiesByQMP("--delta-memory", "0", "--channels", "8").named("proxy-8"), qemuZstd}, []row{
+		[]contender{proxiesByQMP(2), proxies(8, "--delta-memory", "0").named("proxy-8"), qemuZstd}, []row{
 			ratio("real guest, 2.5 Gbit/s", totalTime, "proxy-qmp", "zstd", 0.8),
 			bounded("the same, 8 channels, no digests", ownMemory, "proxy-8", 128),
 		}),

@@ -264,7 +264,7 @@ func TestALinkThatFailsBetweenChannelsDoesNotHangLibvirt(t *testing.T) {
 			a, _ := idleHosts(t)
 			wire := a.wire("resume-timeout: 0")
 			g := a.boot(spec{backing: backing})
-			hold := wire.HoldAt(func(next []byte, carried int) bool { return carried > MiB && len(next) > 64<<10 })
+			hold := wire.HoldAt(func(next []byte, at lab.Place) bool { return lab.AfterBytes(MiB)(next, at) && len(next) > 16<<10 })
 			g.prolong()
 			virsh := g.startMigration("--parallel")
 			hold.Do(t, func() {

@@ -30,7 +30,7 @@ func TestGuestMemoryShowsOnTheWireOnlyWhenInsecure(t *testing.T) {
 	} {
 		for encrypted, flags := range map[bool][]string{true: with(own, "--require-encryption"), false: {"--transport", "tcp"}} {
 			t.Run(fmt.Sprint(c.name, " encrypted ", encrypted), func(t *testing.T) {
-				guest, proxies := small, lab.Proxies{Both: flags, Send: []string{"--channels", c.channels}}
+				guest, proxies := small, lab.Proxies{Both: flags, Send: []string{"--channels", c.channels, "--compress", "off"}}
 				guest.Backend = c.backend
 				from, to := guest.Start(t, "-device", "loader,force-raw=on,addr=0x800000,file="+secret), guest.Await(t)
 				from.AwaitRunning()
