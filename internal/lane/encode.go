@@ -39,15 +39,15 @@ func (l *Lane) encode(ctx context.Context, b *Batch) error {
 		if worker, err = k.workers.Take(ctx); err != nil {
 			return err
 		}
-		if p.codec != 0 { // the backlog has changed meanwhile
-			p.codec = k.plan(b).codec
-		}
 	}
 	if capped := k.isCapped(); worker == nil && !capped {
 		l.work(nil, p, b)
 		l.markEncoded(b, true)
 	} else {
 		k.encoding.Go(func() {
+			if p.codec != 0 { // the backlog and the other workers' load have changed meanwhile
+				p.codec = k.plan(b).codec
+			}
 			l.work(worker, p, b)
 			weight := l.markEncoded(b, !capped)
 			if capped && k.pay(k.life, weight) == nil {

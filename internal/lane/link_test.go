@@ -95,7 +95,7 @@ func TestTheQueueStaysShortWhenPagesStopShrinking(t *testing.T) {
 }
 
 func TestPagesAreCompressedJustWhileTheLinkIsTheLimit(t *testing.T) {
-	const slow, fast = 12.5e6, 1e9
+	const slow, fast = 12.5e6, 150e6
 	for name, c := range map[string]struct {
 		before, rate float64
 		data         []byte
@@ -112,12 +112,12 @@ func TestPagesAreCompressedJustWhileTheLinkIsTheLimit(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				p, k := &path{rate: c.before, roundTrip: ms / 5}, NewLink(NewShared(0), Auto)
-				k.meter.fastEnough = func() float64 { return 100e6 }
+				k.meter.fastEnough = func() float64 { return 50e6 }
 				l := newSending(t, k, p, New(slowSink{perByte: c.peerPerByte}))
 				// lasting keeps the bytes few, since the work on them takes real time.
 				lasting := func(rate float64, d time.Duration) time.Duration {
 					if rate == fast && c.peerPerByte == 0 {
-						return 25 * ms
+						return min(d, 300*ms)
 					}
 					return d
 				}

@@ -7,6 +7,8 @@ const (
 	minEpoch = 10 * time.Millisecond
 	// memory is about how long the meter takes to follow a link that has changed.
 	memory = 200 * time.Millisecond
+	// evening is the time that evens out the turns which threads take on a busy host.
+	evening = 60 * time.Millisecond
 	// A link that has work for this share of the time is the limit, unless the peer is busy.
 	saturation = 0.8
 	// These are percentages of the peer's time.
@@ -45,15 +47,19 @@ type meter struct {
 	// fastEnough returns the rate beyond which the CPUs could not compress.
 	fastEnough func() float64
 
-	rate      float64 // bytes a second
-	peerBusy  uint8
-	saturated bool      // it has been seen to be the limit
-	fastUntil time.Time // it has lately been seen not to be, in a way that compression cannot help
+	rate float64 // bytes a second
+	// These are taken over a time that evens out how a peer falls behind and catches up.
+	recentRate, peerBusy float64
+	saturated            bool      // it has been seen to be the limit
+	fastUntil            time.Time // it has lately been seen not to be, in a way that compression cannot help
+	// For how long it has been taken for slow, and for how long it has since looked otherwise.
+	trust, doubt time.Duration
 
 	// The present epoch.
-	began, lastAck time.Time
-	bytes          int
-	working        time.Duration
+	began, lastAck    time.Time
+	bytes             int
+	working           time.Duration
+	reports, reported int // how often the peer has said how busy it is, and the sum of that
 }
 
 // slow says whether fewer bytes would make the migration faster. A link that has room just
@@ -75,7 +81,9 @@ func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8
 		from = m.lastAck
 	}
 	m.working += max(0, now.Sub(from))
-	m.lastAck, m.peerBusy = now, peerBusy
+	m.lastAck = now
+	m.reports++
+	m.reported += int(peerBusy)
 	if elapsed := now.Sub(m.began); elapsed >= max(minEpoch, 2*base) && m.bytes >= trifle {
 		m.endEpoch(elapsed, shrinking, now)
 	}
@@ -84,10 +92,26 @@ func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8
 func (m *meter) endEpoch(elapsed time.Duration, shrinking bool, now time.Time) {
 	rate := float64(m.bytes) / elapsed.Seconds()
 	full := m.working.Seconds() >= saturation*elapsed.Seconds()
+	weight := min(1, elapsed.Seconds()/evening.Seconds())
+	if m.rate == 0 {
+		weight = 1
+	}
+	m.recentRate += (rate - m.recentRate) * weight
+	m.peerBusy += (float64(m.reported)/float64(m.reports) - m.peerBusy) * weight
 	m.began, m.bytes, m.working = now, 0, 0
+	m.reports, m.reported = 0, 0
 	// A peer that is busy with plain pages would only get busier.
-	if rate >= m.fastEnough() || full && m.peerBusy >= busy && !shrinking {
-		m.fastUntil = now.Add(memory)
+	if m.recentRate >= m.fastEnough() || full && m.peerBusy >= busy && !shrinking {
+		m.doubt += elapsed
+	} else {
+		m.doubt = 0
+	}
+	// A peer that catches up looks like a fast link for a moment. So the longer the link has been
+	// slow, the longer the doubt must last.
+	if m.doubt > m.trust/4 {
+		m.fastUntil, m.trust = now.Add(memory), 0
+	} else if m.slow(now) {
+		m.trust = min(m.trust+elapsed, 3*memory)
 	}
 	switch limit := full && m.peerBusy < busy; {
 	case limit && !m.saturated:

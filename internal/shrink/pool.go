@@ -36,6 +36,7 @@ type Pool struct {
 	bytes, seconds [Strong + 1]float64
 	load           float64 // workers that were busy lately, as of loadAt
 	loadAt         time.Time
+	working        int // workers that are at a stage now
 }
 
 // NewPool returns a pool that suits this host. It has two workers at least, so that one
@@ -63,12 +64,12 @@ func (p *Pool) Speed(stage Stage) float64 {
 // Capacity is Speed for all the cores that the pool may count on.
 func (p *Pool) Capacity(stage Stage) float64 { return p.cores * p.Speed(stage) }
 
-// HasSpare says whether the workers have lately been busy for less than those cores' time.
+// HasSpare says whether the workers need less than those cores, both now and lately.
 func (p *Pool) HasSpare() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.age()
-	return p.load < p.cores
+	return p.load < p.cores && float64(p.working) < p.cores
 }
 
 func (p *Pool) age() {
@@ -102,15 +103,20 @@ func (w *Worker) Release() { w.pool.idle <- w }
 // goes by CPU time, so a host that is busy for a while does not pass for a slow one. The load
 // goes by the clock, so there it counts for more.
 func (w *Worker) Time(stage Stage, size int, work func()) {
+	p := w.pool
+	p.mu.Lock()
+	p.working++
+	p.mu.Unlock()
+
 	runtime.LockOSThread()
 	began, before := time.Now(), threadTime()
 	work()
 	used := threadTime() - before
 	runtime.UnlockOSThread()
 
-	p := w.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.working--
 	p.bytes[stage] += float64(size)
 	p.seconds[stage] += used.Seconds()
 	p.age()

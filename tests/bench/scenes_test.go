@@ -71,7 +71,7 @@ func realGuest(work string, busy bool) guest {
 func atAGigabit(name string, private bool) scene {
 	g, title := realGuest("redis", false), "real guest, 1 Gbit/s, "+name
 	g.private = private
-	return quick("real-1000-"+name, g, shaped(1000), []contender{proxiesByQMP(2), qemuTCP(2), qemuZstd}, []row{
+	return quick("real-1000-"+name, g, shaped(1000), []contender{proxiesByQMP(2), qemuTCP(2).runOnce(), qemuZstd}, []row{
 		ratio(title, totalTime, "proxy-qmp", "qemu", 0.45),
 		ratio(title, totalTime, "proxy-qmp", "zstd", 1.1),
 		ratio(title, allCPU, "proxy-qmp", "zstd", 0),
