@@ -54,8 +54,10 @@ func (k *Link) codecFor(b *Batch) rdmaproto.Codec {
 	// While QEMU is held back, the link has no backlog, and there is no hurry either.
 	held := time.Since(k.heldAt) < heldFor
 	size := float64(b.size)
+	// On a link that strong compression alone can fill, other work on the host is no reason for less.
+	affordable := k.workers.Capacity(shrink.Strong)*k.ratios.recent > k.meter.rate*saturation || k.workers.HasSpare()
 	switch {
-	case (held || lasts > size/k.workers.Speed(shrink.Strong)) && k.meter.peerBusy < busy && k.workers.HasSpare():
+	case (held || lasts > size/k.workers.Speed(shrink.Strong)) && k.meter.peerBusy < busy && affordable:
 		return rdmaproto.CodecZstd
 	case held || lasts > size/k.workers.Speed(shrink.Fast)/2:
 		return rdmaproto.CodecS2
