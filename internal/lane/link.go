@@ -110,7 +110,7 @@ func (k *Link) Held() {
 // Sustainable returns the rate of QEMU's stream, in bytes a second, that a last pass could be
 // counted on to keep up. It returns 0 if the present rate is no better than that.
 func (k *Link) Sustainable() float64 {
-	const tolerance = 1.1
+	const tolerance = 1.2
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	expected := k.ratios.expected()

@@ -16,7 +16,7 @@ const (
 	// defaultLimit is QEMU's downtime-limit, where the host cannot tell it.
 	defaultLimit = 300 * time.Millisecond
 	// qemuLag is how old QEMU's measure of the rate may be when it decides by it.
-	qemuLag = 150 * time.Millisecond
+	qemuLag = 100 * time.Millisecond
 	// smoothing is the time over which the governor takes the rate.
 	smoothing = 50 * time.Millisecond
 	// The queues get a share of the limit, and a larger one while no switchover is near.
