@@ -6,6 +6,7 @@ GO := env go
 GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
 TIMEOUT := 20m
+RACE_SEEDS := 0-249
 PROXY := $(CURDIR)/bin/qrdma-proxy
 LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
 GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
@@ -13,7 +14,7 @@ GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
 WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|qemusim|fabrictest|verbs)$$')
 WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -vE '/tests/|/handover$$') ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest
 
-.PHONY: build demo demo-rdma lab test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
+.PHONY: build demo demo-rdma lab unpack test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
 
 build:
 	@scripts/install-deps build
@@ -31,22 +32,25 @@ demo-rdma:
 
 lab:
 	@scripts/install-deps test
-	@$(MAKE) --no-print-directory build
+	@$(MAKE) --no-print-directory -j2 build unpack
+
+unpack:
 	@tests/lab/prepare $(LAB) >/dev/null
 
 test: lab
-	@$(MAKE) --no-print-directory -k -j2 verbs-tests guest-tests unit-tests
+	@$(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests
 
 test-long: lab
 	@scripts/install-deps long
 	@tests/lab/prepare siw >/dev/null
-	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k unit-tests guest-tests verbs-tests TIMEOUT=3h
+	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k unit-tests guest-tests verbs-tests TIMEOUT=3h RACE_SEEDS=0-1999
 
 # These three are the parts of test, and count on lab.
-# The search of the hand-over has one goroutine, and would take minutes under the race detector.
+# The race detector would take minutes over the search of the hand-over, which has one goroutine,
+# and over all of the simulation's seeds.
 unit-tests:
-	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover
-	@$(GO_TEST) -race -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
+	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover ./tests/simulation
+	@QRDMA_SEED=$(RACE_SEEDS) $(GO_TEST) -race -skip TestTheSeedsCatchABrokenProxy -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
 
 # One package at a time, since two of them change the host's allowance of huge pages.
 guest-tests:

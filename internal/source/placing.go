@@ -128,6 +128,8 @@ func (c *channel) sealInStream(ctx context.Context) error {
 		var marks []lane.Mark
 		if first {
 			marks, err = m.stopPlacing(ctx, awaitPages)
+		} else {
+			err = c.flush(ctx)
 		}
 		if err == nil {
 			err = c.follow(ctx, marks)

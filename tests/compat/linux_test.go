@@ -85,6 +85,7 @@ func wantAllocatedAtMost(t *testing.T, path string, limit int64) {
 
 // The first migration is an upgrade from QEMU 7.2 to 10.0.
 func TestALinuxGuestKeepsItsDevicesAndItsChangingMemory(t *testing.T) {
+	lab.Long(t)
 	t.Parallel()
 	const total = linuxSize + 128*MiB
 	from := linux(t, "7.2", "pc-i440fx-7.2", lab.Shared, "").Boot(t)
@@ -156,6 +157,7 @@ func wantGeneration(t *testing.T, vm *lab.VM, id byte) {
 // were. So the destination is compared with a witness: a QEMU that loads the same
 // stream without a proxy, into memory that holds the same.
 func TestFreePagesThatAreHintedAndReportedEndUpAsQEMULeavesThem(t *testing.T) {
+	lab.Long(t)
 	t.Parallel()
 	g := linux(t, "11.1", "q35", lab.Shared+",prealloc=on", ",free-page-hint=on,iothread=io,free-page-reporting=on")
 	// Debian's kernel clears the pages that it hints at, so they would be sent after all.

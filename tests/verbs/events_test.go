@@ -199,7 +199,7 @@ func TestVerbsDeviceRemovalFallsBackToTCP(t *testing.T) {
 	from := slow(t, guestSize)
 	to := from.Guest.Await(t)
 	sender, receiver := lab.Proxies{Both: []string{"--device", d.name, "--registration", "chunk"}, Send: []string{"--channels", "2"}}.Start(t, from, to)
-	awaitWrites(t, sender)
+	awaitTraffic(t, sender, d)
 	whileFrozen(from, func() { sh(t, "rdma link delete %s", d.name) }) // which waits for whoever holds the device
 	sender.AwaitLog("a lane goes on over TCP")
 	from.Converge()

@@ -46,6 +46,11 @@ func (d device) proxies(flags ...string) lab.Proxies {
 	return lab.Proxies{Listen: netip.AddrPortFrom(d.addr, 0).String(), Both: append([]string{"--transport", "rdma"}, flags...)}
 }
 
+// plainProxies send each page as it is, so that a test can count the bytes that are written.
+func (d device) plainProxies(flags ...string) lab.Proxies {
+	return d.proxies(append(flags, "--compress", "off", "--delta-memory", "0")...)
+}
+
 // byRDMA checks that nine tenths of the pages were placed directly, and a good part
 // by WRITE. The rest is staged: a chunk does not look dense while a channel lags.
 func byRDMA(t *testing.T, r report.Report) {
@@ -67,7 +72,7 @@ func TestVerbsHardware(t *testing.T) {
 		}
 	})
 	t.Run("a running guest migrates with every batch verified", func(t *testing.T) {
-		p := d.proxies("--verify", "--rdma-address", d.addr.String(), "--registration", "chunk")
+		p := d.plainProxies("--verify", "--rdma-address", d.addr.String(), "--registration", "chunk")
 		p.Send = []string{"--channels", "2"}
 		_, r := p.Migrate(t, running(t, lab.Guest{}))
 		byRDMA(t, r)
@@ -92,7 +97,7 @@ func listen(t *testing.T, vm *lab.VM, network string) string {
 
 func TestVerbsRealGuests(t *testing.T) {
 	d := labDevice(t)
-	quick := []string{"7.2 tcp multifd", "10.0 exec"}
+	quick := []string{"7.2 tcp multifd"}
 	for _, release := range []string{"7.2", "10.0"} {
 		for _, way := range []string{"unix", "unix multifd", "tcp", "tcp multifd", "exec"} {
 			name := release + " " + way

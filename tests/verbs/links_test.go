@@ -122,6 +122,7 @@ func lanesMove(t *testing.T, channels string) {
 
 func TestVerbsResumeOverIPv6(t *testing.T) {
 	const cuts = 3
+	lab.Long(t)
 	h := newFarHost(t, 1)
 	k, from := h.links[0], slow(t, 40*MiB)
 	to := from.Guest.Await(t)

@@ -80,7 +80,7 @@ func TestVerbsRegistration(t *testing.T) {
 			for i := range uint64(scattered) {
 				lab.Fill(t, from, dataStart+dataSize+(2*i+1)*MiB, page)
 			}
-			o := move(t, d.proxies(strings.Fields(c.flags)...), from, from.Guest.Await(t))
+			o := move(t, d.plainProxies(strings.Fields(c.flags)...), from, from.Guest.Await(t))
 			lab.Placed(t, o.Report, "ram", c.placement, c.reason)
 			lab.MostlyDirect(t, o.Report)
 			between(t, "bytes written", o.BytesRDMA, c.written, 8*c.written)
@@ -111,6 +111,7 @@ func eachSize(t *testing.T, small int, test func(t *testing.T, size int)) {
 
 func TestVerbsMaxPinned(t *testing.T) {
 	d := labDevice(t)
+	lab.Long(t)
 	eachSize(t, 32*MiB, func(t *testing.T, size int) {
 		const budget, buffers = 16 * MiB, 3 * 1200 << 10 // three lanes' message buffers
 		p := d.proxies()
