@@ -12,7 +12,7 @@ import (
 )
 
 var (
-	rounds   = flag.Int("rounds", 5, "how often each contender runs")
+	rounds   = flag.Int("rounds", 3, "how often each contender runs")
 	plotFile = flag.String("plot", "", "draw the ratios into this PNG `file`")
 	saveFile = flag.String("save", "", "write the last scene's samples to this `file`")
 )
@@ -55,11 +55,10 @@ func (s scene) run(b *testing.B) results {
 	from := s.guest.boot(b, link)
 	results := results{}
 	// The first migration also pays for the source's untouched pages, so it is not counted.
-	// On a slow link that does not show.
 	if !s.slow {
 		s.migrate(b, link, from, s.contenders[0])
 	}
-	for round := range s.rounds() {
+	for round := range *rounds {
 		for i := range s.contenders {
 			c := s.contenders[(round+i)%len(s.contenders)]
 			if round == 0 || !c.once {
@@ -68,13 +67,6 @@ func (s scene) run(b *testing.B) results {
 		}
 	}
 	return results
-}
-
-func (s scene) rounds() int {
-	if s.slow {
-		return min(*rounds, 3)
-	}
-	return *rounds
 }
 
 // runInVM has this program run the scene on Soft-RoCE.

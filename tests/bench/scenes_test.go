@@ -22,7 +22,7 @@ type scene struct {
 	link       linkKind
 	contenders []contender
 	rows       []row
-	// slow gives it three rounds at most.
+	// slow means that the link hides what a first run costs, so none goes uncounted.
 	slow bool
 }
 

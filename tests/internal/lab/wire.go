@@ -246,7 +246,10 @@ func (w *Wire) carry(s *strand, epoch int, forward bool) {
 		data := buffer[:n]
 		// The commit and what follows it are two moments, even if they come in one read.
 		if end := commitEnd(data); end > 0 {
-			err, data, committed = pass(data[:end], nil), data[end:], true
+			if pass(data[:end], nil) != nil {
+				return
+			}
+			data, committed = data[end:], true
 		}
 		if pass(data, err) != nil {
 			return
