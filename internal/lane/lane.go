@@ -331,7 +331,7 @@ func (l *Lane) acknowledge(frame *rdmaproto.Frame, sent uint64) error {
 	l.window.queued -= weight
 	if last := done[len(done)-1].flight; l.Link != nil {
 		now := time.Now()
-		conditions := l.Link.delivered(last, weight, last.window == l.window.least(), frame.Busy, now)
+		conditions := l.Link.delivered(last, weight, last.window == l.window.least, frame.Busy, now)
 		if last.asked {
 			l.window.adapt(last, now.Sub(last.since), weight, conditions)
 		}

@@ -46,6 +46,8 @@ func (s *Shared) SetCap(maxBandwidth uint64) {
 type Link struct {
 	// Cap limits this migration alone.
 	Cap Cap
+	// RDMA says whether the pages go over that fabric.
+	RDMA atomic.Bool
 	// Unchanged and Saved count bytes as [Tally] does. They may be replaced before the first batch.
 	Unchanged, Saved *atomic.Uint64
 
@@ -126,12 +128,15 @@ func (k *Link) delivered(last flight, weight int, least bool, peerBusy uint8, no
 	k.backlog.Add(-int64(weight))
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	c := conditions{budget: time.Duration(k.budget.Load())}
+	c := conditions{budget: time.Duration(k.budget.Load()), least: minWindow}
+	if k.RDMA.Load() && !k.isCapped() {
+		c.least = rdmaWindow
+	}
 	if last.asked {
 		k.roundTrip.note(last.since, now, least, c.budget)
 	}
 	c.base = k.roundTrip.base
-	k.meter.note(last, weight, c.base, peerBusy, k.ratios.shrinking(), now)
+	k.meter.note(last, weight, c.base, peerBusy, &k.ratios, now)
 	k.slow.Store(k.meter.slow(now))
 	if k.slow.Load() && k.ratios.shrinking() {
 		c.rate = k.meter.rate
@@ -164,7 +169,7 @@ func (k *Link) isCapped() bool { return k.shares[0].limits() || k.shares[1].limi
 
 var pad [128 << 10]byte
 
-// KeepWarm sends padding on an idle lane of a long link, as long as ctx lasts. TCP lets a
+// KeepWarm sends padding on a lane of a long link, until the guest is stopped. TCP lets a
 // connection that has been idle send only a few segments in each round trip. The padding
 // takes a hundredth of the link at most.
 func (l *Lane) KeepWarm(ctx context.Context) error {

@@ -50,8 +50,10 @@ type meter struct {
 	rate float64 // bytes a second
 	// These are taken over a time that evens out how a peer falls behind and catches up.
 	recentRate, peerBusy float64
-	saturated            bool      // it has been seen to be the limit
-	fastUntil            time.Time // it has lately been seen not to be, in a way that compression cannot help
+	// plainRate is recentRate when pages last went as they were, and the link was full.
+	plainRate float64
+	saturated bool      // it has been seen to be the limit
+	fastUntil time.Time // it has lately been seen not to be, in a way that compression cannot help
 	// For how long it has been taken for slow, and for how long it has since looked otherwise.
 	trust, doubt time.Duration
 
@@ -67,7 +69,7 @@ type meter struct {
 func (m *meter) slow(now time.Time) bool { return m.saturated && now.After(m.fastUntil) }
 
 // note takes the last of some batches that were acknowledged together, and their weight.
-func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8, shrinking bool, now time.Time) {
+func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8, r *ratios, now time.Time) {
 	const trifle = 4 << 10
 	if m.began.IsZero() || m.bytes < trifle && last.since.After(m.lastAck) { // the link has been idle
 		m.began, m.bytes, m.working = last.since.Add(base), 0, 0
@@ -85,11 +87,11 @@ func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8
 	m.reports++
 	m.reported += int(peerBusy)
 	if elapsed := now.Sub(m.began); elapsed >= max(minEpoch, 2*base) && m.bytes >= trifle {
-		m.endEpoch(elapsed, shrinking, now)
+		m.endEpoch(elapsed, r, now)
 	}
 }
 
-func (m *meter) endEpoch(elapsed time.Duration, shrinking bool, now time.Time) {
+func (m *meter) endEpoch(elapsed time.Duration, r *ratios, now time.Time) {
 	rate := float64(m.bytes) / elapsed.Seconds()
 	full := m.working.Seconds() >= saturation*elapsed.Seconds()
 	weight := min(1, elapsed.Seconds()/evening.Seconds())
@@ -100,8 +102,10 @@ func (m *meter) endEpoch(elapsed time.Duration, shrinking bool, now time.Time) {
 	m.peerBusy += (float64(m.reported)/float64(m.reports) - m.peerBusy) * weight
 	m.began, m.bytes, m.working = now, 0, 0
 	m.reports, m.reported = 0, 0
-	// A peer that is busy with plain pages would only get busier.
-	if m.recentRate >= m.fastEnough() || full && m.peerBusy >= busy && !shrinking {
+	if full && !r.shrinking() {
+		m.plainRate = m.recentRate
+	}
+	if m.recentRate >= m.fastEnough() || full && m.isHindered(r) {
 		m.doubt += elapsed
 	} else {
 		m.doubt = 0
@@ -119,6 +123,15 @@ func (m *meter) endEpoch(elapsed time.Duration, shrinking bool, now time.Time) {
 	case limit || rate > m.rate: // one epoch counts for half at most, since it may be an outage
 		m.rate += (rate - m.rate) * min(0.5, elapsed.Seconds()/memory.Seconds())
 	}
+}
+
+// isHindered says whether it is the hosts that keep batches waiting. A peer that is busy with plain
+// pages would only get busier. And if smaller pages move no faster than plain ones did, they lack CPU time.
+func (m *meter) isHindered(r *ratios) bool {
+	if r.shrinking() {
+		return m.recentRate/r.recent < m.plainRate
+	}
+	return m.peerBusy >= busy
 }
 
 // ratios are bytes on the wire divided by bytes of QEMU's stream.

@@ -5,6 +5,8 @@ import "time"
 const (
 	// The least window lets one small batch cross while the last is being acknowledged.
 	minWindow, maxWindow = 64 << 10, 32 << 20
+	// No RDMA link is so slow that this takes long, and small batches would cost it many wake-ups.
+	rdmaWindow = 3 << 20
 	// A tight window leaves a batch next to no time in the queue.
 	tightWindow, tightBudget = 256 << 10, 250 * time.Microsecond
 )
@@ -12,10 +14,10 @@ const (
 // window bounds the bytes that await acknowledgement, so that a batch waits for the link no
 // longer than a budget. It goes by the time that batches take, less the least that any has taken.
 type window struct {
-	size, queued int
-	batch        int // the size of batch that takes half of the budget
-	tight        bool
-	padding      int // bytes that are to be sent just to keep the connection warm
+	size, least, queued int
+	batch               int // the size of batch that takes half of the budget
+	tight               bool
+	padding             int // bytes that are to be sent just to keep the connection warm
 }
 
 // flight is what the window knows of a queued batch. The lane's lock guards it.
@@ -33,12 +35,13 @@ type flight struct {
 // conditions are what the link as a whole tells a window.
 type conditions struct {
 	budget time.Duration
+	least  int           // bytes in a window that is not tight
 	base   time.Duration // the round trip with nothing queued
 	// rate is the link's bytes a second if it is the limit and pages shrink, and otherwise 0.
 	rate float64
 }
 
-func newWindow() window { return window{size: minWindow, batch: minWindow / 2} }
+func newWindow() window { return window{size: minWindow, least: minWindow, batch: minWindow / 2} }
 
 // Tighten keeps the lane's queue as short as the link allows, from now on.
 func (l *Lane) Tighten() {
@@ -62,18 +65,11 @@ func (w *window) askEvery(slow bool) int {
 	return w.size / 8
 }
 
-func (w *window) least() int {
-	if w.tight {
-		return tightWindow
-	}
-	return minWindow
-}
-
 // adapt takes the last of some batches that were acknowledged together, the time that it
 // took, and their weight.
 func (w *window) adapt(last flight, took time.Duration, weight int, c conditions) {
 	if w.tight {
-		c.budget = tightBudget + c.base/4
+		c.budget, c.least = tightBudget+c.base/4, tightWindow
 	}
 	allowed := c.base + c.budget
 	switch waited := took - c.base; {
@@ -89,8 +85,9 @@ func (w *window) adapt(last flight, took time.Duration, weight int, c conditions
 	if c.rate > 0 {
 		w.size = min(w.size, int(c.rate*allowed.Seconds()))
 	}
-	w.size = max(w.least(), min(w.size, maxWindow))
+	w.size = max(c.least, min(w.size, maxWindow))
+	w.least = c.least
 	if !w.tight {
-		w.batch = max(minWindow, int(float64(w.size)*float64(c.budget)/float64(allowed))) / 2
+		w.batch = max(c.least, int(float64(w.size)*float64(c.budget)/float64(allowed))) / 2
 	}
 }

@@ -98,6 +98,7 @@ func (s *Source) tryRDMA(ctx context.Context) error {
 	}
 	if err == nil {
 		s.setTransport(RDMA, "")
+		s.Link.RDMA.Store(true)
 		// It runs from now on: the peer expects heartbeats, however long QEMU takes to begin.
 		s.firstBulk = newLane(first.id, lane.Discard, s.Link)
 		s.run(first, s.firstBulk)

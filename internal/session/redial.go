@@ -180,6 +180,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 		}
 		s.Log.Warn("a lane goes on over TCP, not RDMA", "reason", err)
 		s.setTransport(TCP, fellBack)
+		s.Link.RDMA.Store(false)
 		d.onTCP = true
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)

@@ -127,27 +127,3 @@ func (c *channel) govern(ctx context.Context) {
 		}
 	}
 }
-
-// socketBuffer is what the channel has made of the buffer of QEMU's socket, which is one more queue.
-type socketBuffer struct {
-	size  int // 0 while it is as QEMU made it
-	since time.Time
-	roomy bool // QEMU can write a mebibyte without waiting, or waking the reader
-}
-
-// fitBuffer follows the size of the channel's reads. A change costs a search of QEMU's
-// descriptors, so it is made seldom, and not while the guest waits.
-func (c *channel) fitBuffer(readSize int) {
-	const settle = 50 * time.Millisecond
-	b, size := &c.buffer, readSize
-	if size < maxRead {
-		size /= 2 // the kernel doubles it
-	}
-	widens := size == maxRead && b.size != maxRead
-	differs := size*2 < b.size || size > b.size*2
-	if !widens && (!differs || c.pace.drained || time.Since(b.since) < settle) || c.migration.loop.Is((*handover.Source).Stopped) && c.passes > 0 {
-		return
-	}
-	err := c.SetBuffer(c.migration.qemu(), size)
-	*b = socketBuffer{size, time.Now(), size == maxRead && err == nil && c.Quiet()}
-}

@@ -37,8 +37,9 @@ type outbox struct {
 
 	own, striped parcel
 	stripes      []*lane.Lane
-	turn         int  // where the search for the next stripe begins
-	urgent       bool // something unsent is for the destination QEMU
+	retired      []*lane.Lane // stripes that get no more, and may still hold some of the ring
+	turn         int          // where the search for the next stripe begins
+	urgent       bool         // something unsent is for the destination QEMU
 }
 
 // parcel is a lane and the batch that is being filled for it.
@@ -197,6 +198,12 @@ func awaitAll(ctx context.Context, marks []lane.Mark) error {
 	return nil
 }
 
+// endPlacing sends all that follows on one lane. If that is another, the present one must have drained.
+func (o *outbox) endPlacing(rest *lane.Lane) {
+	o.own.lane, o.lag = rest, 0
+	o.retired, o.stripes = o.stripes, nil
+}
+
 // batchSize returns how many bytes the next batch of the channel's bulk is to have.
 func (o *outbox) batchSize() int {
 	if o.stripes != nil {
@@ -237,6 +244,9 @@ func (o *outbox) oldest() (position uint64, queuedOn *lane.Lane, unsent *parcel)
 	look(o.own.lane)
 	for _, l := range o.stripes {
 		look(l)
+	}
+	for _, stripe := range o.retired {
+		look(stripe)
 	}
 	for _, p := range []*parcel{&o.striped, &o.own} {
 		if p.batch != nil && p.batch.InRing && p.batch.Start <= position {

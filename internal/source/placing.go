@@ -152,7 +152,8 @@ func (m *Migration) stopPlacing(ctx context.Context, wait bool) (all []lane.Mark
 			return nil, err
 		}
 		all = append(all, marks...)
-		c.own.lane, c.stripes, c.direct, c.lag = c.lanes.Rest, nil, nil, 0
+		c.direct = nil
+		c.endPlacing(c.lanes.Rest)
 		for block, end := range c.dataEnd {
 			m.placing.dataEnd[block] = max(m.placing.dataEnd[block], end)
 		}

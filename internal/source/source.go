@@ -6,9 +6,9 @@
 //	package lane             shrink it, WRITE or stage it, and keep it until it is acknowledged
 //
 // gate.go keeps a page's versions in order across channels, and stripes.go spreads one
-// channel over many lanes. governor.go keeps QEMU from stopping the guest too early. setup.go has what comes before the first page, and postcopy.go
-// what lets postcopy follow. Who has the guest is decided by [handover.Source] alone, whose
-// effects this file carries out.
+// channel over many lanes. governor.go keeps QEMU from stopping the guest too early. setup.go
+// has what comes before the first page, and postcopy.go what lets postcopy follow. Who has the
+// guest is decided by [handover.Source] alone, whose effects this file carries out.
 package source
 
 import (
