@@ -22,7 +22,7 @@ func (k *Link) plan(b *Batch) plan {
 
 // wantsDigests does not follow the backlog, since a page that goes without loses its digests.
 func (k *Link) wantsDigests(b *Batch) bool {
-	const headroom = 4
+	const headroom = 8
 	switch {
 	case !b.hasPages() || b.size == 0 || k.table.Load() == nil || k.paused.Load():
 		return false
