@@ -24,7 +24,7 @@ func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byt
 		w.input = append(w.input, piece...)
 	}
 	if codec == rdmaproto.CodecS2 {
-		w.output = s2.Encode(w.output[:cap(w.output)], w.input)
+		w.output = s2.Encode(w.output[:cap(w.output)], w.input) //nolint:staticcheck // its successor has another format, so it would be another codec
 		return w.output
 	}
 	if w.strong == nil { // only a wrong option can fail

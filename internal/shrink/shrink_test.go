@@ -6,8 +6,6 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/klauspost/compress/s2"
-
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -66,7 +64,7 @@ func FuzzUnpack(f *testing.F) {
 	for _, codec := range codecs {
 		f.Add(uint16(codec), uint16(5000), new(Worker).Pack(codec, text(5000), nil))
 	}
-	f.Add(uint16(rdmaproto.CodecS2), uint16(9), s2.Encode(nil, make([]byte, 1<<20)))
+	f.Add(uint16(rdmaproto.CodecS2), uint16(9), new(Worker).Pack(rdmaproto.CodecS2, make([]byte, 1<<20), nil))
 	f.Fuzz(func(t *testing.T, codec, size uint16, packed []byte) {
 		const guard = 0xa5
 		buffer := bytes.Repeat([]byte{guard}, int(size)+pageSize)
