@@ -51,7 +51,10 @@ func TestTheSourceResumesIfTheDestinationStartsPaused(t *testing.T) {
 	s.wire = lab.NewWire(t, address)
 	hold := s.hold(deviceState)
 	sender := proxies.StartSender(t, s.wire.Address, "--qmp", s.from.QMP)
-	hold.Do(t, func() { s.wire.SetDown(true) })
+	hold.Do(t, func() {
+		receiver.AwaitLog("to=committed")
+		s.wire.SetDown(true)
+	})
 	sender.Expect(1, "lost the peer proxy")
 	receiver.Expect(1, "has not run the guest: quit it")
 	s.from.AwaitRunning()
