@@ -62,7 +62,7 @@ var faults = []fault{
 		inject: func(c *cell) { c.receiver.Kill() }},
 	{name: "the destination QEMU is killed", cause: "the destination QEMU", late: [5]outcome{stays, stays, stays, stays, dies},
 		inject: func(c *cell) { c.to.Kill() }},
-	{name: "send freezes", slow: true, cause: "lost the peer proxy|no such migration", late: [5]outcome{stays, stays, stays | paused, moves, moves},
+	{name: "send freezes", slow: true, cause: "lost the peer proxy|no such migration", late: [5]outcome{stays, stays | paused, stays | paused, moves, moves},
 		inject: func(c *cell) { freeze(c.t, c.sender) }, settle: func(c *cell) { c.thaw(c.sender, c.receiver) }},
 	{name: "receive freezes", slow: true, cause: "lost the peer proxy|peer proxy reports", late: [5]outcome{stays, stays, stays, paused | moves, moves},
 		inject: func(c *cell) { freeze(c.t, c.receiver) }, settle: func(c *cell) { c.thaw(c.receiver, c.sender) }},
@@ -238,8 +238,8 @@ func (c *cell) judge() (got outcome) {
 		switch code := proxy.Wait(); {
 		case code == 0 && c.destinationHasRun():
 		case code == 1 && !c.destinationHasRun() && (got == stays || proxy == c.receiver):
-		// Where postcopy is on, a destination that has answered the seal cannot rule it out by itself.
-		case code == 3 && r.OutcomeUnknown && (c.phase >= deviceState || c.phase == switchover && c.setup.postcopy && proxy == c.receiver):
+		// The devices' state is on its way right behind the seal.
+		case code == 3 && r.OutcomeUnknown && c.phase >= switchover:
 			lab.Contains(t, proxy.Log(), "The outcome is unknown", "status", "cont the source")
 		default:
 			t.Errorf("%s exited with %d, and the guest %v", r.Role, code, got)

@@ -49,6 +49,7 @@ func TestPagesThatAreMadeSmallerArriveIntact(t *testing.T) {
 				g.Backend = c.backend
 				from := withText(t, g)
 				from.SetCapabilities(c.xbzrle, "xbzrle")
+				from.Set(lab.Args{"xbzrle-cache-size": MiB}) // most pages miss it, so the guest does not converge
 				r := severalPasses(t, lab.Proxies{Send: strings.Fields(c.flags)}, from)
 				lab.MostlyDirect(t, r)
 				if r.BytesSavedByCompression < textSize/2 || r.BytesUnchanged == 0 || r.BytesWire > r.BytesDirect*3/4 {
