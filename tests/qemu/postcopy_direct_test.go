@@ -249,7 +249,8 @@ func TestPostcopyRecoversAfterPagesWerePlacedDirectly(t *testing.T) {
 								"7.2":  "shared memory/one channel/a later pass/with no proxy",
 								"10.0": "private memory/a preempt channel/the first pass/through new proxies",
 							}[g.QEMU])
-							impatient := lab.Proxies{Both: []string{"--resume-timeout", "0"}}
+							// The cut waits for a page on the wire, which it knows by its size.
+							impatient := lab.Proxies{Both: []string{"--resume-timeout", "0", "--compress", "off"}}
 							s := startSwitching(t, byQMP, impatient, watchful(newest(g), b.backend), pass, c.capabilities...)
 							s.cutInPostcopy()
 							s.recover(how == "through new proxies")
