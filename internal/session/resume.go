@@ -42,7 +42,8 @@ func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
 	for {
 		began, acked, hadWork := time.Now(), l.Acked(), !l.Idle()
 		err := l.Run(s.life, c.conn, c.domain)
-		if errors.Is(err, lane.ErrBroken) && !s.needless(id) {
+		broken := errors.Is(err, lane.ErrBroken)
+		if broken && !s.needless(id) {
 			// Connections that break without carrying anything must not earn more
 			// time, or a fault that each of them meets would go on for ever.
 			fruitless := !since.IsZero() && hadWork && l.Acked() == acked && time.Since(began) < handshakeTimeout
@@ -53,7 +54,8 @@ func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
 				continue
 			}
 		}
-		if !errors.Is(err, lane.ErrBroken) && s.life.Err() == nil || !s.needless(id) {
+		// A lane may become needless while it dials, and the peer then refuses it.
+		if !broken && s.life.Err() == nil || !s.needless(id) {
 			s.fail(s.explain(id, err))
 		}
 		if id == controlLane {

@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -20,6 +21,24 @@ func TestOnceServingHasEndedALaneRejoinsAndASessionIsRefused(t *testing.T) {
 		if _, err := p.dial(byDefault); err == nil || !strings.Contains(err.Error(), "takes no more migrations") {
 			t.Errorf("a new session gives %v", err)
 		}
+	})
+}
+
+func TestALaneThatIsRetiredWhileItDialsIsNotMissed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t, byDefault, byDefault)
+		d := &dialled{id: bulkLane(0), onTCP: true}
+		if err := p.source.redial(t.Context(), d, true); err != nil {
+			t.Fatal(err)
+		}
+		p.source.run(d, lane.New(lane.Discard))
+		p.link.set(refusing)
+		time.Sleep(5 * time.Millisecond) // every lane is between two dials
+		p.source.RetireBulk()
+		p.destination.Revoke()
+		p.link.set(up)
+		time.Sleep(time.Minute)
+		p.works()
 	})
 }
 

@@ -70,11 +70,20 @@ func asleep(p *lab.Process) bool {
 // sockets. A stop between its check of the pid and the write is a risk that remains.
 func freezeBeforePages(s *scene, address string) {
 	s.t.Helper()
-	freeze(s.t, s.sender)
-	lab.Eventually(s.t, "receive to run out of work", func() bool { return unread(s.t, address) == 0 && asleep(s.receiver) })
-	freeze(s.t, s.receiver)
-	s.sender.Signal(syscall.SIGCONT)
-	lab.Eventually(s.t, "pages to wait for receive", func() bool { return unread(s.t, address) > 16<<10 })
+	// A sender whose window is full sends nothing until the receiver has answered.
+	lab.Eventually(s.t, "pages to wait for receive", func() bool {
+		s.receiver.Signal(syscall.SIGCONT)
+		freeze(s.t, s.sender)
+		lab.Eventually(s.t, "receive to run out of work", func() bool { return unread(s.t, address) == 0 && asleep(s.receiver) })
+		freeze(s.t, s.receiver)
+		s.sender.Signal(syscall.SIGCONT)
+		for began := time.Now(); time.Since(began) < 500*time.Millisecond; time.Sleep(10 * time.Millisecond) {
+			if unread(s.t, address) > 16<<10 {
+				return true
+			}
+		}
+		return false
+	})
 }
 
 func TestAQEMUThatIsKilledInMidWriteEndsTheMigration(t *testing.T) {

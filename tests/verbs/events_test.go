@@ -199,7 +199,10 @@ func TestVerbsDeviceRemovalFallsBackToTCP(t *testing.T) {
 	from := slow(t, guestSize)
 	to := from.Guest.Await(t)
 	sender, receiver := lab.Proxies{Both: []string{"--device", d.name, "--registration", "chunk"}, Send: []string{"--channels", "2"}}.Start(t, from, to)
-	awaitTraffic(t, sender, d)
+	// That is more than two windows hold, so the peer has acknowledged some WRITEs.
+	lab.Eventually(t, "8 MiB to land", func() bool {
+		return lab.Difference(t, from, to, []lab.Range{{Start: 9 * MiB, Size: page}}) == ""
+	})
 	whileFrozen(from, func() { sh(t, "rdma link delete %s", d.name) }) // which waits for whoever holds the device
 	sender.AwaitLog("a lane goes on over TCP")
 	from.Converge()
