@@ -79,7 +79,9 @@ type Migration struct {
 // channel is one connection to QEMU.
 type channel struct {
 	net.Conn
-	fed int // bytes of the source's stream written to it; guarded by state
+	// These are guarded by state.
+	fed   int  // bytes of the source's stream written to it
+	ended bool // that stream has ended
 }
 
 // New returns the handler for an admitted session.
@@ -115,7 +117,8 @@ func (m *Migration) Run(ctx context.Context) {
 	m.Ended(err)
 }
 
-// spawn runs a task until the migration halts, which the task's failure brings about.
+// spawn runs a task until the migration halts, which the task's failure brings about. Only a
+// task or an effect may call it, never a lane's sink: halt may be waiting for the last task.
 func (m *Migration) spawn(task func(context.Context) error) {
 	m.workers.Go(func() { m.loop.Fail(task(m.work)) })
 }

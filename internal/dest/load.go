@@ -121,9 +121,10 @@ func (m *Migration) awaitSource(ctx context.Context) error {
 func (m *Migration) limitLoad(ctx context.Context) error {
 	const limit = time.Minute
 	m.state.Lock()
+	err := m.state.Await(ctx, func() bool { return m.fences > 0 || m.channels[0].ended })
 	loads := m.fences > 0
 	m.state.Unlock()
-	if loads || notify.Sleep(ctx, limit) != nil || m.loop.Is((*handover.Destination).Loaded) {
+	if err != nil || loads || notify.Sleep(ctx, limit) != nil || m.loop.Is((*handover.Destination).Loaded) {
 		return nil
 	}
 	return fmt.Errorf("the destination QEMU has not loaded the guest within %v of the stream's end; it may be waiting for a channel that the source QEMU never opened", limit)

@@ -60,6 +60,7 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, erro
 		err = m.refuseSourceFiles()
 	}
 	m.spawn(func(ctx context.Context) error { return m.watchMain(ctx, request.Mute) })
+	m.spawn(m.limitLoad)
 	return nil, err
 }
 
@@ -226,8 +227,6 @@ func (s *sink) EOF() error {
 	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite() // QEMU may have closed it first
 	}
-	if s.index == 0 {
-		s.migration.spawn(s.migration.limitLoad)
-	}
+	s.migration.state.Update(func() { c.ended = true })
 	return nil
 }
