@@ -43,7 +43,7 @@ test: lab
 test-long: lab
 	@scripts/install-deps long
 	@tests/lab/prepare siw >/dev/null
-	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k unit-tests guest-tests verbs-tests TIMEOUT=3h RACE_SEEDS=0-1999
+	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests TIMEOUT=3h RACE_SEEDS=0-1999
 
 # These three are the parts of test, and count on lab.
 # The race detector would take minutes over the search of the hand-over, which has one goroutine,

@@ -55,8 +55,8 @@ type Codec uint16
 
 // The codecs.
 const (
-	CodecS2   Codec = 1 // one block of S2
-	CodecZstd Codec = 2 // one frame of Zstandard
+	CodecMinLZ Codec = 1 // one block of MinLZ
+	CodecZstd  Codec = 2 // one frame of Zstandard
 )
 
 // Await names a batch of a lane. It travels as its fields in order.

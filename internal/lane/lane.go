@@ -282,11 +282,7 @@ func (l *Lane) AwaitOldest(ctx context.Context) error {
 }
 
 // Drain returns once the peer has applied all that is queued now.
-func (l *Lane) Drain(ctx context.Context) error {
-	l.state.Lock()
-	defer l.state.Unlock()
-	return l.awaitAck(ctx, l.lastSeq)
-}
+func (l *Lane) Drain(ctx context.Context) error { return l.Mark().Await(ctx) }
 
 func (l *Lane) ask(seq uint64) {
 	if seq > l.awaited {
@@ -331,7 +327,7 @@ func (l *Lane) acknowledge(frame *rdmaproto.Frame, sent uint64) error {
 	l.window.queued -= weight
 	if last := done[len(done)-1].flight; l.Link != nil {
 		now := time.Now()
-		conditions := l.Link.delivered(last, weight, last.window == l.window.least, frame.Busy, now)
+		conditions := l.Link.delivered(last, weight, frame.Busy, now)
 		if last.asked {
 			l.window.adapt(last, now.Sub(last.since), weight, conditions)
 		}

@@ -123,8 +123,7 @@ func (k *Link) Sustainable() float64 {
 }
 
 // delivered takes the last of some batches that were acknowledged together, and their weight.
-// least says that its window could not have been smaller.
-func (k *Link) delivered(last flight, weight int, least bool, peerBusy uint8, now time.Time) conditions {
+func (k *Link) delivered(last flight, weight int, peerBusy uint8, now time.Time) conditions {
 	k.backlog.Add(-int64(weight))
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -133,7 +132,7 @@ func (k *Link) delivered(last flight, weight int, least bool, peerBusy uint8, no
 		c.least = rdmaWindow
 	}
 	if last.asked {
-		k.roundTrip.note(last.since, now, least, c.budget)
+		k.roundTrip.note(last.since, now, last.window <= minWindow, c.budget)
 	}
 	c.base = k.roundTrip.base
 	k.meter.note(last, weight, c.base, peerBusy, &k.ratios, now)

@@ -19,6 +19,7 @@ const (
 //
 // If batches stay late although the windows are least, either the path has become longer or
 // even those windows make a queue. A pause tells which: after it, no queue of ours is left.
+// A larger window may outlast the pause, and so never leads to one.
 type roundTrip struct {
 	base      time.Duration
 	lateSince time.Time

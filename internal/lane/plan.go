@@ -44,7 +44,7 @@ func (k *Link) codecFor(b *Batch) rdmaproto.Codec {
 	case k.compress == Off || b.size < worthPacking:
 		return 0
 	case k.compress == Fast:
-		return rdmaproto.CodecS2
+		return rdmaproto.CodecMinLZ
 	case k.compress == Strong || devices:
 		return rdmaproto.CodecZstd
 	case !k.slow.Load() || k.meter.peerBusy >= overwhelmed:
@@ -60,7 +60,7 @@ func (k *Link) codecFor(b *Batch) rdmaproto.Codec {
 	case (held || lasts > size/k.workers.Speed(shrink.Strong)) && k.meter.peerBusy < busy && affordable:
 		return rdmaproto.CodecZstd
 	case held || lasts > size/k.workers.Speed(shrink.Fast)/2:
-		return rdmaproto.CodecS2
+		return rdmaproto.CodecMinLZ
 	}
 	return 0
 }

@@ -39,8 +39,8 @@ func TestAPackedFrameIsBoundedAndChecked(t *testing.T) {
 	inner := frame(0, rdmaproto.Op{Kind: rdmaproto.OpBytes}, text()[:5000])
 	piece := frame(0, rdmaproto.Op{Kind: rdmaproto.OpPacked}, make([]byte, rdmaproto.MaxPacked/2))
 	for want, messages := range map[string][][]byte{
-		"":                  {packedFrame(rdmaproto.CodecS2, inner), packedFrame(rdmaproto.CodecZstd, inner)},
-		"inside another":    {packedFrame(rdmaproto.CodecS2, packedFrame(rdmaproto.CodecS2, inner))},
+		"":                  {packedFrame(rdmaproto.CodecMinLZ, inner), packedFrame(rdmaproto.CodecZstd, inner)},
+		"inside another":    {packedFrame(rdmaproto.CodecMinLZ, packedFrame(rdmaproto.CodecMinLZ, inner))},
 		"of more than":      {piece, piece, piece},
 		"more than 2097152": {frame(1, rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: 1, Offset: 1 << 40}, []byte{0})},
 		"codec 9":           {frame(1, rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: 9, Offset: 1}, []byte{0})},
@@ -56,7 +56,7 @@ func TestAPackedFrameIsBoundedAndChecked(t *testing.T) {
 
 func FuzzReceiver(f *testing.F) {
 	inner := frame(0, rdmaproto.Op{Kind: rdmaproto.OpBytes}, text()[:500])
-	f.Add(frame(0, rdmaproto.Op{Kind: rdmaproto.OpPacked}, []byte{1}), packedFrame(rdmaproto.CodecS2, inner))
+	f.Add(frame(0, rdmaproto.Op{Kind: rdmaproto.OpPacked}, []byte{1}), packedFrame(rdmaproto.CodecMinLZ, inner))
 	f.Add(inner, packedFrame(rdmaproto.CodecZstd, inner))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		if err := receive(first, second); errors.Is(err, ErrBroken) {

@@ -14,10 +14,10 @@ const (
 // window bounds the bytes that await acknowledgement, so that a batch waits for the link no
 // longer than a budget. It goes by the time that batches take, less the least that any has taken.
 type window struct {
-	size, least, queued int
-	batch               int // the size of batch that takes half of the budget
-	tight               bool
-	padding             int // bytes that are to be sent just to keep the connection warm
+	size, queued int
+	batch        int // the size of batch that takes half of the budget
+	tight        bool
+	padding      int // bytes that are to be sent just to keep the connection warm
 }
 
 // flight is what the window knows of a queued batch. The lane's lock guards it.
@@ -41,7 +41,7 @@ type conditions struct {
 	rate float64
 }
 
-func newWindow() window { return window{size: minWindow, least: minWindow, batch: minWindow / 2} }
+func newWindow() window { return window{size: minWindow, batch: minWindow / 2} }
 
 // Tighten keeps the lane's queue as short as the link allows, from now on.
 func (l *Lane) Tighten() {
@@ -86,7 +86,6 @@ func (w *window) adapt(last flight, took time.Duration, weight int, c conditions
 		w.size = min(w.size, int(c.rate*allowed.Seconds()))
 	}
 	w.size = max(c.least, min(w.size, maxWindow))
-	w.least = c.least
 	if !w.tight {
 		w.batch = max(c.least, int(float64(w.size)*float64(c.budget)/float64(allowed))) / 2
 	}

@@ -48,7 +48,7 @@ func NewPool() *Pool {
 	for range cap(p.idle) {
 		p.idle <- &Worker{pool: p}
 	}
-	for stage, speed := range [...]float64{Digest: 2e9, Fast: 400e6, Strong: 150e6} {
+	for stage, speed := range [...]float64{Digest: 2e9, Fast: 500e6, Strong: 150e6} {
 		p.bytes[stage], p.seconds[stage] = speed*guessSeconds, guessSeconds
 	}
 	return p

@@ -11,8 +11,8 @@ import (
 	"sync"
 
 	"github.com/klauspost/compress"
-	"github.com/klauspost/compress/s2"
 	"github.com/klauspost/compress/zstd"
+	"github.com/minio/minlz"
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -23,8 +23,8 @@ func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byt
 	for _, piece := range pieces {
 		w.input = append(w.input, piece...)
 	}
-	if codec == rdmaproto.CodecS2 {
-		w.output = s2.Encode(w.output[:cap(w.output)], w.input) //nolint:staticcheck // its successor has another format, so it would be another codec
+	if codec == rdmaproto.CodecMinLZ {
+		w.output, _ = minlz.Encode(w.output[:cap(w.output)], w.input, minlz.LevelSuperFast) // no frame is too large for it
 		return w.output
 	}
 	if w.strong == nil { // only a wrong option can fail
@@ -73,9 +73,9 @@ var strongDecoder = sync.OnceValue(func() *zstd.Decoder {
 func Unpack(codec rdmaproto.Codec, into, packed []byte) (err error) {
 	var size int
 	switch codec {
-	case rdmaproto.CodecS2:
-		if size, err = s2.DecodedLen(packed); err == nil && size == len(into) {
-			_, err = s2.Decode(into, packed)
+	case rdmaproto.CodecMinLZ:
+		if size, err = minlz.DecodedLen(packed); err == nil && size == len(into) {
+			_, err = minlz.Decode(into, packed)
 		}
 	case rdmaproto.CodecZstd:
 		var unpacked []byte

@@ -11,7 +11,7 @@ import (
 
 const pageSize = 4096
 
-var codecs = []rdmaproto.Codec{rdmaproto.CodecS2, rdmaproto.CodecZstd}
+var codecs = []rdmaproto.Codec{rdmaproto.CodecMinLZ, rdmaproto.CodecZstd}
 
 func noise(seed byte, n int) []byte {
 	data := make([]byte, n)
@@ -64,7 +64,7 @@ func FuzzUnpack(f *testing.F) {
 	for _, codec := range codecs {
 		f.Add(uint16(codec), uint16(5000), new(Worker).Pack(codec, text(5000), nil))
 	}
-	f.Add(uint16(rdmaproto.CodecS2), uint16(9), new(Worker).Pack(rdmaproto.CodecS2, make([]byte, 1<<20), nil))
+	f.Add(uint16(rdmaproto.CodecMinLZ), uint16(9), new(Worker).Pack(rdmaproto.CodecMinLZ, make([]byte, 1<<20), nil))
 	f.Fuzz(func(t *testing.T, codec, size uint16, packed []byte) {
 		const guard = 0xa5
 		buffer := bytes.Repeat([]byte{guard}, int(size)+pageSize)

@@ -107,7 +107,7 @@ func switchover(name string, size int, link linkKind) scene {
 // private compares two destinations for one source, so that nothing else differs.
 func private(name, title string, prealloc bool) scene {
 	return quick(name, guest{size: 2 * gib, data: 2 * gib, private: true, prealloc: prealloc}, loopback,
-		[]contender{proxies(2), proxies(2).withSharedDestination(), qemuTCP(2)}, []row{
+		[]contender{proxies(2), proxies(2).withSharedDestination(), qemuTCP(2).runOnce()}, []row{
 			ratio(title, totalTime, "proxy", "proxy-shared", 1),
 			ratio(title, totalTime, "proxy", "qemu", 0),
 			ratio(title, destinationQEMU, "proxy", "qemu", 0.15),
@@ -157,8 +157,8 @@ var scenes = []scene{
 			ratio("RDMA, 128 MiB, no prealloc", totalTime, "proxy", "rdma", 0.9),
 			ratio("RDMA, 128 MiB, no prealloc", totalTime, "proxy", "rdma-pin-all", 1),
 		}),
-	quick("rdma-sparse", guest{size: 256 * mib, data: 32 * mib}, rdmaLink,
-		[]contender{proxiesOverRDMA, qemuRDMAPinAll}, []row{
+	slow("rdma-sparse", guest{size: 256 * mib, data: 32 * mib}, rdmaLink,
+		[]contender{proxiesOverRDMA, qemuRDMAPinAll.runOnce()}, []row{
 			ratio("RDMA, sparse", pinned, "proxy", "rdma-pin-all", 0.25),
 		}),
 	quick("multifd", guest{size: gib, data: gib, prealloc: true}, loopback,
@@ -200,7 +200,7 @@ var scenes = []scene{
 			ratio("1 GiB private, one channel, TLS", totalTime, "proxy", "qemu-tls", 0.6),
 		}),
 	quick("stripes-capped", guest{size: 512 * mib, data: 512 * mib, private: true, prealloc: true}, cappedLink,
-		[]contender{proxies(1), qemuTCP(1), qemuTCP(8).named("qemu-multifd")}, []row{
+		[]contender{proxies(1), qemuTCP(1).runOnce(), qemuTCP(8).named("qemu-multifd")}, []row{
 			ratio("512 MiB private, one channel, 1 Gbit/s a connection", totalTime, "proxy", "qemu", 0.4),
 			ratio("512 MiB private, one channel, 1 Gbit/s a connection", totalTime, "proxy", "qemu-multifd", 0),
 		}),

@@ -50,7 +50,7 @@ func printStages(b *testing.B) {
 		fmt.Printf("| %s | %v | %.2f |\n", name, spreadOf(speeds), float64(out)/float64(len(pages)))
 	}
 	for i, name := range []string{"fast", "strong"} {
-		codec, packed, into := rdmaproto.CodecS2+rdmaproto.Codec(i), make([][]byte, len(batches)), make([]byte, batchSize+64)
+		codec, packed, into := rdmaproto.CodecMinLZ+rdmaproto.Codec(i), make([][]byte, len(batches)), make([]byte, batchSize+64)
 		stage("compress, "+name, func(i int) int {
 			packed[i] = append(packed[i][:0], worker.Pack(codec, nil, batches[i:i+1])...)
 			return len(packed[i])

@@ -74,7 +74,7 @@ func commitEnd(data []byte) int {
 
 // unpacked returns the packed frames that lie whole in data, unpacked and joined.
 func unpacked(data []byte) (frames []byte) {
-	for _, codec := range []rdmaproto.Codec{rdmaproto.CodecS2, rdmaproto.CodecZstd} {
+	for _, codec := range []rdmaproto.Codec{rdmaproto.CodecMinLZ, rdmaproto.CodecZstd} {
 		for rest := data; ; {
 			var found bool
 			if _, rest, found = bytes.Cut(rest, []byte{byte(rdmaproto.OpPacked), 0, 0, byte(codec)}); !found || len(rest) < 12 {
