@@ -108,6 +108,16 @@ func (c *Channel) Quiet() bool {
 	return quiet
 }
 
+// StillSilent says whether nothing at all has come by now. Silent may be older than that.
+func (c *Channel) StillSilent() bool {
+	silent := len(c.Head) == 0
+	control(c.Conn, func(fd int) {
+		unread, err := unix.IoctlGetInt(fd, unix.SIOCINQ)
+		silent = silent && err == nil && unread == 0
+	})
+	return silent
+}
+
 // HungUp says whether either end has closed the connection, even with bytes unread.
 func (c *Channel) HungUp() bool { return HungUp(c.Conn) }
 

@@ -27,7 +27,7 @@ const (
 	// A connection that says nothing is offered at this interval, since
 	// postcopy's preempt channel may be needed before it has anything to say.
 	silenceInterval = 100 * time.Millisecond
-	maxSilence      = time.Minute
+	maxSilence      = 2 * time.Minute // as long as QEMU may take to set up
 	maxPending      = 1024
 	// flushMark is all that the port's own connection says.
 	flushMark = "sync"

@@ -26,6 +26,7 @@ type connections struct {
 	others  []*channel
 
 	mayPostcopy bool // the settings or the stream say so
+	listed      bool // the main channel has been read up to the block list
 	counted     bool // the destination QEMU is set up for just these multifd channels
 	agreed      bool // the peers have settled how each block is placed
 	closed      bool
@@ -95,8 +96,9 @@ func (m *Migration) expects(in intake.Channel) bool {
 	case m.main.Kind == stream.ChannelTLS:
 		return in.Kind == stream.ChannelTLS
 	}
-	// Postcopy's preempt channel has no magic.
-	return in.Kind == stream.ChannelUnknown && m.mayPostcopy
+	// Postcopy's preempt channel has no magic, and may be silent for long. So may a multifd
+	// channel of a busy QEMU, but that has sent its greeting before the block list.
+	return in.Kind == stream.ChannelUnknown && m.mayPostcopy && (!in.Silent || m.listed && in.StillSilent())
 }
 
 // countChannels returns what QEMU has opened beside the main channel. It has connected

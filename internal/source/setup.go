@@ -106,7 +106,7 @@ func (m *Migration) awaitPrologue(ctx context.Context) (*prologue, error) {
 		return nil, err
 	}
 	facts, peer, recovery := pro.parser.Facts(), m.session.Welcome, m.main.Kind == stream.ChannelRecovery
-	m.state.Update(func() { m.mayPostcopy = m.mayPostcopy || facts.Postcopy || recovery })
+	m.state.Update(func() { m.listed, m.mayPostcopy = true, m.mayPostcopy || facts.Postcopy || recovery })
 	setup := handover.Setup{
 		Held: peer.Held, Managed: peer.Managed, HoldsPostcopy: peer.HoldsPostcopy,
 		ReturnPath:  facts.ReturnPath || recovery || !pro.answered,

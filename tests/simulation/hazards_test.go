@@ -315,6 +315,20 @@ func TestHazard19TheMainChannelConnectsFirstEvenIfItSpeaksLast(t *testing.T) {
 	})
 }
 
+// Postcopy's preempt channel is silent too.
+func TestHazard19AMultifdChannelThatIsSlowToGreetIsStillOne(t *testing.T) {
+	s := busy(func(g *qemusim.Config) { g.Multifd = 3; g.EnablePostcopy(false, false) })
+	s.From, s.Backing = handover.QMP, holes
+	mustStrip(t, s, func(w *world) {
+		w.meddle = func(channel int, data []byte) []byte {
+			if channel == 2 && len(data) == stream.MultifdGreeting {
+				time.Sleep(time.Second)
+			}
+			return data
+		}
+	})
+}
+
 func TestHazard20QEMUsSocketGetsOnlyTheMigrationsConnections(t *testing.T) {
 	s := busy(func(g *qemusim.Config) { g.Multifd = 2 })
 	for first, want := range map[string]int{"QEVM": 3, "GET ": 0} {
