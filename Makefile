@@ -47,10 +47,10 @@ test-long: lab
 
 # These three are the parts of test, and count on lab.
 # The race detector would take minutes over the search of the hand-over, which has one goroutine,
-# and over all of the simulation's seeds.
+# over all of the simulation's seeds, and over its large guests.
 unit-tests:
 	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover ./tests/simulation
-	@QRDMA_SEED=$(RACE_SEEDS) $(GO_TEST) -race -skip TestTheSeedsCatchABrokenProxy -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
+	@QRDMA_SEED=$(RACE_SEEDS) $(GO_TEST) -race -skip 'Catch(es)?(ABroken|What)|FillsTheLink|StaysSparse' -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
 
 # One package at a time, since two of them change the host's allowance of huge pages.
 guest-tests:
@@ -76,6 +76,7 @@ bench: lab
 	@tests/lab/prepare real-guest >/dev/null
 	$(GO_TEST) -timeout 2h ./tests/bench -run '^$$' -bench 'Migration/$(ROWS)' -benchtime 1x -v \
 		$(if $(ROWS),,-args -plot '$(CURDIR)/docs/performance.png')
+	$(if $(ROWS),,$(GO_TEST) ./tests/simulation -run TestModelFillsTheLink -v -args -full-size)
 
 lint:
 	@scripts/install-deps lint

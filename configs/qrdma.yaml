@@ -40,7 +40,7 @@ listen: "[::]:49300"
 # any certificate of the CA will do; for example:
 #allowed-peers: [hostb, "*.example.org"]
 
-# RDMA does not encrypt guest memory. This leaves only the TCP transport, which does.
+# Encrypt guest memory on RDMA too. The CPUs then copy each page. TCP is always encrypted.
 #require-encryption: false
 
 # --- The link ---
@@ -76,8 +76,8 @@ transport: auto
 
 # --- RDMA ---
 
-# The devices, or the local addresses, to use: one link each. The default is the
-# TCP connection's address if a device has it, or else an active device's; for example:
+# The devices, or the local addresses, to use: one link each. The default is
+# the address that leads to the peer; for example:
 #device: [mlx5_0, mlx5_1]
 #rdma-address: [192.0.2.1, 198.51.100.1]
 
@@ -86,6 +86,13 @@ transport: auto
 
 # How to wait for completions: auto, event or poll.
 #completion: auto
+
+# Keep the NIC from reordering its accesses to memory. `doctor --peer` shows which is faster.
+#strict-ordering: false
+
+# The most memory for a migration's pages on their way. Within it, the proxy takes what
+# the link's rate and round trip need. The default is 256 MiB; for example:
+#max-window: 1G
 
 # How the destination registers guest memory: auto, whole, chunk, odp or staged.
 #registration: auto

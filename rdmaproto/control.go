@@ -92,6 +92,8 @@ type Block struct {
 	Threshold uint64 `json:"threshold,omitempty"`
 	// Ahead is how many of the following chunks to register along with one.
 	Ahead int `json:"ahead,omitempty"`
+	// Grow is how many bytes may be registered ahead of a dense stream, in chunks of a higher order.
+	Grow uint64 `json:"grow,omitempty"`
 }
 
 // Key reaches a block or a chunk through the lanes of one domain.
@@ -107,15 +109,22 @@ type Table struct {
 	// MaxBytes and MaxChunks bound what is pinned at one time.
 	MaxBytes  uint64 `json:"max_bytes"`
 	MaxChunks int    `json:"max_chunks"`
+	// MaxRequests is how many of [Register] may be out at once. 0 means 1.
+	MaxRequests int `json:"max_requests,omitempty"`
 }
 
 // MaxRegister bounds each list of a [Register].
 const MaxRegister = 256
 
-// Chunk is the Index-th ChunkSize bytes of a block.
+// MaxOrder bounds the order of a [Chunk].
+const MaxOrder = 6
+
+// Chunk is the Index-th ChunkSize<<Order bytes of a block.
 type Chunk struct {
 	Block int `json:"block"`
 	Index int `json:"index"`
+	// Order is 0 unless the block has Grow.
+	Order int `json:"order,omitempty"`
 }
 
 // Register gives chunks back, and then asks for others. The reply is [Grants].
@@ -183,6 +192,14 @@ type Done struct {
 // Ping is a request that has an empty reply.
 type Ping struct{}
 
+// Revoke asks a check to end all access, as a seal does. The reply is [Revoked].
+type Revoke struct{}
+
+// Revoked says whether any write has landed after that.
+type Revoked struct {
+	Landed bool `json:"landed,omitempty"`
+}
+
 // Failure is a notice that ends the session, from either side.
 type Failure struct {
 	Cause string `json:"cause"`
@@ -219,6 +236,9 @@ func (Done) Type() string { return "done" }
 
 // Type implements [Message].
 func (Ping) Type() string { return "ping" }
+
+// Type implements [Message].
+func (Revoke) Type() string { return "revoke" }
 
 // Type implements [Message].
 func (Failure) Type() string { return "failure" }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"slices"
 )
 
@@ -36,6 +37,10 @@ const (
 	FeatureParts = "parts"
 	// FeaturePipeline lets the source send on past a sync point or the seal, without waiting.
 	FeaturePipeline = "pipeline"
+	// FeatureWide sizes RDMA connections by the path, and gives large messages a ring.
+	FeatureWide = "wide"
+	// FeatureEncrypt lets either side have RDMA lanes encrypted.
+	FeatureEncrypt = "encrypt"
 )
 
 // ErrNotProxy means that the other end does not speak this protocol.
@@ -52,7 +57,10 @@ type Offer struct {
 
 // NewOffer returns all that this release speaks.
 func NewOffer(requires ...string) Offer {
-	features := []string{FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes, FeatureCompress, FeatureParts, FeaturePipeline}
+	features := []string{
+		FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes, FeatureCompress, FeatureParts, FeaturePipeline,
+		FeatureWide, FeatureEncrypt,
+	}
 	return Offer{minVersion, maxVersion, features, requires}
 }
 
@@ -96,6 +104,11 @@ type Hello struct {
 	// ResumeTimeoutIsDefault means that no operator chose the timeout, so it gives
 	// way to one that the peer's operator did choose.
 	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
+	// RDMA lists the addresses from which the source can make RDMA lanes.
+	RDMA []netip.Addr `json:"rdma,omitempty"`
+	// Encrypt asks for those to be encrypted, and StrictOrdering for no relaxed ordering.
+	Encrypt        bool `json:"encrypt,omitempty"`
+	StrictOrdering bool `json:"strict_ordering,omitempty"`
 }
 
 // Pinning says how guest memory is to be registered. Zero fields leave the
@@ -137,6 +150,8 @@ type Welcome struct {
 	Compress string `json:"compress,omitempty"`
 	// ResumeTimeoutIsDefault means that neither side's operator chose the timeout.
 	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
+	// Encrypt means that RDMA lanes are encrypted.
+	Encrypt bool `json:"encrypt,omitempty"`
 }
 
 // WriteGreeting writes a [Hello] or a [Welcome].

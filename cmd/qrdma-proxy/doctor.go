@@ -7,7 +7,6 @@ import (
 	"io"
 	"os"
 	"text/tabwriter"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -20,23 +19,29 @@ func newDoctor() *cobra.Command {
 		Use:   "doctor [--peer NAME]",
 		Short: "Check this host, and the way to a peer",
 		Long: `Check the RDMA devices, the locked-memory limit, the certificates, libvirt, its
-domains, the daemon, and its right to write QEMU's memory. With --peer, also connect
-to that peer and measure the link.`,
+domains, the daemon, and its right to write QEMU's memory. With --peer, also prove
+and measure the link to that peer, and say what would limit a migration. That fills the
+link for some seconds.`,
 	}, config.DefaultFile, examine, []string{"peer", "json", "socket-dir", "libvirt-socket"}, config.LinkKeys)
 }
 
 func examine(ctx context.Context, in invocation) error {
 	findings := doctor.Host(ctx, in.Config)
+	var link *doctor.Link
 	if in.Peer != "" {
 		address, err := in.PeerAddress()
 		if err != nil {
 			return err
 		}
-		findings.Peer(ctx, in.Config, config.Peer{Name: in.Peer, Address: address}, time.Second)
+		link = findings.Peer(ctx, in.Config, config.Peer{Name: in.Peer, Address: address})
 	}
 	var err error
 	if in.JSON {
-		err = printJSON(os.Stdout, map[string]any{"findings": findings})
+		err = printJSON(os.Stdout, struct {
+			Findings doctor.Findings `json:"findings"`
+			Version  string          `json:"version"`
+			Link     *doctor.Link    `json:"link,omitempty"`
+		}{findings, release, link})
 	} else {
 		err = printFindings(os.Stdout, findings)
 	}

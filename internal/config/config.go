@@ -48,6 +48,8 @@ type Config struct {
 	MaxBandwidth           uint64  // bytes a second, or 0 for no cap
 	Pinning                rdmaproto.Pinning
 	RDMA                   rdma.Provider
+	StrictOrdering         bool
+	MaxWindow              uint64 // 0 for the default
 	LogLevel               slog.Level
 	LogFormat              string
 	JSON                   bool

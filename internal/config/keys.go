@@ -21,6 +21,7 @@ var (
 		"name", "tls-dir", "insecure", "allowed-peers", "require-encryption", "transport", "resume-timeout", "verify",
 		"compress", "delta-memory", "max-bandwidth",
 		"registration", "chunk-size", "max-pinned", "device", "rdma-address", "rdma-ports", "tos", "completion",
+		"strict-ordering", "max-window",
 		"log-level", "log-format",
 	}
 	DaemonKeys = []string{
@@ -80,7 +81,7 @@ var keys = []key{
 	flag("insecure", "no authentication and no encryption", func(c *Config) *bool { return &c.Insecure }),
 	{"allowed-peers", list, "", "accept only sources whose certificate has one of these `NAMES`, where * is a wildcard",
 		onto(func(c *Config) *[]string { return &c.AllowedPeers }, parsePattern)},
-	flag("require-encryption", "refuse a transport that does not encrypt guest memory, as RDMA does not",
+	flag("require-encryption", "encrypt guest memory on RDMA too, where the NIC can then not write it in place",
 		func(c *Config) *bool { return &c.RequireEncryption }),
 	{"transport", single, session.Auto, "`auto`, rdma or tcp",
 		to(func(c *Config) *string { return &c.Transport }, oneOf(session.Auto, session.RDMA, session.TCP))},
@@ -117,6 +118,10 @@ var keys = []key{
 		to(func(c *Config) *uint8 { return &c.RDMA.TypeOfService }, between[uint8](0, math.MaxUint8))},
 	{"completion", single, "auto", "how to wait for RDMA completions: `auto`, event or poll",
 		to(func(c *Config) *string { return &c.RDMA.Completion }, oneOf("auto", "event", "poll"))},
+	flag("strict-ordering", "keep the NIC from reordering its accesses to memory, which is slower on most hosts and faster on some",
+		func(c *Config) *bool { return &c.StrictOrdering }),
+	{"max-window", single, "", "the most memory, as a `SIZE`, for a migration's pages on their way, and again for its staged ones (default: 256MiB)",
+		to(func(c *Config) *uint64 { return &c.MaxWindow }, parseWindow)},
 	{"log-level", single, "info", "debug, `info`, warn or error",
 		func(c *Config, text string) (err error) { c.LogLevel, err = parseLevel(text); return err }},
 	{"log-format", single, "text", "`text` or json",

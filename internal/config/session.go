@@ -16,6 +16,7 @@ func (c *Config) session() session.Config {
 		Host: c.Name, Transport: c.Transport, RequireEncryption: c.RequireEncryption,
 		ResumeTimeout: c.ResumeTimeout, ResumeTimeoutIsDefault: c.ResumeTimeoutIsDefault,
 		Verify: c.Verify, Pinning: c.Pinning, RDMA: &c.RDMA, TypeOfService: c.RDMA.TypeOfService,
+		StrictOrdering: c.StrictOrdering, MaxWindow: c.MaxWindow,
 		Compress: c.Compress, DeltaMemory: c.DeltaMemory, Shared: lane.NewShared(c.MaxBandwidth),
 	}
 }
@@ -27,8 +28,6 @@ func (c *Config) identity(role certs.Role) (*certs.Identity, error) {
 		return nil, Errorf("require-encryption needs certificates, so it cannot go with insecure")
 	case c.Insecure && len(c.AllowedPeers) > 0:
 		return nil, Errorf("allowed-peers needs certificates, so it cannot go with insecure")
-	case c.RequireEncryption && c.Transport == session.RDMA:
-		return nil, Errorf("require-encryption cannot go with transport rdma, since RDMA does not encrypt guest memory")
 	case c.Insecure:
 		return nil, nil
 	}

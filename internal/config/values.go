@@ -142,6 +142,15 @@ func parseChunkSize(text string) (uint64, error) {
 	return size, err
 }
 
+func parseWindow(text string) (uint64, error) {
+	const least, most = 4 << 20, 16 << 30
+	size, err := parseSize(text)
+	if err == nil && (size < least || size > most) {
+		err = fmt.Errorf("%q is not between 4MiB and 16GiB", text)
+	}
+	return size, err
+}
+
 var timeUnits = strings.NewReplacer(" ", "", "milliseconds", "ms", "millisecond", "ms", "msec", "ms", "seconds", "s", "second", "s",
 	"secs", "s", "sec", "s", "minutes", "m", "minute", "m", "mins", "m", "min", "m", "hours", "h", "hour", "h")
 

@@ -1,6 +1,7 @@
 package dest
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"time"
@@ -62,7 +63,6 @@ func (c *check) Run(ctx context.Context) {
 	if err := c.serve(ctx); err != nil {
 		c.session.Abort(rdmaproto.Failure{Cause: err.Error()})
 	}
-	c.session.Close()
 	c.memory.close()
 	_ = unix.Munmap(c.scratch)
 }
@@ -78,6 +78,8 @@ func (c *check) serve(ctx context.Context) (err error) {
 				err = answer(ctx, in, c.agree)
 			case rdmaproto.Register{}.Type():
 				err = answer(ctx, in, c.memory.register)
+			case rdmaproto.Revoke{}.Type():
+				err = answer(ctx, in, c.revoke)
 			case rdmaproto.Done{}.Type():
 				return nil
 			default:
@@ -86,6 +88,18 @@ func (c *check) serve(ctx context.Context) (err error) {
 		}
 	}
 	return err
+}
+
+// revoke shows whether the device keeps to a fence, while the peer writes on.
+func (c *check) revoke(ctx context.Context, _ rdmaproto.Revoke) (any, error) {
+	const watch = 200 * time.Millisecond
+	c.memory.abandon()
+	if err := c.session.Revoke(); err != nil {
+		return nil, err
+	}
+	clear(c.scratch)
+	err := notify.Sleep(ctx, watch)
+	return rdmaproto.Revoked{Landed: bytes.Count(c.scratch, []byte{0}) < len(c.scratch)}, err
 }
 
 func (c *check) agree(ctx context.Context, request rdmaproto.Blocks) (reply any, err error) {

@@ -154,7 +154,6 @@ func (m *Migration) do(ctx context.Context, e handover.Effect) {
 			m.loop.Note(handover.SourceDied)
 		}
 		m.Tracker.End(e.Verdict.Err()) // releasing memory is not part of the migration's time
-		m.session.Close()
 		m.memory.close()
 		m.process.Close()
 	case handover.Settle:
@@ -182,6 +181,6 @@ func (m *Migration) halt() {
 	m.workers.Wait()
 	m.closeChannels() // one may have been opened meanwhile
 	if !m.loop.Is((*handover.Destination).Finished) {
-		m.session.Revoke()
+		_ = m.session.Revoke() // closing the memory reports that
 	}
 }

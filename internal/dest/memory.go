@@ -25,7 +25,7 @@ type memory struct {
 	tracker   *report.Tracker
 	registrar *placement.Registrar
 
-	registering sync.Mutex // the registrar takes one request at a time; taken before access
+	registering sync.RWMutex // requests hold it shared; taken before access
 
 	// Whatever touches the blocks holds access shared, so a seal waits for it.
 	access    sync.RWMutex
@@ -72,14 +72,17 @@ func (mem *memory) plan(ctx context.Context, request rdmaproto.Blocks, found []r
 	if request.Postcopy {
 		mem.registrar.BoundForPostcopy()
 	}
+	if mem.session.EncryptsRDMA() {
+		mem.registrar.Encrypted()
+	}
 	table, err := mem.registrar.Table(entries, shared)
 	mem.tracker.SetBlocks(table.Blocks)
 	return table, err
 }
 
 func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any, error) {
-	mem.registering.Lock()
-	defer mem.registering.Unlock()
+	mem.registering.RLock()
+	defer mem.registering.RUnlock()
 	if mem.isSealed() && len(request.Want) <= rdmaproto.MaxRegister { // the source was looking ahead
 		return rdmaproto.Grants{Grants: slices.Repeat([]rdmaproto.Grant{{Placement: rdmaproto.Staged}}, len(request.Want))}, nil
 	}
@@ -200,7 +203,10 @@ func (mem *memory) endAccess(relay string) (sealed *rdmaproto.Sealed, mayPostcop
 	}
 	mem.tracker.SetBlocks(mem.sealed.Blocks)
 	if slices.ContainsFunc(mem.stores, func(store *ram.Store) bool { return store != nil }) {
-		mem.session.Revoke()
+		if err := mem.session.Revoke(); err != nil {
+			mem.sealed, mem.abandoned = nil, true // so no later seal can pass
+			return nil, false, err
+		}
 	}
 	return mem.sealed, mem.listed.Postcopy, settle(mem.stores)
 }
@@ -243,9 +249,15 @@ func (mem *memory) release() error {
 	return nil
 }
 
-// close must come after the session's, when nothing can write any more.
+// close ends the session too. The guest's regions go before its devices do, so that they are
+// released in parallel. The blocks go last, when no lane can write any more.
 func (mem *memory) close() {
-	if err := mem.release(); err != nil {
+	err := mem.session.Revoke()
+	mem.registering.Lock()
+	err = errors.Join(err, mem.registrar.Close())
+	mem.registering.Unlock()
+	mem.session.Close()
+	if err = errors.Join(err, mem.release()); err != nil {
 		mem.session.Log.Warn("guest memory is not released", "cause", err)
 	}
 }

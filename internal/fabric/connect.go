@@ -2,7 +2,9 @@ package fabric
 
 import (
 	"context"
+	"log/slog"
 	"net/netip"
+	"time"
 )
 
 // MaxGreeting bounds the bytes that open a connection, each way.
@@ -10,11 +12,36 @@ const MaxGreeting = 48
 
 // Provider makes the connections of an RDMA-like fabric.
 type Provider interface {
-	// Listen serves one migration. Unless the provider is configured with
-	// addresses, it listens on local.
-	Listen(local netip.Addr, counters *Counters) (Listener, error)
+	// Locals returns the addresses from which it could dial.
+	Locals() []netip.Addr
+	// Pinnable returns how much more memory the process should pin.
+	Pinnable() uint64
+	// Listen serves one migration. Unless the provider is configured with addresses, it
+	// listens where the peers can reach it, and prefers local.
+	Listen(local netip.Addr, peers []netip.Addr, options Options) (Listener, error)
 	// Links returns one Link for each path to a listener's addresses.
-	Links(addrs []string, counters *Counters) ([]Link, error)
+	Links(addrs []string, options Options) ([]Link, error)
+}
+
+// Options hold for the connections of one migration.
+type Options struct {
+	Counters *Counters
+	// Log hears of the failures that no call can return.
+	Log *slog.Logger
+	// StrictOrdering keeps the device from reordering its accesses to memory.
+	StrictOrdering bool
+	// MaxWindow bounds the memory for messages that are on their way.
+	MaxWindow uint64
+	// Wide means that the peer can size its queues by the path, whose RoundTrip the dialling end knows.
+	Wide      bool
+	RoundTrip time.Duration
+}
+
+// Window returns how many bytes must be on their way to keep a link of that rate busy.
+func (o Options) Window(rate uint64) uint64 {
+	// The hosts take their time too, and only some batches are acknowledged at once.
+	const turnaround, margin = time.Millisecond, 2
+	return min(uint64(margin*float64(rate)*(o.RoundTrip+turnaround).Seconds()), o.MaxWindow)
 }
 
 // Link is one path to a peer.
@@ -49,6 +76,8 @@ type Limits struct {
 	OnDemand   bool
 	Regions    int
 	RegionSize uint64
+	Pinnable   uint64 // as the provider has it
+	Rate       uint64 // of the port, in bytes a second, or 0
 }
 
 // Rejected is a peer's refusal of a connection.

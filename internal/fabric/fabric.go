@@ -1,6 +1,5 @@
-// Package fabric is the interface between the protocol and the network. It has
-// three implementations, held to one behaviour by package fabrictest: verbs,
-// tcp and memory.
+// Package fabric is the interface between the protocol and the network. Package
+// fabrictest holds its implementations to one behaviour.
 package fabric
 
 import (
@@ -16,7 +15,7 @@ const (
 	MaxWrite = 4 << 20
 	// MaxWrites bounds the writes of one Post.
 	MaxWrites = 4096
-	// MinMessage is the message size that every Conn carries at least.
+	// MinMessage is the message size that every fabric carries at least.
 	MinMessage = 8 << 10
 )
 
@@ -35,16 +34,17 @@ type Conn interface {
 	Expose(buf []byte) error
 
 	// Post sends the writes and then one message, the join of its pieces, which
-	// the peer receives only after the writes have landed. The message is copied.
-	// The writes' data must stay unchanged until the peer has answered or Abort
-	// has returned; the slices that describe it are free when Post returns.
+	// the peer receives only after the writes have landed. Data in exposed
+	// memory must stay unchanged until the peer has answered or Abort has returned.
+	// All else is free when Post returns.
 	Post(writes []Write, message [][]byte) error
 
 	// Receive returns the next message, which is valid until the next Receive or
-	// Close. Writes land at the latest during this call.
+	// Close. Writes land at the latest during this call. A hostile peer may
+	// change the message meanwhile.
 	Receive() ([]byte, error)
 
-	// MaxMessage is the size of the largest message that Post takes.
+	// MaxMessage is the size of the largest message that Post takes. It may grow.
 	MaxMessage() int
 
 	// Progress is a number that grows while anything arrives.
@@ -65,8 +65,9 @@ type Domain interface {
 	Register(mem []byte, access Access) (Region, error)
 
 	// Revoke ends all access, for good, in a time that does not depend on how
-	// much is registered. It may break the domain's connections.
-	Revoke()
+	// much is registered. It may break the domain's connections. After an
+	// error, writes may still land.
+	Revoke() error
 }
 
 // Access is how a region's pages are reached.
@@ -83,8 +84,8 @@ type Region interface {
 	Key() uint32
 	// Addr is the address by which peers reach the first byte.
 	Addr() uint64
-	// Prefetch hints that a range is about to be written.
-	Prefetch(offset, length int)
+	// Prefetch returns once writes to a range would not stall.
+	Prefetch(offset, length int) error
 	// Close invalidates the key. A later write with it breaks its connection.
 	Close() error
 }
@@ -95,8 +96,21 @@ var ErrAborted = errors.New("connection closed")
 // ErrGone is what Register returns once a domain is revoked or its device removed.
 var ErrGone = errors.New("the domain is gone")
 
-// Located is a Conn whose goroutines do best on a certain NUMA node.
-type Located interface{ Node() numa.Node }
+// ErrForged is what Receive returns for a message that was changed on its way. No new
+// connection makes such a link fit for use.
+var ErrForged = errors.New("a message on RDMA was changed on its way; do not trust this link or device until that is explained")
+
+// Card is a Conn on a network card.
+type Card interface {
+	// Node is where the connection's goroutines do best.
+	Node() numa.Node
+	// Widen asks the peer for room for that many bytes of messages, and does not wait. If
+	// there is any, MaxMessage grows. The posting goroutine may call it once.
+	Widen(size int)
+}
+
+// Rated is a Conn that knows its port's rate, in bytes a second.
+type Rated interface{ Rate() uint64 }
 
 // Storing is a Conn whose Receive does the peer's writes itself.
 type Storing interface {

@@ -25,7 +25,7 @@ type softRegion struct {
 
 // Limits implements Domain.
 func (d *SoftDomain) Limits() Limits {
-	return Limits{OnDemand: true, Regions: math.MaxInt32, RegionSize: math.MaxInt64}
+	return Limits{OnDemand: true, Regions: math.MaxInt32, RegionSize: math.MaxInt64, Pinnable: math.MaxInt64}
 }
 
 // Register implements Domain.
@@ -45,10 +45,11 @@ func (d *SoftDomain) Register(mem []byte, access Access) (Region, error) {
 }
 
 // Revoke implements Domain.
-func (d *SoftDomain) Revoke() {
+func (d *SoftDomain) Revoke() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.regions, d.revoked = nil, true
+	return nil
 }
 
 // Store calls store with the memory that a write names, if it may be written.
@@ -63,9 +64,9 @@ func (d *SoftDomain) Store(key uint32, addr uint64, length int, store func(mem [
 	return store(r.mem[addr:addr+uint64(length)], r.access)
 }
 
-func (r *softRegion) Key() uint32       { return r.key }
-func (r *softRegion) Addr() uint64      { return 0 }
-func (r *softRegion) Prefetch(_, _ int) {}
+func (r *softRegion) Key() uint32             { return r.key }
+func (r *softRegion) Addr() uint64            { return 0 }
+func (r *softRegion) Prefetch(_, _ int) error { return nil }
 
 func (r *softRegion) Close() error {
 	r.domain.mu.Lock()

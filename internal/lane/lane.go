@@ -31,8 +31,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// maxQueued bounds the batches that await acknowledgement, and maxLagging those of
-// them that are not posted yet.
+// maxQueued bounds the batches that await acknowledgement, unless the path holds more.
+// maxLagging bounds those of them that are not posted yet.
 const maxQueued, maxLagging = 32, 16
 
 // Sink takes what arrives on a lane. An error from it ends the migration.
@@ -83,6 +83,7 @@ type Router interface {
 	Release(held []rdmaproto.Chunk)
 	// Route speaks for the first n bytes of a range. They are written at key if
 	// direct is set, and staged otherwise. It is asked again for a replay.
+	// If it cannot tell soon, n is 0.
 	Route(ctx context.Context, domain, block int, offset, length uint64) (n uint64, key rdmaproto.Key, direct bool, err error)
 }
 
@@ -91,6 +92,10 @@ type Pages struct {
 	Router Router
 	// Ring holds the data of all pages.
 	Ring []byte
+	// Window is how many bytes the path may hold for this lane, if that is more than usual.
+	Window int
+	// Road is the room to ask of the peer, once much is sent in messages.
+	Road int
 	// AckEvery is after how many bytes an acknowledgement is asked for.
 	AckEvery int
 	// Verify adds a checksum to each frame.
@@ -178,7 +183,7 @@ func (l *Lane) enqueue(ctx context.Context, b *Batch) error {
 	}
 	// Until it is encoded, a batch counts in full. So the queue stays short when pages stop shrinking.
 	weight := b.wireSize()
-	for len(l.queue) == maxQueued || l.isTimed() && !l.window.fits(weight) {
+	for len(l.queue) >= l.depth() || l.isTimed() && !l.window.fits(weight) {
 		if err := l.awaitAck(ctx, l.acked+1); err != nil {
 			return err
 		}
@@ -199,6 +204,12 @@ func (l *Lane) enqueue(ctx context.Context, b *Batch) error {
 	}
 	l.makeDue(due)
 	return nil
+}
+
+// depth returns how many batches may await acknowledgement. The caller holds the lock.
+func (l *Lane) depth() int {
+	const usualBatch = 512 << 10
+	return max(maxQueued, l.pages.Window/usualBatch)
 }
 
 // isTimed says whether the window bounds the queue. The caller holds the lock.
@@ -328,7 +339,7 @@ func (l *Lane) acknowledge(frame *rdmaproto.Frame, sent uint64) error {
 	if last := done[len(done)-1].flight; l.Link != nil {
 		now := time.Now()
 		conditions := l.Link.delivered(last, weight, frame.Busy, now)
-		if last.asked {
+		if conditions.most = max(maxWindow, l.pages.Window); last.asked {
 			l.window.adapt(last, now.Sub(last.since), weight, conditions)
 		}
 	}

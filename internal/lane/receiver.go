@@ -152,14 +152,11 @@ func (r *receiver) unpack(op rdmaproto.Op, data []byte) error {
 	if len(r.packed)+len(data) > rdmaproto.MaxPacked || op.Offset > rdmaproto.MaxPacked {
 		return fmt.Errorf("the peer sent a packed frame of more than %d bytes", rdmaproto.MaxPacked)
 	}
-	if op.Block == 0 || len(r.packed) > 0 {
-		r.packed = append(r.packed, data...)
-		data = r.packed
-	}
-	if op.Block == 0 {
+	// The decoders get a copy, since they must not see their input change.
+	if r.packed = append(r.packed, data...); op.Block == 0 {
 		return nil
 	}
-	r.packed = r.packed[:0]
+	data, r.packed = r.packed, r.packed[:0]
 	buffer := spareUnpacked.Get().(*[]byte)
 	defer spareUnpacked.Put(buffer)
 	*buffer = slices.Grow((*buffer)[:0], int(op.Offset)+slack)[:op.Offset]

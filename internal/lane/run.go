@@ -26,7 +26,7 @@ const (
 var ErrBroken = errors.New("link broken")
 
 func broken(cause error) error {
-	if errors.Is(cause, fault.ErrBackingFile) {
+	if errors.Is(cause, fault.ErrBackingFile) || errors.Is(cause, fabric.ErrForged) {
 		return cause
 	}
 	return fmt.Errorf("%w: %w", ErrBroken, cause)
@@ -64,8 +64,8 @@ func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
 	r.applying.Store(true)
 	ctx, stop := context.WithCancelCause(ctx)
 	node := numa.Anywhere
-	if located, ok := conn.(fabric.Located); ok {
-		node = located.Node()
+	if card, ok := conn.(fabric.Card); ok {
+		node = card.Node()
 	}
 	var sending sync.WaitGroup
 	sending.Go(func() {

@@ -16,6 +16,8 @@ type sender struct {
 	pages Pages
 
 	exposing, exposed bool
+	inline            int // bytes that have gone in messages
+	widened           bool
 	staging           bool // no page may go by WRITE
 
 	askedAt uint64 // the last batch for which an acknowledgement was asked
@@ -77,7 +79,7 @@ func (s *sender) next() *Batch {
 // enough that neither the queue nor the ring fills up. The caller holds the lock.
 func (s *sender) syncWanted() bool {
 	return s.awaited > s.askedAt && s.sent >= s.awaited ||
-		s.sent-s.askedAt >= maxQueued/4 ||
+		s.sent-s.askedAt >= uint64(s.depth()/4) ||
 		s.unasked > 0 && s.unasked >= s.pages.AckEvery ||
 		s.Link != nil && s.unaskedWeight >= s.window.askEvery(s.Link.slow.Load())
 }
@@ -140,7 +142,9 @@ func (s *sender) addPages(ctx context.Context, b *Batch, rest rdmaproto.Op) erro
 		}
 		part := rest
 		part.Length = uint32(n)
-		if direct && s.exposeRing() {
+		if n == 0 { // the peer must hear something meanwhile
+			err = s.post(0)
+		} else if direct && s.exposeRing() {
 			err = s.addWrite(part, key)
 			if s.domain > 0 {
 				b.byRDMA += n
@@ -161,7 +165,7 @@ func (s *sender) exposeRing() bool {
 	if !s.exposing {
 		err := s.conn.Expose(s.pages.Ring)
 		if s.exposing, s.exposed = true, err == nil; err != nil {
-			s.pages.Log.Warn("this lane's pages are staged", "cause", err)
+			s.pages.Log.Warn("this lane's pages are copied", "cause", err)
 		}
 	}
 	return s.exposed
@@ -237,6 +241,20 @@ func (s *sender) takeData(dst [][]byte, op rdmaproto.Op) [][]byte {
 	return dst
 }
 
+// widen counts a frame with a payload. A road costs pinned memory, so only a lane that has sent
+// many gets one, and none while the guest waits.
+func (s *sender) widen() {
+	const worthARoad = 256 << 10
+	if s.inline += s.size; s.inline < worthARoad || s.widened || s.pages.Road == 0 || s.Link == nil || s.Link.stopped.Load() {
+		return
+	}
+	s.widened = true
+	if card, ok := s.conn.(fabric.Card); ok {
+		card.Widen(s.pages.Road)
+		s.exposeRing() // so that its data need not be copied
+	}
+}
+
 // post sends the frame. A seq other than 0 says that it completes that batch.
 func (s *sender) post(seq uint64) error {
 	s.state.Lock()
@@ -255,6 +273,9 @@ func (s *sender) post(seq uint64) error {
 	s.message[0] = s.header
 	if err := s.conn.Post(s.writes, s.message); err != nil {
 		return broken(err)
+	}
+	if len(s.message) > 1 {
+		s.widen()
 	}
 	s.frame = rdmaproto.Frame{Ops: s.frame.Ops[:0]}
 	s.message, s.size = s.message[:1], rdmaproto.FrameHeaderSize

@@ -35,7 +35,8 @@ type flight struct {
 // conditions are what the link as a whole tells a window.
 type conditions struct {
 	budget time.Duration
-	least  int           // bytes in a window that is not tight
+	least  int // bytes in a window that is not tight
+	most   int
 	base   time.Duration // the round trip with nothing queued
 	// rate is the link's bytes a second if it is the limit and pages shrink, and otherwise 0.
 	rate float64
@@ -85,7 +86,7 @@ func (w *window) adapt(last flight, took time.Duration, weight int, c conditions
 	if c.rate > 0 {
 		w.size = min(w.size, int(c.rate*allowed.Seconds()))
 	}
-	w.size = max(c.least, min(w.size, maxWindow))
+	w.size = max(c.least, min(w.size, c.most))
 	if !w.tight {
 		w.batch = max(c.least, int(float64(w.size)*float64(c.budget)/float64(allowed))) / 2
 	}

@@ -21,8 +21,8 @@ func (b *Budget) Used() uint64 {
 }
 
 // limit returns the most that may be pinned in all, and what sets that.
-func (b *Budget) limit(configured *uint64) (uint64, string) {
-	allowed := min(b.Used()+memlock.Spare(), memlock.Unlimited)
+func (b *Budget) limit(configured *uint64, pinnable uint64) (uint64, string) {
+	allowed := min(b.Used()+pinnable, memlock.Unlimited)
 	if configured != nil && *configured <= allowed {
 		return *configured, "max-pinned"
 	}

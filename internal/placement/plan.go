@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"fmt"
 	"math/bits"
+	"time"
 
 	"github.com/dustin/go-humanize"
 
@@ -32,13 +33,19 @@ const (
 	// residentChunk is larger, since pinning what is resident allocates nothing.
 	residentChunk = 4 << 20
 	// chunksPerBlock is what a resident block's chunks grow to keep under.
-	chunksPerBlock = 1024
+	chunksPerBlock = 8192
+	// wholeChunk is below every device's limit, and lets many cores pin one block.
+	wholeChunk = 1 << 30
+	// odpRegion is well below the 1 TiB from which mlx5 refuses one.
+	odpRegion = 64 << 30
 	// lookahead is how much is registered before the stream gets there, where
 	// that has been asked for.
 	lookahead = 8 << 20
-	// residentLookahead lasts a link of 100 Gbit/s for more than a round trip and a
-	// registration.
-	residentLookahead = 32 << 20
+	// A core pins about 50 Gbit/s of resident memory, so a fast link needs many chunks under way.
+	minAhead, maxAhead = 8, 32
+	// A core allocates and pins under 1 GiB/s, so a block with holes is pinned this far ahead of the link.
+	growthTime           = 40 * time.Millisecond
+	minGrowth, maxGrowth = 16 << 20, 2 << 30
 )
 
 // facts is all that a block's placement depends on.
@@ -49,7 +56,9 @@ type facts struct {
 	pinnable   bool
 	resident   bool
 
+	cores     int
 	rdma      bool
+	encrypted bool
 	limits    fabric.Limits
 	budget    uint64 // for one device
 	budgetWhy string
@@ -67,6 +76,9 @@ func plan(f facts) rdmaproto.Block {
 	case !f.rdma:
 		staged.Reason = "the transport is TCP"
 		return staged
+	case f.encrypted:
+		staged.Reason = "RDMA is encrypted, so no NIC can write it"
+		return staged
 	case f.Registration == Staged:
 		staged.Reason = "registration is set to staged"
 		return staged
@@ -83,7 +95,7 @@ func plan(f facts) rdmaproto.Block {
 		staged.Reason = why + ", and the device has no on-demand paging"
 		return staged
 	}
-	// One region covers the block. Chunks say what to prefetch.
+	// Few regions cover the block. Chunks say what to prefetch.
 	chunk := cmp.Or(f.ChunkSize, defaultChunk)
 	return rdmaproto.Block{Placement: rdmaproto.ODP, Reason: why, ChunkSize: chunk, Threshold: dense(min(chunk, defaultChunk))}
 }
@@ -100,8 +112,8 @@ func planPinned(f facts) (b rdmaproto.Block, whyNot string) {
 	}
 	b.Placement = rdmaproto.Pinned
 	tooSmall := fmt.Sprintf("%s allows only %s", f.budgetWhy, humanize.IBytes(f.budget))
-	if f.Registration == Whole && f.size <= min(f.budget, f.limits.RegionSize) {
-		b.Reason, b.ChunkSize = "registered whole", f.size
+	if f.Registration == Whole && f.size <= f.budget && min(f.size, wholeChunk) <= f.limits.RegionSize {
+		b.Reason, b.ChunkSize = "registered whole", min(f.size, wholeChunk)
 		return b, ""
 	}
 
@@ -117,9 +129,12 @@ func planPinned(f facts) (b rdmaproto.Block, whyNot string) {
 	case f.Registration == Chunk || f.Registration == Whole:
 		b.Threshold, b.Ahead = 1, ahead(lookahead)
 	case f.resident:
-		b.Threshold, b.Ahead = dense(min(b.ChunkSize, defaultChunk)), ahead(residentLookahead)
+		b.Threshold, b.Ahead = dense(min(b.ChunkSize, defaultChunk)), ahead(uint64(max(minAhead, min(2*f.cores, maxAhead)))*b.ChunkSize)
 	default: // pinning allocates, so only what is about to be filled anyway
 		b.Threshold, b.Reason = dense(b.ChunkSize), b.Reason+" where densely filled"
+		if f.ChunkSize == 0 && f.budget/4 >= minGrowth && f.limits.RegionSize >= b.ChunkSize<<rdmaproto.MaxOrder {
+			b.Grow = min(max(minGrowth, uint64(float64(f.limits.Rate)*growthTime.Seconds())), maxGrowth, f.budget/4)
+		}
 	}
 	if f.size > f.budget {
 		b.Reason += "; " + tooSmall + " at a time"

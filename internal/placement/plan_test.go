@@ -32,12 +32,14 @@ func TestThePlacementOfABlock(t *testing.T) {
 		{"TCP", func(f *facts) { f.rdma = false }, rdmaproto.Staged, "the transport is TCP", 0, 0},
 		{"a block with holes", func(*facts) {}, rdmaproto.Pinned, "where densely filled", mib, 0},
 		{"a small resident block", func(f *facts) { f.resident, f.size = true, gib/4 }, rdmaproto.Pinned, "chunks of 4.0 MiB", 4 * mib, 8},
-		{"a large resident block", func(f *facts) { f.resident, f.size = true, 1024*gib }, rdmaproto.Pinned, "chunks of 1.0 GiB", gib, 2},
+		{"a large resident block", func(f *facts) { f.resident, f.size = true, 1024*gib }, rdmaproto.Pinned, "chunks of 128 MiB", 128 * mib, 8},
+		{"a resident block on many cores", func(f *facts) { f.resident, f.cores = true, 64 }, rdmaproto.Pinned, "chunks of 4.0 MiB", 4 * mib, 32},
+		{"encrypted", func(f *facts) { f.encrypted, f.Registration = true, Whole }, rdmaproto.Staged, "RDMA is encrypted", 0, 0},
 		{"a small budget", func(f *facts) { f.budget = 4 * mib }, rdmaproto.Pinned, "max-pinned allows only 4.0 MiB at a time", mib / 2, 0},
 		{"no budget", func(f *facts) { f.budget = 0 }, rdmaproto.ODP, "max-pinned allows only 0 B", mib, 0},
 		{"a chunk above the budget", func(f *facts) { f.budget, f.ChunkSize = mib, 2*mib }, rdmaproto.ODP, "max-pinned allows only", 2 * mib, 0},
 		{"chunk", func(f *facts) { f.Registration, f.ChunkSize = Chunk, 2*mib }, rdmaproto.Pinned, "chunks of 2.0 MiB", 2 * mib, 4},
-		{"whole", func(f *facts) { f.Registration = Whole }, rdmaproto.Pinned, "registered whole", 8 * gib, 0},
+		{"whole", func(f *facts) { f.Registration = Whole }, rdmaproto.Pinned, "registered whole", gib, 0},
 		{"whole, above the budget", func(f *facts) { f.Registration, f.budget = Whole, gib }, rdmaproto.Pinned, "allows only 1.0 GiB at a time", mib, 8},
 		{"whole, above the device's limit", func(f *facts) { f.Registration, f.limits.RegionSize = Whole, mib/2 }, rdmaproto.Pinned, "chunks of 512 KiB", mib / 2, 16},
 		{"odp", func(f *facts) { f.Registration = ODP }, rdmaproto.ODP, "registration is set to odp", mib, 0},
@@ -67,7 +69,7 @@ func TestEveryPlanIsSafeAndOneThatTheSourceTakes(t *testing.T) {
 		f.Registration, f.ChunkSize = pick(random, "", Auto, Whole, Chunk, ODP, Staged), pick(random, 0, size(MinChunk, 16))
 		b := plan(f)
 		b.Size = f.size
-		_, err := NewRouter(rdmaproto.Table{Blocks: []rdmaproto.Block{b}})
+		_, err := NewRouter(rdmaproto.Table{Blocks: []rdmaproto.Block{b}}, 0)
 		automatic := f.Registration == "" || f.Registration == Auto
 		for fault, found := range map[string]bool{
 			"the source refuses it":            err != nil,

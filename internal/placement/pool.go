@@ -113,6 +113,9 @@ func (p *Pool) Shrink() { p.capacity = p.bytes }
 // Regrow restores the pool's limit.
 func (p *Pool) Regrow() { p.capacity = p.maxBytes }
 
+// Has says whether a chunk is admitted.
+func (p *Pool) Has(c rdmaproto.Chunk) bool { return p.entries[c] != nil }
+
 // Keys returns a chunk's keys, and whether they are yet to come.
 func (p *Pool) Keys(c rdmaproto.Chunk) (keys []rdmaproto.Key, pending bool) {
 	if e := p.entries[c]; e != nil {

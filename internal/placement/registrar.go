@@ -1,6 +1,7 @@
 package placement
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -9,6 +10,7 @@ import (
 	"sync"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -16,21 +18,27 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-const postcopyPinned = 256 << 20
+const (
+	postcopyPinned = 256 << 20
+	maxRequests    = 16
+)
 
-// Registrar registers one migration's memory at the destination. One goroutine at
-// a time may call Table, Register and Close; the other methods are always safe.
+// Registrar registers one migration's memory at the destination. Table and Close must not
+// run beside each other or beside Register; all else is always safe.
 type Registrar struct {
-	settings rdmaproto.Pinning
-	budget   *Budget
-	limit    uint64
-	limitWhy string
-	postcopy bool
-	domains  func() []fabric.Domain // by number; 0 is TCP's
+	settings  rdmaproto.Pinning
+	budget    *Budget
+	limit     uint64
+	limitWhy  string
+	postcopy  bool
+	encrypted bool
+	cores     *semaphore.Weighted    // taken in the order of the wishes
+	domains   func() []fabric.Domain // by number; 0 is TCP's
 
 	mu           sync.Mutex // guards the fields below, and those of the blocks
 	blocks       []*block
 	chunks       map[rdmaproto.Chunk]*registration
+	claimed      map[rdmaproto.Chunk]bool // being registered
 	pinned, peak uint64
 }
 
@@ -38,9 +46,16 @@ type block struct {
 	entry  rdmaproto.Block
 	facts  facts
 	memory []byte
+	// pinnedOnce means that the memory can be pinned, so any later refusal is for want of room.
+	pinnedOnce bool
+	odp        map[uint64]*lazyRegion // by the region's offset
+}
 
-	odpOnce sync.Once
-	odp     *registration
+// lazyRegion is registered for on-demand paging by the first that needs it.
+type lazyRegion struct {
+	turn chan struct{} // is full while somebody looks at the fields below, which are set once
+	held *registration
+	err  error
 }
 
 // registration is one range of memory in each RDMA domain.
@@ -52,8 +67,12 @@ type registration struct {
 
 // NewRegistrar returns a registrar with no blocks.
 func NewRegistrar(settings rdmaproto.Pinning, budget *Budget, domains func() []fabric.Domain) *Registrar {
-	return &Registrar{settings: settings, budget: budget, domains: domains, chunks: map[rdmaproto.Chunk]*registration{}}
+	return &Registrar{settings: settings, budget: budget, domains: domains, cores: semaphore.NewWeighted(int64(runtime.GOMAXPROCS(0))),
+		chunks: map[rdmaproto.Chunk]*registration{}, claimed: map[rdmaproto.Chunk]bool{}}
 }
+
+// Encrypted keeps all guest memory from the RDMA devices. It comes before Table.
+func (r *Registrar) Encrypted() { r.encrypted = true }
 
 // BoundForPostcopy keeps what is pinned at one time small. It comes before Table. All of that
 // must be deregistered before postcopy begins, while the guest is stopped.
@@ -61,9 +80,10 @@ func (r *Registrar) BoundForPostcopy() { r.postcopy = true }
 
 // Table plans the blocks. One without a mapping keeps the placement that it is listed with.
 func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (rdmaproto.Table, error) {
-	r.limit, r.limitWhy = r.budget.limit(r.settings.MaxPinned)
 	domains := r.domains()
-	common := facts{Pinning: r.settings, rdma: len(domains) > 1, limits: commonLimits(domains),
+	limits := commonLimits(domains)
+	r.limit, r.limitWhy = r.budget.limit(r.settings.MaxPinned, limits.Pinnable)
+	common := facts{Pinning: r.settings, cores: runtime.GOMAXPROCS(0), rdma: len(domains) > 1, encrypted: r.encrypted, limits: limits,
 		budget: r.limit / uint64(max(1, len(domains)-1)), budgetWhy: r.limitWhy}
 
 	if r.postcopy && common.budget > postcopyPinned {
@@ -72,7 +92,7 @@ func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (r
 
 	var blocks []*block
 	for i, entry := range listed {
-		b := &block{entry: rdmaproto.Block{Placement: entry.Placement, Reason: found[i].Reason}}
+		b := &block{entry: rdmaproto.Block{Placement: entry.Placement, Reason: found[i].Reason}, odp: map[uint64]*lazyRegion{}}
 		if mapped := found[i].Block; mapped != nil {
 			b.memory, b.facts = mapped.Memory, common
 			b.facts.size, b.facts.fileSystem = entry.Size, mapped.FileSystem
@@ -99,14 +119,17 @@ func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (r
 	r.blocks = blocks
 	r.mu.Unlock()
 	// The device's regions are shared with other migrations and other programs.
-	return rdmaproto.Table{Blocks: r.Blocks(), MaxBytes: common.budget, MaxChunks: common.limits.Regions / 4}, nil
+	return rdmaproto.Table{Blocks: r.Blocks(), MaxBytes: common.budget, MaxChunks: common.limits.Regions / 4, MaxRequests: maxRequests}, nil
 }
 
 func commonLimits(domains []fabric.Domain) fabric.Limits {
 	all := domains[0].Limits()
 	for _, d := range domains[1:] {
 		l := d.Limits()
-		all = fabric.Limits{OnDemand: all.OnDemand && l.OnDemand, Regions: min(all.Regions, l.Regions), RegionSize: min(all.RegionSize, l.RegionSize)}
+		all = fabric.Limits{
+			OnDemand: all.OnDemand && l.OnDemand, Regions: min(all.Regions, l.Regions), RegionSize: min(all.RegionSize, l.RegionSize),
+			Pinnable: min(all.Pinnable, l.Pinnable), Rate: all.Rate + l.Rate,
+		}
 	}
 	return all
 }
@@ -136,10 +159,10 @@ func (r *Registrar) Register(request rdmaproto.Register) (rdmaproto.Grants, erro
 	if max(len(request.Retire), len(request.Want)) > rdmaproto.MaxRegister {
 		return reply, fmt.Errorf("the peer lists more than %d chunks at once", rdmaproto.MaxRegister)
 	}
-	if err := inParallel(len(request.Retire), func(i int) error { return r.retire(request.Retire[i]) }); err != nil {
+	if err := r.inParallel(len(request.Retire), func(i int) error { return r.retire(request.Retire[i]) }); err != nil {
 		return reply, err
 	}
-	return reply, inParallel(len(request.Want), func(i int) (err error) {
+	return reply, r.inParallel(len(request.Want), func(i int) (err error) {
 		if slices.Index(request.Want, request.Want[i]) != i {
 			return errors.New("the peer wants a chunk twice")
 		}
@@ -148,11 +171,14 @@ func (r *Registrar) Register(request rdmaproto.Register) (rdmaproto.Grants, erro
 	})
 }
 
-func inParallel(n int, do func(i int) error) error {
+func (r *Registrar) inParallel(n int, do func(i int) error) error {
 	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range n {
-		group.Go(func() error { return do(i) })
+		_ = r.cores.Acquire(context.Background(), 1) // each holder is in a call that cannot be cancelled
+		group.Go(func() error {
+			defer r.cores.Release(1)
+			return do(i)
+		})
 	}
 	return group.Wait()
 }
@@ -179,57 +205,99 @@ func (r *Registrar) release(held *registration) (err error) {
 	return err
 }
 
-// locate returns a chunk's block and range, and the block's placement.
-func (r *Registrar) locate(chunk rdmaproto.Chunk) (b *block, offset, end uint64, now rdmaproto.Placement, err error) {
+// claim returns a chunk's block, and that block's entry as it is now.
+func (r *Registrar) claim(chunk rdmaproto.Chunk) (*block, rdmaproto.Block, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if chunk.Block >= 0 && chunk.Block < len(r.blocks) && chunk.Index >= 0 && r.chunks[chunk] == nil {
-		b = r.blocks[chunk.Block]
-		if size := b.entry.ChunkSize; size != 0 && uint64(chunk.Index) <= (b.entry.Size-1)/size {
-			offset = uint64(chunk.Index) * size
-			return b, offset, offset + min(size, b.entry.Size-offset), b.entry.Placement, nil
+	if chunk.Block >= 0 && chunk.Block < len(r.blocks) && r.chunks[chunk] == nil && !r.claimed[chunk] {
+		b := r.blocks[chunk.Block]
+		if _, size := rangeOf(&b.entry, chunk); size > 0 {
+			r.claimed[chunk] = true
+			return b, b.entry, nil
 		}
 	}
-	return nil, 0, 0, "", fmt.Errorf("the peer wants chunk %d of block %d, which it cannot have", chunk.Index, chunk.Block)
+	return nil, rdmaproto.Block{}, fmt.Errorf("the peer wants chunk %d of block %d, which it cannot have", chunk.Index, chunk.Block)
+}
+
+// rangeOf returns a size of 0 for a chunk that the block does not have.
+func rangeOf(b *rdmaproto.Block, c rdmaproto.Chunk) (offset, size uint64) {
+	if b.ChunkSize == 0 || b.Size == 0 || c.Index < 0 || c.Order < 0 || c.Order > rdmaproto.MaxOrder || c.Order > 0 && b.Grow == 0 {
+		return 0, 0
+	}
+	if size = b.ChunkSize << c.Order; uint64(c.Index) > (b.Size-1)/size {
+		return 0, 0
+	}
+	offset = uint64(c.Index) * size
+	return offset, min(size, b.Size-offset)
 }
 
 func (r *Registrar) grant(chunk rdmaproto.Chunk) (rdmaproto.Grant, error) {
-	b, offset, end, now, err := r.locate(chunk)
+	b, entry, err := r.claim(chunk)
 	if err != nil {
 		return rdmaproto.Grant{}, err
 	}
+	defer func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.claimed, chunk)
+	}()
+	offset, size := rangeOf(&entry, chunk)
+	now := entry.Placement
 	if now == rdmaproto.Pinned {
-		keys, err := r.pin(chunk, b.memory[offset:end], b.facts.resident)
+		keys, err := r.pin(b, chunk, b.memory[offset:][:size])
 		if err == nil {
 			return rdmaproto.Grant{Placement: now, Keys: keys}, nil
 		}
 		now = r.replan(b, &b.facts.pinRefused, err)
 	}
 	if now == rdmaproto.ODP {
-		b.odpOnce.Do(func() {
-			if b.odp, err = r.register(b.memory, fabric.OnDemand); err != nil {
-				r.replan(b, &b.facts.odpRefused, err)
-			}
-		})
-		if b.odp != nil {
-			keys := slices.Clone(b.odp.keys)
-			for i, region := range b.odp.regions {
-				region.Prefetch(int(offset), int(end-offset))
-				keys[i].Addr += offset
-			}
+		keys, err := r.prefetch(b, entry.ChunkSize<<rdmaproto.MaxOrder, offset, size)
+		if err == nil {
 			return rdmaproto.Grant{Placement: now, Keys: keys}, nil
 		}
+		r.replan(b, &b.facts.odpRefused, err)
 	}
 	return rdmaproto.Grant{Placement: rdmaproto.Staged}, nil
 }
 
+// prefetch returns keys to a range once a write to it would not fault. On a NIC, one that does
+// stalls its whole lane. No chunk lies across a multiple of unit.
+func (r *Registrar) prefetch(b *block, unit, offset, size uint64) ([]rdmaproto.Key, error) {
+	span := max(1, odpRegion/unit) * unit
+	start := offset / span * span
+	r.mu.Lock()
+	region := b.odp[start]
+	if region == nil {
+		region = &lazyRegion{turn: make(chan struct{}, 1)}
+		b.odp[start] = region
+	}
+	r.mu.Unlock()
+
+	region.turn <- struct{}{}
+	if region.held == nil && region.err == nil {
+		region.held, region.err = r.register(b.memory[start:min(start+span, uint64(len(b.memory)))], fabric.OnDemand)
+	}
+	<-region.turn
+	if region.err != nil {
+		return nil, region.err
+	}
+	keys := slices.Clone(region.held.keys)
+	for i, held := range region.held.regions {
+		if err := held.Prefetch(int(offset-start), int(size)); err != nil {
+			return nil, err
+		}
+		keys[i].Addr += offset - start
+	}
+	return keys, nil
+}
+
 // pin returns no keys and no error where there is no room just now.
-func (r *Registrar) pin(chunk rdmaproto.Chunk, memory []byte, resident bool) ([]rdmaproto.Key, error) {
+func (r *Registrar) pin(b *block, chunk rdmaproto.Chunk, memory []byte) ([]rdmaproto.Key, error) {
 	cost := uint64(len(memory) * (len(r.domains()) - 1))
 	if !r.budget.take(cost, r.limit) {
 		return nil, nil
 	}
-	if resident {
+	if b.facts.resident {
 		// Pinning would take a fault for each page. Reading maps them many at a time.
 		// The kernel does that, since loads here would race with pages being staged.
 		_ = unix.Madvise(memory, unix.MADV_POPULATE_READ)
@@ -239,16 +307,19 @@ func (r *Registrar) pin(chunk rdmaproto.Chunk, memory []byte, resident bool) ([]
 	defer r.mu.Unlock()
 	if err != nil {
 		r.budget.give(cost)
-		if errors.Is(err, unix.ENOMEM) && r.pinned > 0 {
+		// Each driver has an error of its own for that.
+		if b.pinnedOnce && !errors.Is(err, errGone) || errors.Is(err, unix.ENOMEM) && r.pinned > 0 {
 			return nil, nil
 		}
 		return nil, err
 	}
-	held.pinned, r.chunks[chunk] = cost, held
+	held.pinned, r.chunks[chunk], b.pinnedOnce = cost, held, true
 	r.pinned += cost
 	r.peak = max(r.peak, r.pinned)
 	return held.keys, nil
 }
+
+var errGone = errors.New("the RDMA device is gone")
 
 // register registers memory with each device that is still there.
 func (r *Registrar) register(memory []byte, access fabric.Access) (*registration, error) {
@@ -264,7 +335,7 @@ func (r *Registrar) register(memory []byte, access fabric.Access) (*registration
 		held.keys = append(held.keys, rdmaproto.Key{Domain: number + 1, Key: region.Key(), Addr: region.Addr()})
 	}
 	if held.keys == nil {
-		return nil, errors.New("the RDMA device is gone")
+		return nil, errGone
 	}
 	return held, nil
 }
@@ -285,8 +356,11 @@ func (r *Registrar) Close() error {
 	all := slices.Collect(maps.Values(r.chunks))
 	clear(r.chunks)
 	for _, b := range r.blocks {
-		all, b.odp = append(all, b.odp), nil
+		for _, region := range b.odp {
+			all = append(all, region.held)
+		}
+		clear(b.odp)
 	}
 	r.mu.Unlock()
-	return inParallel(len(all), func(i int) error { return r.release(all[i]) })
+	return r.inParallel(len(all), func(i int) error { return r.release(all[i]) })
 }

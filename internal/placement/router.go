@@ -4,8 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -15,11 +18,19 @@ import (
 // Another migration may have had the budget, and may be done with it.
 const regrowAfter = time.Second
 
+// refillStep is how many chunks ahead are asked for in one request.
+const refillStep = 4
+
+// patience is how long Route waits before it lets its lane send a heartbeat.
+const patience = 250 * time.Millisecond
+
 // Router is the source's side. A lane tells it which pages are queued, and
 // asks it later how to send them; the time between is registration's.
 type Router struct {
 	// Waited is the time that writers have spent waiting for keys, in nanoseconds.
 	Waited atomic.Int64
+
+	requests int // that may be out at once
 
 	state    notify.Cond // guards the fields below, and those of the blocks
 	blocks   []routedBlock
@@ -27,6 +38,7 @@ type Router struct {
 	next     rdmaproto.Register
 	ahead    []rdmaproto.Chunk // held, because the stream is expected there
 	shrunkAt time.Time
+	retiring bool // a request that retires chunks is out
 }
 
 type routedBlock struct {
@@ -34,14 +46,20 @@ type routedBlock struct {
 	fill     map[int]uint64 // bytes of data seen in this pass, by unregistered chunk
 	pass     int
 	refillAt int // the chunk at which to ask for more ahead
+	growth   growth
 }
 
-// NewRouter returns a router that follows the destination's table.
-func NewRouter(table rdmaproto.Table) (*Router, error) {
-	r := &Router{pool: NewPool(table.MaxBytes, table.MaxChunks)}
+// NewRouter returns a router that follows the destination's table. window is the bytes that
+// the path holds.
+func NewRouter(table rdmaproto.Table, window uint64) (*Router, error) {
+	r := &Router{pool: NewPool(table.MaxBytes, table.MaxChunks), requests: max(1, min(table.MaxRequests, maxRequests))}
 	for i, b := range table.Blocks {
-		if b.ChunkSize%MinChunk != 0 && b.ChunkSize != b.Size || b.Ahead < 0 || b.Ahead > rdmaproto.MaxRegister {
+		if b.ChunkSize%MinChunk != 0 && b.ChunkSize != b.Size || b.Ahead < 0 || b.Ahead > rdmaproto.MaxRegister ||
+			b.Grow > maxGrowth || b.Grow > 0 && (b.ChunkSize == 0 || b.ChunkSize > wholeChunk) {
 			return nil, fmt.Errorf("the peer's plan for block %q is malformed", b.Name)
+		}
+		if b.Ahead > 0 && b.ChunkSize > 0 { // a wish and its grant must cross the path too
+			b.Ahead = int(max(uint64(b.Ahead), min(uint64(b.Ahead)+window/b.ChunkSize, table.MaxBytes/4/b.ChunkSize, rdmaproto.MaxRegister)))
 		}
 		r.blocks = append(r.blocks, routedBlock{Block: b, fill: map[int]uint64{}})
 		for index := 0; b.ChunkSize > 0 && b.Threshold == 0 && r.blocks[i].sizeOf(index) > 0; index++ {
@@ -64,7 +82,18 @@ func (r *Router) Lag() (lag int) {
 
 // sizeOf returns the size of a chunk, which is 0 past the block's end.
 func (b *routedBlock) sizeOf(index int) uint64 {
-	return min(b.ChunkSize, b.Size-min(b.Size, uint64(index)*b.ChunkSize))
+	_, size := rangeOf(&b.Block, rdmaproto.Chunk{Index: index})
+	return size
+}
+
+// cover returns the large chunk in the pool that c is part of, or else c.
+func (r *Router) cover(c rdmaproto.Chunk) rdmaproto.Chunk {
+	for i := 0; i < len(orders) && r.blocks[c.Block].growth.grown > 0; i++ {
+		if large := (rdmaproto.Chunk{Block: c.Block, Index: c.Index >> orders[i], Order: orders[i]}); r.pool.Has(large) {
+			return large
+		}
+	}
+	return c
 }
 
 // Expect notes that a run of pages will be routed. It appends the chunks that the
@@ -80,17 +109,38 @@ func (r *Router) Expect(held []rdmaproto.Chunk, pass, block int, offset, length 
 		b.pass = pass
 		clear(b.fill)
 	}
-	for length > 0 {
-		c := rdmaproto.Chunk{Block: block, Index: int(offset / b.ChunkSize)}
-		n := min(length, b.ChunkSize-offset%b.ChunkSize)
-		if len(held) == 0 || held[len(held)-1] != c {
-			r.pool.Hold(c)
-			held = append(held, c)
+	for at, end := offset, offset+length; at < end; {
+		c := rdmaproto.Chunk{Block: block, Index: int(at / b.ChunkSize)}
+		n, cover := min(end-at, b.ChunkSize-at%b.ChunkSize), r.cover(c)
+		// Both are held, since the small one may be registered if the large one is refused.
+		for _, chunk := range [...]rdmaproto.Chunk{c, cover} {
+			if !slices.Contains(held[max(0, len(held)-2):], chunk) {
+				r.pool.Hold(chunk)
+				held = append(held, chunk)
+			}
 		}
-		r.fill(b, c, n)
-		offset, length = offset+n, length-n
+		if cover == c {
+			r.fill(b, c, n)
+		}
+		at += n
+	}
+	if b.Grow > 0 && b.pass <= 1 && b.Placement == rdmaproto.Pinned {
+		r.grow(block, offset, length)
 	}
 	return held
+}
+
+func (r *Router) grow(block int, offset, length uint64) {
+	b := &r.blocks[block]
+	b.growth.see(offset, length, b.Grow)
+	for {
+		index, order, found := b.growth.next(b.ChunkSize)
+		c := rdmaproto.Chunk{Block: block, Index: index, Order: order}
+		if _, size := rangeOf(&b.Block, c); !found || size == 0 {
+			return
+		}
+		r.want(c)
+	}
 }
 
 func (r *Router) fill(b *routedBlock, c rdmaproto.Chunk, n uint64) {
@@ -110,7 +160,7 @@ func (r *Router) fill(b *routedBlock, c rdmaproto.Chunk, n uint64) {
 	if b.pass > 1 || b.Ahead == 0 || c.Index < b.refillAt {
 		return
 	}
-	b.refillAt = c.Index + max(1, b.Ahead/2) // half of them at a time, in one request
+	b.refillAt = c.Index + min(max(1, b.Ahead/2), refillStep)
 	behind := r.ahead
 	r.ahead = make([]rdmaproto.Chunk, 0, b.Ahead)
 	for c.Index++; len(r.ahead) < b.Ahead && b.sizeOf(c.Index) > 0; c.Index++ {
@@ -128,7 +178,7 @@ func (r *Router) want(c rdmaproto.Chunk) {
 	var cost uint64
 	switch b.Placement {
 	case rdmaproto.Pinned:
-		cost = b.sizeOf(c.Index)
+		_, cost = rangeOf(&b.Block, c)
 	case rdmaproto.ODP:
 	default:
 		return
@@ -163,24 +213,25 @@ func (r *Router) Route(ctx context.Context, domain, block int, offset, length ui
 	if key, ok := keyFor(b.Keys, domain, offset); ok || b.ChunkSize == 0 {
 		return length, key, ok, nil
 	}
-	c, within := rdmaproto.Chunk{Block: block, Index: int(offset / b.ChunkSize)}, offset%b.ChunkSize
-	length = min(length, b.ChunkSize-within)
-
 	r.state.Lock()
 	defer r.state.Unlock()
+	c := r.cover(rdmaproto.Chunk{Block: block, Index: int(offset / b.ChunkSize)})
 	keys, pending := r.pool.Keys(c)
 	if pending {
 		began := time.Now()
-		err := r.state.Await(ctx, func() bool {
+		waiting, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		err := r.state.Await(waiting, func() bool {
 			keys, pending = r.pool.Keys(c)
 			return !pending
 		})
 		if r.Waited.Add(int64(time.Since(began))); err != nil {
-			return 0, rdmaproto.Key{}, false, err
+			return 0, rdmaproto.Key{}, false, context.Cause(ctx)
 		}
 	}
-	key, ok := keyFor(keys, domain, within)
-	return length, key, ok, nil
+	size := b.ChunkSize << c.Order
+	key, ok := keyFor(keys, domain, offset%size)
+	return min(length, size-offset%size), key, ok, nil
 }
 
 func keyFor(keys []rdmaproto.Key, domain int, offset uint64) (rdmaproto.Key, bool) {
@@ -193,34 +244,54 @@ func keyFor(keys []rdmaproto.Key, domain int, offset uint64) (rdmaproto.Key, boo
 	return rdmaproto.Key{}, false
 }
 
-// Serve sends the wishes through call until ctx ends. One request is out at a
-// time, so those that come up meanwhile make the next batch.
-func (r *Router) Serve(ctx context.Context, call func(context.Context, rdmaproto.Message, any) error) error {
-	for {
-		var request rdmaproto.Register
-		var reply rdmaproto.Grants
-		r.state.Lock()
-		err := r.state.Await(ctx, func() bool { return len(r.next.Want) > 0 })
-		// A wish counts on every retirement before it.
-		if request.Retire = cut(&r.next.Retire); len(r.next.Retire) == 0 {
-			request.Want = cut(&r.next.Want)
-		}
-		r.state.Unlock()
-		if err == nil {
-			err = call(ctx, request, &reply)
-		}
-		if err != nil {
-			return err
-		}
-		if len(reply.Grants) != len(request.Want) {
-			return errors.New("the peer's grants do not match the request")
-		}
-		r.state.Update(func() {
-			for i, c := range request.Want {
-				r.take(c, reply.Grants[i])
+// Caller sends a request to the destination, and waits for its reply.
+type Caller func(ctx context.Context, request rdmaproto.Message, reply any) error
+
+// Serve sends the wishes through call until ctx ends. Those that come up while all requests
+// are out make the next one.
+func (r *Router) Serve(ctx context.Context, call Caller) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for range r.requests {
+		group.Go(func() (err error) {
+			for err == nil {
+				err = r.ask(ctx, call)
 			}
+			return err
 		})
 	}
+	return group.Wait()
+}
+
+// ask sends one request. A wish counts on every retirement before it, and requests may overtake
+// each other, so no wish goes while a retirement is out.
+func (r *Router) ask(ctx context.Context, call Caller) error {
+	var request rdmaproto.Register
+	r.state.Lock()
+	err := r.state.Await(ctx, func() bool { return len(r.next.Want) > 0 && !r.retiring })
+	if request.Retire = cut(&r.next.Retire); len(request.Retire) > 0 {
+		r.retiring = true
+	} else {
+		request.Want = cut(&r.next.Want)
+	}
+	r.state.Unlock()
+
+	var reply rdmaproto.Grants
+	if err == nil {
+		err = call(ctx, request, &reply)
+	}
+	if err != nil {
+		return err
+	}
+	if len(reply.Grants) != len(request.Want) {
+		return errors.New("the peer's grants do not match the request")
+	}
+	r.state.Update(func() {
+		r.retiring = r.retiring && len(request.Retire) == 0
+		for i, c := range request.Want {
+			r.take(c, reply.Grants[i])
+		}
+	})
+	return nil
 }
 
 func cut(chunks *[]rdmaproto.Chunk) (first []rdmaproto.Chunk) {

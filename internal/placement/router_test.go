@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -50,7 +49,10 @@ type prefetcher struct {
 	device *device
 }
 
-func (p prefetcher) Prefetch(_, length int) { p.device.prefetched.Add(int64(length)) }
+func (p prefetcher) Prefetch(_, length int) error {
+	p.device.prefetched.Add(int64(length))
+	return nil
+}
 
 // rig is a router and a registrar for one block, in a synctest bubble.
 type rig struct {
@@ -63,9 +65,6 @@ type rig struct {
 }
 
 func newRig(t *testing.T, settings rdmaproto.Pinning, budget *Budget, resident bool) *rig {
-	if memlock.Spare() < blockSize {
-		t.Skip("needs the usual locked-memory limit of 8 MiB, since the budget follows that")
-	}
 	r := &rig{t: t, memory: make([]byte, blockSize)}
 	settings.ChunkSize = MinChunk
 	domains := []fabric.Domain{new(fabric.SoftDomain), &r.device}
@@ -76,7 +75,7 @@ func newRig(t *testing.T, settings rdmaproto.Pinning, budget *Budget, resident b
 	}
 	table, err := r.registrar.Table([]rdmaproto.Block{{Name: "ram", Size: blockSize}}, []ramblocks.Result{{Block: mapped}})
 	if err == nil {
-		r.Router, err = NewRouter(table)
+		r.Router, err = NewRouter(table, 0)
 	}
 	if err != nil {
 		t.Fatal(err)
@@ -289,6 +288,7 @@ func TestBadRequestsAndTablesAreRefused(t *testing.T) {
 		for name, want := range map[string][]rdmaproto.Chunk{
 			"another block": {{Block: 1}}, "a negative block": {{Block: -1}}, "beyond the block": {{Index: blockSize / MinChunk}},
 			"before the block": {{Index: -1}}, "one that it has": {{}}, "one twice": {{Index: 2}, {Index: 2}},
+			"of an order that was not offered": {{Index: 1, Order: 2}}, "of a negative order": {{Index: 3, Order: -1}},
 			"too many": make([]rdmaproto.Chunk, rdmaproto.MaxRegister+1),
 		} {
 			if _, err := r.registrar.Register(rdmaproto.Register{Want: want}); err == nil {
@@ -299,7 +299,7 @@ func TestBadRequestsAndTablesAreRefused(t *testing.T) {
 	for _, b := range []rdmaproto.Block{
 		{Size: gib, ChunkSize: 1}, {Size: gib, ChunkSize: mib, Threshold: 1, Ahead: -1}, {Size: gib, ChunkSize: mib, Threshold: 1, Ahead: gib},
 	} {
-		if _, err := NewRouter(rdmaproto.Table{Blocks: []rdmaproto.Block{b}}); err == nil {
+		if _, err := NewRouter(rdmaproto.Table{Blocks: []rdmaproto.Block{b}}, 0); err == nil {
 			t.Errorf("%+v is taken", b)
 		}
 	}

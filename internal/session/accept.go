@@ -81,6 +81,9 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	if err != nil {
 		return err
 	}
+	if rdma != nil {
+		conn = s.protect(conn, id, join.Attempt)
+	}
 	if isBulk(id) && rdma == nil {
 		s.setTransport(TCP, fellBack)
 	} else if isBulk(id) && s.Status().Reason != fellBack {

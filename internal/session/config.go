@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -30,6 +31,9 @@ type Config struct {
 	Verify                 bool
 	Pinning                rdmaproto.Pinning
 	RDMA                   fabric.Provider
+	// StrictOrdering is as in [fabric.Options], and so is MaxWindow, where 0 means the default.
+	StrictOrdering bool
+	MaxWindow      uint64
 	// TypeOfService marks TCP's packets.
 	TypeOfService uint8
 	// Compress is one of package lane's ways, or "" for auto.
@@ -43,20 +47,16 @@ type Config struct {
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 }
 
-var errPlainRDMA = errors.New("require-encryption is set, and RDMA does not encrypt guest memory")
+// DefaultMaxWindow fills 100 Gbit/s at 10 ms.
+const DefaultMaxWindow = 256 << 20
 
-// allowedTransport returns what this side allows, and why that excludes RDMA if
-// it was not asked to.
-func (c *Config) allowedTransport() (transport, reason string, err error) {
-	switch {
-	case !c.RequireEncryption:
-		return c.Transport, "", nil
-	case c.TLS == nil:
-		return "", "", errors.New("require-encryption is set, and there are no certificates")
-	case c.Transport == RDMA:
-		return "", "", errPlainRDMA
+func (c *Config) maxWindow() uint64 { return cmp.Or(c.MaxWindow, DefaultMaxWindow) }
+
+func (c *Config) check() error {
+	if c.RequireEncryption && c.TLS == nil {
+		return errors.New("require-encryption is set, and there are no certificates")
 	}
-	return TCP, errPlainRDMA.Error(), nil
+	return nil
 }
 
 func (c *Config) timeout() resumeTimeout {

@@ -78,6 +78,9 @@ func (s *Session) Notify(ctx context.Context, notice rdmaproto.Message) error {
 // Idle says whether the peer has taken all control messages.
 func (s *Session) Idle() bool { return s.control.lane.Idle() }
 
+// ErrOlderPeer is the answer to a request of a later release.
+var ErrOlderPeer = errors.New("the peer proxy does not know the request")
+
 // Call sends a request and waits for the reply, which may be nil to be ignored.
 // A request that fails has no reply: the peer ends the session instead.
 func (s *Session) Call(ctx context.Context, request rdmaproto.Message, reply any) error {
@@ -100,7 +103,7 @@ func (s *Session) Call(ctx context.Context, request rdmaproto.Message, reply any
 		answer = <-answered
 	}
 	if answer.Type = request.Type(); answer.Unsupported {
-		return fmt.Errorf("the peer proxy does not know the request %q; upgrade it", request.Type())
+		return fmt.Errorf("%w %q; upgrade it", ErrOlderPeer, request.Type())
 	}
 	if reply == nil {
 		return nil

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 
@@ -52,7 +51,7 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 	return s
 }
 
-func (s *Destination) negotiate(local net.Addr) (rdmaproto.Welcome, error) {
+func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 	w := rdmaproto.Welcome{Host: s.Config.Host, Session: s.id[:], Secret: s.secret, Compress: forcedCompression(s.Config.Compress)}
 	timeout := s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	if err := s.agree(s.Config.offer(), s.Hello.Offer, timeout); err != nil {
@@ -60,21 +59,19 @@ func (s *Destination) negotiate(local net.Addr) (rdmaproto.Welcome, error) {
 	}
 	w.ResumeTimeoutMS, w.ResumeTimeoutIsDefault = s.timeout.limit.Milliseconds(), s.timeout.isDefault
 
-	var err error
-	if w.Transport, w.NoRDMA, err = s.Config.allowedTransport(); err != nil {
+	if err := s.Config.check(); err != nil {
 		return w, err
 	}
+	w.Transport = s.Config.Transport
 	insists := w.Transport == RDMA || s.Hello.Transport == RDMA
 	switch {
-	case w.NoRDMA != "":
 	case w.Transport == TCP:
 		w.NoRDMA = "the destination's transport is tcp"
 	case s.Hello.Transport == TCP:
 		w.NoRDMA = "the source allows only tcp"
 	default:
-		addr, _ := netip.ParseAddrPort(local.String())
-		if s.listener, err = s.Config.RDMA.Listen(addr.Addr(), &s.Counters); err == nil {
-			w.RDMA = s.listener.Addrs()
+		err := s.listenForRDMA(stream, &w)
+		if err == nil {
 			s.setTransport(TCP, "the source did not connect by RDMA")
 			return w, nil
 		}
@@ -114,14 +111,16 @@ func (s *Destination) Domains() []fabric.Domain {
 	return slices.Clone(s.domains)
 }
 
-// Revoke ends all remote access to registered memory, and the bulk lanes with it.
-func (s *Destination) Revoke() {
+// Revoke ends all remote access to registered memory, and the bulk lanes with it. After an
+// error, writes may still land.
+func (s *Destination) Revoke() (err error) {
 	s.joining.Lock()
 	defer s.joining.Unlock()
 	s.state.Update(func() { s.bulkRetired = true })
 	for _, domain := range s.Domains() {
-		domain.Revoke()
+		err = errors.Join(err, domain.Revoke())
 	}
+	return err
 }
 
 // Close ends the session. Once it returns, no sink is called any more.

@@ -27,6 +27,8 @@ type Source struct {
 	Verify bool
 	// Link is what the lanes of all channels share.
 	Link *lane.Link
+	// Rate is that of the RDMA ports in use, and Window how many bytes keep them busy.
+	Rate, Window uint64
 
 	config  Config
 	address string
@@ -51,9 +53,12 @@ func Dial(ctx context.Context, config Config, address string, hello rdmaproto.He
 
 func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	s.deaf = true
-	transport, reason, err := s.config.allowedTransport()
-	if err != nil {
+	if err := s.config.check(); err != nil {
 		return err
+	}
+	transport := s.config.Transport
+	if transport != TCP {
+		hello.RDMA, hello.Encrypt, hello.StrictOrdering = s.config.RDMA.Locals(), s.config.RequireEncryption, s.config.StrictOrdering
 	}
 	hello.Offer, hello.Host, hello.Transport, hello.Pinning = s.config.offer(), s.config.Host, transport, s.config.Pinning
 	hello.ResumeTimeoutMS, hello.ResumeTimeoutIsDefault = s.config.ResumeTimeout.Milliseconds(), s.config.ResumeTimeoutIsDefault
@@ -65,11 +70,14 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	if err == nil && (len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize) {
 		err = errors.New("its welcome names no session")
 	}
+	if copy(s.id[:], welcome.Session); err == nil && welcome.Encrypt && len(welcome.RDMA) > 0 {
+		err = s.exportSecret(stream)
+	}
 	if err != nil {
 		_ = stream.Close()
 		return err
 	}
-	s.Welcome, s.id, s.secret, s.deaf = welcome, [rdmaproto.SessionSize]byte(welcome.Session), welcome.Secret, false
+	s.Welcome, s.secret, s.deaf = welcome, welcome.Secret, false
 	s.Verify = s.config.Verify || slices.Contains(welcome.Requires, rdmaproto.FeatureVerify)
 	compress := cmp.Or(forcedCompression(s.config.Compress), forcedCompression(welcome.Compress), lane.Auto)
 	if !s.Has(rdmaproto.FeatureCompress) {
@@ -81,38 +89,9 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	s.run(control, s.control.lane)
 
 	if transport == TCP {
-		s.setTransport(TCP, reason)
 		return nil
 	}
 	return s.tryRDMA(ctx)
-}
-
-// tryRDMA settles the transport before either QEMU is touched.
-func (s *Source) tryRDMA(ctx context.Context) error {
-	err := errors.New("at the destination: " + Printable(s.Welcome.NoRDMA))
-	first := &dialled{id: bulkLane(0)}
-	if len(s.Welcome.RDMA) > 0 {
-		if s.links, err = s.config.RDMA.Links(s.Welcome.RDMA, &s.Counters); err == nil {
-			err = s.dialRDMA(ctx, first)
-		}
-	}
-	if err == nil {
-		s.setTransport(RDMA, "")
-		s.Link.RDMA.Store(true)
-		// It runs from now on: the peer expects heartbeats, however long QEMU takes to begin.
-		s.firstBulk = newLane(first.id, lane.Discard, s.Link)
-		s.run(first, s.firstBulk)
-		return nil
-	}
-	s.links = nil
-	if !s.mayFallBack() {
-		err = fmt.Errorf("cannot use RDMA: %w; --transport auto would use TCP", err)
-		s.Abort(rdmaproto.Failure{Cause: err.Error(), SourceKeepsGuest: true})
-		return err
-	}
-	s.setTransport(TCP, err.Error())
-	s.Log.Warn("using TCP, not RDMA", "reason", err)
-	return nil
 }
 
 func (s *Source) mayFallBack() bool { return s.config.Transport != RDMA && s.Welcome.Transport != RDMA }

@@ -35,6 +35,7 @@ type dialled struct {
 	link      int // counts from the lane's own link
 	onTCP     bool
 	fruitless int
+	rate      uint64 // of the last RDMA port
 	connection
 	keptOpen net.Conn // the socket of connection, if a break does not close it
 }
@@ -240,7 +241,10 @@ func (s *Source) dialLink(ctx context.Context, d *dialled, link fabric.Link) err
 		conn.Close()
 		return rdmaproto.ErrNotProxy
 	}
-	d.connection = s.newConnection(conn, int(binary.BigEndian.Uint16(answer)))
+	if rated, ok := conn.(fabric.Rated); ok {
+		d.rate = rated.Rate()
+	}
+	d.connection = s.newConnection(s.protect(conn, d.id, d.attempt), int(binary.BigEndian.Uint16(answer)))
 	return nil
 }
 

@@ -170,7 +170,7 @@ func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hel
 		who = append(who, "certificate", Printable(certificate.Subject.String()))
 	}
 	s := newDestination(config, hello, srv.Log)
-	w, err := s.negotiate(stream.LocalAddr())
+	w, err := s.negotiate(stream)
 	if err == nil {
 		err = srv.remember(s)
 	}

@@ -51,13 +51,14 @@ type Session struct {
 	endLife context.CancelFunc
 	workers sync.WaitGroup
 
-	id       [rdmaproto.SessionSize]byte
-	secret   []byte
-	accepts  bool // this is the destination
-	secure   bool
-	features []string
-	timeout  resumeTimeout
-	control  *control
+	id         [rdmaproto.SessionSize]byte
+	secret     []byte
+	rdmaSecret []byte // nil unless RDMA is encrypted
+	accepts    bool   // this is the destination
+	secure     bool
+	features   []string
+	timeout    resumeTimeout
+	control    *control
 
 	state       notify.Cond // guards the fields below, and those of the two ends
 	transport   string
@@ -109,7 +110,7 @@ type Status struct {
 func (s *Session) Status() Status {
 	s.state.Lock()
 	defer s.state.Unlock()
-	return Status{s.transport, s.reason, s.secure && s.transport == TCP && s.reason != fellBack, s.reconnects}
+	return Status{s.transport, s.reason, s.EncryptsRDMA() || s.secure && s.transport == TCP && s.reason != fellBack, s.reconnects}
 }
 
 const fellBack = "RDMA failed during the migration"

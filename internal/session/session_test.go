@@ -35,7 +35,9 @@ func TestALaneThatIsRetiredWhileItDialsIsNotMissed(t *testing.T) {
 		p.link.set(refusing)
 		time.Sleep(5 * time.Millisecond) // every lane is between two dials
 		p.source.RetireBulk()
-		p.destination.Revoke()
+		if err := p.destination.Revoke(); err != nil {
+			t.Fatal(err)
+		}
 		p.link.set(up)
 		time.Sleep(time.Minute)
 		p.works()

@@ -60,10 +60,15 @@ func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) 
 	if m.session.Status().Transport == session.RDMA {
 		c.limit = min(maxRDMABatch, ringSize/8)
 	}
-	bytesOnly := lane.Pages{Ring: c.ring.mem, AckEvery: c.ring.ackEvery()}
-	c.lanes.Rest.CarryPages(bytesOnly)
-	c.lanes.Bulk.CarryPages(bytesOnly)
+	c.lanes.Rest.CarryPages(c.bytesOnly())
+	c.lanes.Bulk.CarryPages(c.bytesOnly())
 	return nil
+}
+
+// bytesOnly is what the channel's lanes need until it places pages.
+func (c *channel) bytesOnly() lane.Pages {
+	m := c.migration
+	return lane.Pages{Ring: c.ring.mem, Window: len(c.ring.mem), Road: min(m.rings.road, len(c.ring.mem)), AckEvery: c.ring.ackEvery(), Log: m.log}
 }
 
 // isPreempt says whether this is postcopy's preempt channel, which alone has no magic.

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,6 +19,12 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
+const (
+	checkPage = 4096
+	// CheckLanes is how many lanes a check has at most.
+	CheckLanes = 8
+)
+
 // Link is what a check has found out about the way to a peer.
 type Link struct {
 	session.Status
@@ -28,76 +35,134 @@ type Link struct {
 	// MaxPinned is what the peer would pin for one migration.
 	MaxPinned uint64
 	RoundTrip time.Duration
-	// Rate is one lane's, in bytes a second.
-	Rate uint64
+	// PortRate is that of this host's RDMA ports, in bytes a second, and Window what may be on its way.
+	PortRate, Window uint64
 }
 
-// Check writes to scratch memory at the peer for about d, as a migration would.
-func Check(ctx context.Context, config session.Config, peer string, d time.Duration) (link Link, err error) {
-	const ringSize = 2 << 20
-	ring, err := newRing(ringSize)
-	if err != nil {
-		return link, err
-	}
-	defer ring.close()
-	rand.Read(ring.mem)
-	s, err := session.Dial(ctx, config, peer, rdmaproto.Hello{Check: true, ID: report.NewID()}, slog.New(slog.DiscardHandler))
-	if err != nil {
-		return link, err
-	}
-	defer s.Close()
-	ctx, cancel := notify.Join(ctx, s.Context())
-	defer cancel(nil)
-	if err := link.measure(ctx, s, ring.mem, d); err != nil {
-		s.Abort(rdmaproto.Failure{Cause: err.Error()})
-		return link, err
-	}
-	link.Status, link.Host = s.Status(), session.Printable(s.Welcome.Host)
-	s.ExpectEnd()
-	return link, s.Notify(ctx, rdmaproto.Done{})
+// Check is a session without a guest. It writes to scratch memory at the peer, as a migration would.
+type Check struct {
+	Link
+	ctx     context.Context
+	session *session.Source
+	ring    *ring
+	router  checkRouter
+	lanes   []*lane.Lane
 }
 
-var errFinished = errors.New("finished")
+// checkRouter can have all pages staged.
+type checkRouter struct {
+	*placement.Router
+	staged atomic.Bool
+}
 
-func (link *Link) measure(ctx context.Context, s *session.Source, data []byte, d time.Duration) error {
-	began := time.Now()
-	if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
+func (r *checkRouter) Route(ctx context.Context, domain, block int, offset, length uint64) (uint64, rdmaproto.Key, bool, error) {
+	if r.staged.Load() {
+		return length, rdmaproto.Key{}, false, nil
+	}
+	return r.Router.Route(ctx, domain, block, offset, length)
+}
+
+// WithCheck opens a check with one lane, and runs do on it. The peer allows it 30 seconds.
+func WithCheck(ctx context.Context, config session.Config, peer string, do func(*Check) error) (err error) {
+	c := new(Check)
+	if c.ring, err = newRing(rdmaproto.CheckSize); err != nil {
 		return err
 	}
-	link.RoundTrip = time.Since(began)
+	defer c.ring.close()
+	rand.Read(c.ring.mem)
+	config.Compress = lane.Off
+	if c.session, err = session.Dial(ctx, config, peer, rdmaproto.Hello{Check: true, ID: report.NewID()}, slog.New(slog.DiscardHandler)); err != nil {
+		return err
+	}
+	defer c.session.Close()
+	var routing sync.WaitGroup
+	defer routing.Wait()
+	var stop context.CancelCauseFunc
+	c.ctx, stop = notify.Join(ctx, c.session.Context())
+	defer stop(nil)
+	if err = c.agree(); err == nil {
+		routing.Go(func() { stop(c.router.Serve(c.ctx, c.session.Call)) })
+		err = do(c)
+	}
+	if err != nil {
+		c.session.Abort(rdmaproto.Failure{Cause: err.Error()})
+		return err
+	}
+	c.session.ExpectEnd()
+	_ = c.session.Notify(c.ctx, rdmaproto.Done{}) // a trial may have been meant to end the session
+	return nil
+}
+
+func (c *Check) agree() (err error) {
+	s := c.session
+	if c.RoundTrip, err = s.RoundTrip(c.ctx); err != nil {
+		return err
+	}
 	var table rdmaproto.Table
-	if err := s.Call(ctx, rdmaproto.Blocks{PageSize: 4096, Blocks: []rdmaproto.Block{{Name: "check", Size: rdmaproto.CheckSize}}}, &table); err != nil {
+	if err := s.Call(c.ctx, rdmaproto.Blocks{PageSize: checkPage, Blocks: []rdmaproto.Block{{Name: "check", Size: rdmaproto.CheckSize}}}, &table); err != nil {
 		return err
 	}
-	router, err := placement.NewRouter(table)
-	if err != nil || len(table.Blocks) != 1 {
+	if c.router.Router, err = placement.NewRouter(table, s.Window); err != nil || len(table.Blocks) != 1 {
 		return errors.New("the peer's block table is malformed")
 	}
-	link.Block, link.MaxPinned = table.Blocks[0], table.MaxBytes
-	lanes, err := s.Connect(ctx, 0, lane.Discard)
-	if err != nil {
-		return err
-	}
-	lanes.Bulk.CarryPages(lane.Pages{Router: router, Ring: data, AckEvery: len(data) / 4, Verify: s.Verify, ByRDMA: new(atomic.Uint64), Log: s.Log})
+	c.router.Expect(nil, 1, 0, 0, rdmaproto.CheckSize)
+	c.Status, c.Host = s.Status(), session.Printable(s.Welcome.Host)
+	c.Block, c.MaxPinned, c.PortRate, c.Window = table.Blocks[0], table.MaxBytes, s.Rate, s.Window
+	return c.connect(1)
+}
 
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return router.Serve(ctx, s.Call) })
-	group.Go(func() (err error) {
-		router.Expect(nil, 1, 0, 0, rdmaproto.CheckSize)
-		var sent uint64
-		for began = time.Now(); err == nil && (sent == 0 || time.Since(began) < d); sent += maxBatch {
-			batch := lanes.Bulk.NewBatch()
-			batch.AddPages(0, sent%rdmaproto.CheckSize, data[sent%uint64(len(data)):][:maxBatch])
-			err = lanes.Bulk.Send(ctx, batch)
-		}
-		if err = errors.Join(err, lanes.Bulk.Drain(ctx)); err != nil {
+// connect sees to it that there are n lanes, and gives them their share of the path.
+func (c *Check) connect(n int) error {
+	for len(c.lanes) < n {
+		lanes, err := c.session.Connect(c.ctx, len(c.lanes), lane.Discard)
+		if err != nil {
 			return err
 		}
-		link.Rate = uint64(float64(sent) / time.Since(began).Seconds())
-		return errFinished
-	})
-	if err := group.Wait(); !errors.Is(err, errFinished) {
-		return err
+		c.lanes = append(c.lanes, lanes.Bulk)
+	}
+	memory := c.session.Memory(n)
+	for _, l := range c.lanes {
+		l.CarryPages(lane.Pages{
+			Router: &c.router, Ring: c.ring.mem, Window: memory.Ring, Road: memory.Road, AckEvery: memory.Ring / 4,
+			Verify: c.session.Verify, ByRDMA: new(atomic.Uint64), Log: c.session.Log,
+		})
 	}
 	return nil
+}
+
+// Rate sends for about d on that many lanes, and returns the bytes a second.
+func (c *Check) Rate(lanes int, staged bool, d time.Duration) (uint64, error) {
+	c.router.staged.Store(staged)
+	if err := c.connect(lanes); err != nil {
+		return 0, err
+	}
+	// The first batches wait for keys, a road and the window.
+	if _, err := c.flood(lanes, d/4); err != nil {
+		return 0, err
+	}
+	began := time.Now()
+	sent, err := c.flood(lanes, d)
+	return uint64(float64(sent) / time.Since(began).Seconds()), err
+}
+
+// flood sends one batch on each lane at least, and returns once the peer has applied all.
+func (c *Check) flood(lanes int, d time.Duration) (uint64, error) {
+	var sent atomic.Uint64
+	var group errgroup.Group
+	began := time.Now()
+	for i, l := range c.lanes[:lanes] {
+		group.Go(func() error {
+			for n := i; n == i || time.Since(began) < d; n++ {
+				offset, batch := n*maxBatch%rdmaproto.CheckSize, l.NewBatch()
+				batch.AddPages(0, uint64(offset), c.ring.mem[offset:][:maxBatch])
+				if err := l.Send(c.ctx, batch); err != nil {
+					return err
+				}
+				sent.Add(maxBatch)
+			}
+			return l.Drain(c.ctx)
+		})
+	}
+	err := group.Wait()
+	return sent.Load(), err
 }

@@ -32,7 +32,8 @@ func (c *channel) startPlacing(ctx context.Context) error {
 		return nil
 	}
 	c.direct, c.dataEnd, c.lag = p.direct, make([]uint64, len(p.direct)), min(p.router.Lag(), len(c.ring.mem)/2)
-	pages := lane.Pages{Router: p.router, Ring: c.ring.mem, AckEvery: c.ring.ackEvery(), Verify: m.session.Verify, ByRDMA: &m.Tracker.RDMA, Log: m.log}
+	pages := c.bytesOnly()
+	pages.Router, pages.Verify, pages.ByRDMA = p.router, m.session.Verify, &m.Tracker.RDMA
 	c.own.lane.CarryPages(pages)
 	return c.stripe(ctx, pages)
 }

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
@@ -13,10 +13,6 @@ const (
 	minRead = 8 << 10
 	// minRing has room for an incomplete record at each end, and for a read.
 	minRing = 2*stream.MaxRecord + 28<<10
-	maxRing = 8 << 20
-	// ringBudget is shared out among a migration's channels. It leaves the rest of
-	// 64 MiB for those that come unannounced.
-	ringBudget = 48 << 20
 )
 
 // ring holds one channel's bytes from when they are read until the peer has
@@ -70,18 +66,15 @@ func (r *ring) room() []byte {
 }
 
 // rings shares out the memory for rings.
-type rings struct{ main, each, left int }
+type rings struct{ main, each, left, road int }
 
-func (r *rings) share(others int, parsed, pinned bool) {
+func (r *rings) share(s *session.Source, others int, parsed bool) {
 	const pageSize, fewOthers, idleMain = 4096, 8, 1 << 20
-	r.left = ringBudget
-	if pinned { // half of the limit is for the connections' own buffers
-		r.left = int(min(ringBudget, memlock.Spare()/2))
-	}
 	if !parsed && others == 0 {
 		others = fewOthers // they may be yet to come
 	}
-	r.each = max(minRing, min(maxRing, r.left/(others+1))&^(pageSize-1))
+	memory := s.Memory(others)
+	r.left, r.each, r.road = memory.Rings, max(minRing, memory.Ring&^(pageSize-1)), memory.Road
 	if r.main = r.each; parsed && others > 0 {
 		r.main = min(r.each, idleMain)
 	}

@@ -180,7 +180,7 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qm
 	if n, _ := settings.Parameters["multifd-channels"].(float64); settings.Capabilities["multifd"] {
 		others = max(others, int(n))
 	}
-	m.rings.share(others, pro.blockList != nil, m.session.Status().Transport == session.RDMA)
+	m.rings.share(m.session, others, pro.blockList != nil)
 	if err := m.session.Call(ctx, rdmaproto.Open{Mute: !pro.answered, Postcopy: m.mayPostcopy}, nil); err != nil {
 		return err
 	}
@@ -249,7 +249,7 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 		m.loop.Note(handover.PagesRelayed)
 		return nil
 	}
-	router, err := placement.NewRouter(table)
+	router, err := placement.NewRouter(table, m.session.Window)
 	if err != nil {
 		return err
 	}

@@ -6,7 +6,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -25,7 +24,7 @@ func (m *Migration) countStripes() int {
 	}
 	n := max(minStripes, min(max(runtime.NumCPU()/2, m.session.Links()), maxStripes))
 	if m.session.Links() > 0 { // each RDMA connection pins the ring for itself
-		n = int(min(uint64(n), memlock.Spare()/2/uint64(len(m.main.ring.mem))))
+		n = int(min(uint64(n), m.session.Pinnable()/2/uint64(len(m.main.ring.mem))))
 	}
 	if n < 2 {
 		return 0
@@ -40,7 +39,7 @@ func (c *channel) stripe(ctx context.Context, pages lane.Pages) error {
 	if n == 0 {
 		return nil
 	}
-	pages.AckEvery /= n
+	pages.AckEvery, pages.Road = pages.AckEvery/n, min(pages.Road, c.migration.session.Memory(n).Road)
 	stripes := make([]*lane.Lane, n)
 	group, ctx := errgroup.WithContext(ctx)
 	for i := range stripes {

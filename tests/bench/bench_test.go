@@ -75,7 +75,7 @@ func (s scene) runInVM(b *testing.B) (results results) {
 	lab.Check(b, err)
 	out := lab.TempDir(b, "")
 	saved := filepath.Join(out, "samples.json")
-	vm := lab.Start(b, lab.Script("rdma-vm"), "--kernel", lab.Item(b, "kernel-odp"), "--mem", "3072", "--timeout", "1800", "--out", out, "--",
+	vm := lab.Start(b, lab.Script("rdma-vm"), "--kernel", lab.Item(b, "kernel-odp"), "--mem", "3072", "--timeout", "1800", "--out", out, "--module", "sch_netem", "--",
 		"env", "QRDMA_TEST_BINARY="+lab.Binary, "QRDMA_LAB="+filepath.Dir(lab.Item(b, "qemu-10.0")), self, "-test.run=^$", "-test.benchtime=1x",
 		"-test.bench=Migration/^"+s.name+"$", "-rounds", strconv.Itoa(*rounds), "-save", saved)
 	if vm.WaitFor(31*lab.Patience) != 0 {

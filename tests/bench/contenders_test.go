@@ -62,13 +62,13 @@ func (c contender) inPostcopyWithPreempt() contender {
 }
 
 var (
-	qemuRDMA       = contender{name: "rdma", channels: 1, prepare: overQEMUsRDMA}
-	qemuRDMAPinAll = contender{name: "rdma-pin-all", channels: 1, prepare: func(t *trial) func() {
-		t.from.Enable("rdma-pin-all")
-		t.to.Enable("rdma-pin-all")
-		return overQEMUsRDMA(t)
-	}}
+	qemuRDMA              = rdmaWith("rdma", mib)
+	qemuRDMAInLargeChunks = rdmaWith("rdma-large-chunks", largeChunk)
+	qemuRDMAPinAll        = rdmaWith("rdma-pin-all", largeChunk, "rdma-pin-all")
 
+	encryptingProxies = contender{name: "encrypted", channels: 2, prepare: func(t *trial) func() {
+		return throughProxies(t, "--transport", "rdma", "--require-encryption", "--tls-dir", t.certificates())
+	}}
 	proxiesOverRDMA = contender{name: "proxy", channels: 2, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "rdma") }}
 
 	qemuZstd   = contender{name: "zstd", channels: 2, compression: "zstd", prepare: overQEMUsTCP}
@@ -76,6 +76,16 @@ var (
 	// plainProxies neither compress nor leave out parts.
 	plainProxies = proxies(2, "--compress", "off", "--delta-memory", "0").named("proxy-off")
 )
+
+const largeChunk = 32 * mib
+
+func rdmaWith(name string, chunk int, capabilities ...string) contender {
+	return contender{name: name, channels: 1, capabilities: capabilities, prepare: func(t *trial) func() {
+		t.from.Set(lab.Args{"x-rdma-chunk-size": chunk})
+		t.to.Set(lab.Args{"x-rdma-chunk-size": chunk})
+		return overQEMUsRDMA(t)
+	}}
+}
 
 func qemuTCP(channels int) contender {
 	return contender{name: "qemu", channels: channels, prepare: overQEMUsTCP}

@@ -19,6 +19,8 @@ type guest struct {
 	prealloc   bool
 	private    bool
 	load       testguest.Load
+	qemu       string // its release, or "" for the usual one
+	text       bool   // its data is, and not noise
 	// work makes it a real guest with that load, which is paused unless it is busy.
 	work string
 	busy bool
@@ -35,7 +37,7 @@ func (g guest) describe(prefix []string) lab.Guest {
 	if g.private {
 		backend = "memory-backend-ram"
 	}
-	return lab.Guest{Size: g.size, Machine: "pc", Prefix: prefix, Work: g.work, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
+	return lab.Guest{QEMU: g.qemu, Size: g.size, Machine: "pc", Prefix: prefix, Work: g.work, Load: cmp.Or(g.load, testguest.Load{Hot: 1}),
 		Backend: fmt.Sprint(backend, ",prealloc=", g.prealloc)}
 }
 
@@ -67,10 +69,14 @@ func (g guest) boot(t testing.TB, link link) *lab.VM {
 	} else {
 		vm = g.describe(link.source).Boot(t)
 	}
+	fill := lab.Fill
+	if g.text {
+		fill = lab.FillWithText
+	}
 	own := uint64(testguest.Base + max(g.load.Hot, mib))
 	for _, r := range lab.RAM(t, vm) {
 		for at := max(r.Start, own); r.Name == "ram" && at < r.Start+r.Size; at += uint64(piece * (g.size / g.data)) {
-			lab.Fill(t, vm, at, min(piece, r.Start+r.Size-at))
+			fill(t, vm, at, min(piece, r.Start+r.Size-at))
 		}
 	}
 	return vm

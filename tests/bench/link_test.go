@@ -44,10 +44,24 @@ func (kind linkKind) open(t testing.TB) link {
 	case cappedLink:
 		return capped(t)
 	}
+	if kind.rdma {
+		return kind.openRDMA(t)
+	}
 	l := newNamespaces(t, kind.roundTrip)
 	burst := max(128<<10, kind.megabits*400) // 3 ms, and two of the kernel's large packets at least
 	for _, side := range [][]string{l.source, l.destination} {
 		runOn(t, side, "tc qdisc add dev eth0 root tbf rate %dmbit burst %d latency 20ms", kind.megabits, burst)
+	}
+	return l
+}
+
+// openRDMA gives each side a Soft-RoCE device. The lab's kernel has netem, which keeps what waits.
+func (kind linkKind) openRDMA(t testing.TB) link {
+	l := newNamespaces(t, 0)
+	for i, side := range [][]string{l.source, l.destination} {
+		runOn(t, side, "ip link set eth0 mtu 9000")
+		runOn(t, side, "tc qdisc add dev eth0 root netem limit 100000 delay %dus rate %dmbit", kind.roundTrip.Microseconds()/2, kind.megabits)
+		runOn(t, side, "rdma link add side%d type rxe netdev eth0", i)
 	}
 	return l
 }

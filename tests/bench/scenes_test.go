@@ -63,6 +63,9 @@ func slow(name string, g guest, link linkKind, contenders []contender, rows []ro
 // So the default mostly shows how much was left, and a tight one the switchover itself.
 const defaultLimit, tightLimit = 300, 30
 
+// Only the newest QEMU can register in large chunks.
+const newest, bestRDMA = "11.1", "rdma|rdma-large-chunks|rdma-pin-all"
+
 // realGuest is a Debian system with 1 GiB, about half of which holds data.
 func realGuest(work string, busy bool) guest {
 	return guest{size: gib, data: 512 * mib, work: work, busy: busy}
@@ -147,18 +150,26 @@ var scenes = []scene{
 	keepsTheLimit("redis", 200, 1, 2, 8),
 	keepsTheLimit("redis", 1000, 1, 2, 8),
 	keepsTheLimit("churn", 200, 2),
-	quick("rdma-full", guest{size: 128 * mib, data: 128 * mib, prealloc: true}, rdmaLink,
-		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAPinAll}, []row{
-			ratio("RDMA, 128 MiB", totalTime, "proxy", "rdma", 0.9),
-			ratio("RDMA, 128 MiB", totalTime, "proxy", "rdma-pin-all", 1),
+	quick("rdma-shared", guest{size: 128 * mib, data: 128 * mib, qemu: newest}, rdmaLink,
+		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAInLargeChunks, qemuRDMAPinAll}, []row{
+			ratio("RDMA, 128 MiB", totalTime, "proxy", "rdma", 0.8),
+			ratio("RDMA, 128 MiB", totalTime, "proxy", bestRDMA, 1),
 		}),
-	quick("rdma-no-prealloc", guest{size: 128 * mib, data: 128 * mib}, rdmaLink,
-		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAPinAll}, []row{
-			ratio("RDMA, 128 MiB, no prealloc", totalTime, "proxy", "rdma", 0.9),
-			ratio("RDMA, 128 MiB, no prealloc", totalTime, "proxy", "rdma-pin-all", 1),
+	quick("rdma-private", guest{size: 128 * mib, data: 128 * mib, qemu: newest, private: true}, rdmaLink,
+		[]contender{proxiesOverRDMA, qemuRDMA, encryptingProxies.runOnce()}, []row{
+			ratio("RDMA, 128 MiB private", totalTime, "proxy", "rdma", 1.25),
+			ratio("RDMA, 128 MiB private, encrypted", totalTime, "encrypted", "proxy", 0),
 		}),
-	slow("rdma-sparse", guest{size: 256 * mib, data: 32 * mib}, rdmaLink,
+	slow("rdma-shaped", guest{size: 32 * mib, data: 32 * mib, qemu: newest, text: true}, linkKind{rdma: true, megabits: 25},
 		[]contender{proxiesOverRDMA, qemuRDMAPinAll.runOnce()}, []row{
+			ratio("RDMA, 32 MiB of text, 25 Mbit/s", totalTime, "proxy", "rdma-pin-all", 0.5),
+		}),
+	slow("rdma-far", guest{size: 64 * mib, data: 64 * mib, qemu: newest}, linkKind{rdma: true, roundTrip: 10 * time.Millisecond},
+		[]contender{proxiesOverRDMA, qemuRDMAPinAll}, []row{
+			ratio("RDMA, 64 MiB, 10 ms round trip", totalTime, "proxy", "rdma-pin-all", 1),
+		}),
+	slow("rdma-sparse", guest{size: 256 * mib, data: 32 * mib, qemu: newest}, rdmaLink,
+		[]contender{proxiesOverRDMA.runOnce(), qemuRDMAPinAll.runOnce()}, []row{
 			ratio("RDMA, sparse", pinned, "proxy", "rdma-pin-all", 0.25),
 		}),
 	quick("multifd", guest{size: gib, data: gib, prealloc: true}, loopback,

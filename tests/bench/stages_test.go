@@ -2,6 +2,8 @@ package bench
 
 import (
 	"bytes"
+	"crypto/aes"
+	"crypto/cipher"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
@@ -71,6 +73,14 @@ func printStages(b *testing.B) {
 	})
 	noise := make([]byte, batchSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
+	block, err := aes.NewCipher(make([]byte, 32))
+	lab.Check(b, err)
+	gcm, err := cipher.NewGCM(block)
+	lab.Check(b, err)
+	buffer := make([]byte, batchSize+gcm.Overhead())
+	stage("copy and encrypt", func(i int) int {
+		return len(gcm.Seal(buffer[:0], make([]byte, gcm.NonceSize()), append(buffer[:0], batches[i]...), nil))
+	})
 	stage("find that noise does not compress", func(i int) int {
 		if shrink.Promising([][]byte{noise}) {
 			b.Fatal("noise looks as if it would compress")

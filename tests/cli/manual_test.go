@@ -89,6 +89,7 @@ func TestTheManualHasEveryKeyWithItsDefaultAndItsCommands(t *testing.T) {
 func TestTheManualHasEveryJSONField(t *testing.T) {
 	for heading, value := range map[string]any{
 		"The report": report.Report{}, "A block": report.Block{}, "`status --json`": daemon.Status{}, "`doctor --json`": doctor.Finding{},
+		"The `link` of `doctor --peer`": doctor.Link{},
 	} {
 		var names []string
 		for field := range reflect.TypeOf(value).Fields() {

@@ -1,7 +1,9 @@
 package packaging
 
 import (
+	"debug/elf"
 	"encoding/json"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -62,6 +64,20 @@ func TestAFreshClone(t *testing.T) {
 
 	t.Run("builds a proxy that needs no checkout", func(t *testing.T) {
 		lab.Contains(t, slow(t, "/", dir+"/qrdma-proxy", "demo").Log(), intact)
+	})
+	t.Run("needs no newer libibverbs than the deb asks for", func(t *testing.T) {
+		program, err := elf.Open(dir + "/qrdma-proxy")
+		lab.Check(t, err)
+		defer program.Close()
+		symbols, err := program.ImportedSymbols()
+		lab.Check(t, err)
+		for _, symbol := range symbols {
+			const ofRelease28 = 8
+			var minor int
+			if _, _ = fmt.Sscanf(symbol.Version, "IBVERBS_1.%d", &minor); minor > ofRelease28 {
+				t.Errorf("%s is of %s", symbol.Name, symbol.Version)
+			}
+		}
 	})
 	t.Run("builds an rpm", func(t *testing.T) {
 		query := func(what string) string {

@@ -86,7 +86,9 @@ func greetOn(conn net.Conn, config *tls.Config, hello rdmaproto.Hello) (rdmaprot
 	if config != nil {
 		conn = tls.Client(conn, config)
 	}
-	hello.Offer = rdmaproto.NewOffer()
+	if hello.Features == nil {
+		hello.Offer = rdmaproto.NewOffer()
+	}
 	if err := rdmaproto.WriteGreeting(conn, hello); err != nil {
 		return rdmaproto.Welcome{}, err
 	}

@@ -117,25 +117,19 @@ func TestASourceRefusesAFalseDestination(t *testing.T) {
 	})
 }
 
-func TestRequireEncryptionRefusesRDMA(t *testing.T) {
+// tests/verbs has the encryption itself, and a source that requires it of an older release.
+func TestRequireEncryptionOffersNoRDMAToAPeerThatCannotEncryptIt(t *testing.T) {
 	t.Parallel()
 	own := newAuthority(t).host("host")
-	from := small.Boot(t)
-	t.Run("at the destination", func(t *testing.T) {
-		_, address := startReceiver(t, with(own, "--require-encryption")...)
-		turnedAway(t, from, address, with(own, "--transport", "rdma"), "RDMA does not encrypt guest memory")
-		welcome := answer(t, address, showing(t, own), rdmaproto.Hello{Check: true, Transport: "auto"})
-		if lab.Contains(t, welcome.NoRDMA, "require-encryption"); welcome.Transport != "tcp" || welcome.RDMA != nil {
-			t.Errorf("a source that would take either is offered %+v", welcome)
+	_, address := startReceiver(t, with(own, "--require-encryption")...)
+	offer := rdmaproto.NewOffer()
+	offer.Features = []string{rdmaproto.FeatureResume}
+	for transport, refused := range map[string]bool{"auto": false, "rdma": true} {
+		welcome := answer(t, address, showing(t, own), rdmaproto.Hello{Offer: offer, Check: true, Transport: transport})
+		if lab.Contains(t, welcome.NoRDMA+welcome.Refusal, "require-encryption"); welcome.RDMA != nil || (welcome.Refusal != "") != refused {
+			t.Errorf("with transport %s, it is offered %+v", transport, welcome)
 		}
-	})
-	t.Run("at the source", func(t *testing.T) {
-		receiver, address := startReceiver(t, with(own, "--transport", "rdma")...)
-		turnedAway(t, from, address, with(own, "--require-encryption"), "the source allows only tcp")
-		if receiver.Exited() {
-			t.Error("the receiver has given up")
-		}
-	})
+	}
 }
 
 func TestNothingStartsWithoutAChoiceOfSecurity(t *testing.T) {
@@ -147,10 +141,9 @@ func TestNothingStartsWithoutAChoiceOfSecurity(t *testing.T) {
 		{"serve", "--listen", "127.0.0.1:0", "--socket-dir", empty + "/run", "--config", "/dev/null"},
 	} {
 		for flags, says := range map[string][]string{
-			"--tls-dir " + empty:                    {"no certificates", "qrdma-proxy certs", "--insecure"},
-			"--insecure --require-encryption":       {"require-encryption needs certificates"},
-			"--insecure --allowed-peers hosta":      {"allowed-peers needs certificates"},
-			"--require-encryption --transport rdma": {"RDMA does not encrypt guest memory"},
+			"--tls-dir " + empty:               {"no certificates", "qrdma-proxy certs", "--insecure"},
+			"--insecure --require-encryption":  {"require-encryption needs certificates"},
+			"--insecure --allowed-peers hosta": {"allowed-peers needs certificates"},
 		} {
 			p := lab.Start(t, slices.Concat([]string{lab.Binary}, command, strings.Fields(flags))...)
 			if p.Expect(2, says...); strings.Contains(p.Log(), "listening") {

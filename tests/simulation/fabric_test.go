@@ -10,12 +10,15 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// watchedFabric is the link's in-memory fabric as the proxies see it. It counts the regions
+// watchedFabric is the link's fabric as the proxies see it. It counts the regions
 // that are registered, and tells the link which lane each connection carries.
-type watchedFabric struct{ link *link }
+type watchedFabric struct {
+	fabric.Provider
+	link *link
+}
 
-func (f watchedFabric) Listen(addr netip.Addr, counters *fabric.Counters) (fabric.Listener, error) {
-	listener, err := f.link.rdma.Listen(addr, counters)
+func (f watchedFabric) Listen(addr netip.Addr, peers []netip.Addr, options fabric.Options) (fabric.Listener, error) {
+	listener, err := f.Provider.Listen(addr, peers, options)
 	return watchedListener{listener, &f.link.regions}, err
 }
 
@@ -62,8 +65,8 @@ func (r *watchedRegion) Close() error {
 	return r.Region.Close()
 }
 
-func (f watchedFabric) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
-	paths, err := f.link.rdma.Links(addrs, counters)
+func (f watchedFabric) Links(addrs []string, options fabric.Options) ([]fabric.Link, error) {
+	paths, err := f.Provider.Links(addrs, options)
 	for i, path := range paths {
 		paths[i] = watchedPath{path, f.link}
 	}
@@ -82,13 +85,23 @@ func (p watchedPath) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []
 	}
 	join, _ := rdmaproto.ParseJoin(greeting)
 	p.link.stripes.join(join, conn.Abort)
-	return watchedConn{conn, &p.link.stripes, join}, answer, nil
+	watched := watchedConn{conn, p.link, join}
+	if card, ok := conn.(fabric.Card); ok {
+		return watchedCard{watched, card, conn.(fabric.Rated)}, answer, nil
+	}
+	return watched, answer, nil
+}
+
+type watchedCard struct {
+	watchedConn
+	fabric.Card
+	fabric.Rated
 }
 
 type watchedConn struct {
 	fabric.Conn
-	stripes *stripes
-	join    rdmaproto.Join
+	link *link
+	join rdmaproto.Join
 }
 
 func (c watchedConn) Post(writes []fabric.Write, message [][]byte) error {
@@ -96,6 +109,8 @@ func (c watchedConn) Post(writes []fabric.Write, message [][]byte) error {
 	for _, w := range writes {
 		size += fabric.Size(w.Data)
 	}
-	c.stripes.carry(c.join, size)
+	if c.link.stripes.carry(c.join, size); c.link.nic != nil { // the in-memory fabric tells that itself
+		c.link.carried()
+	}
 	return c.Conn.Post(writes, message)
 }

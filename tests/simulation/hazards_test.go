@@ -34,13 +34,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/stream"
+	"github.com/qrdma/qrdma-proxy/tests/internal/memory"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
@@ -393,7 +393,7 @@ func TestHazard23ASlowLinkSlowsQEMUDown(t *testing.T) {
 			return data
 		}
 	}, judge)
-	if limit := max(memlock.Limit(), lockedMemory); lead > limit || written < 3*lockedMemory {
+	if limit := uint64(1 << 20); lead > limit || written < 3*lockedMemory {
 		t.Errorf("QEMU was %d of %d bytes ahead, and the rings are sized by %d", lead, written, limit)
 	}
 }
@@ -447,7 +447,7 @@ func TestPagesOfAnySizeArePlacedOrRelayed(t *testing.T) {
 func TestVerifyCatchesAChangedPage(t *testing.T) {
 	s := busy(nil)
 	s.Verify = true
-	simulate(t, s, func(w *world) { w.link.rdma.Tamper = func(data []byte) { data[7] ^= 1 } }, func(w *world) {
+	simulate(t, s, func(w *world) { w.link.rdma.(*memory.Network).Tamper = func(data []byte) { data[7] ^= 1 } }, func(w *world) {
 		if wantError(w, w.source.err, "verify"); w.ramUsed {
 			w.t.Error("the destination QEMU has gone on to the devices")
 		}

@@ -66,6 +66,9 @@ func (w *world) checkSafe() {
 		}
 	}
 	w.hosts.check()
+	if w.link.nic != nil {
+		wantTidy(t, w.link.nic)
+	}
 	if peak := w.dest.Report().PeakPinnedBytes; w.MaxPinned > 0 && peak > w.MaxPinned {
 		t.Errorf("%d bytes were pinned at once, and the limit is %d", peak, w.MaxPinned)
 	}

@@ -15,18 +15,21 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/memory"
+	"github.com/qrdma/qrdma-proxy/tests/internal/nic"
 )
 
-// link is the network between the proxies: pipes for TCP, and the in-memory fabric
-// for RDMA. Each direction of each connection has a generator of its own, so that
+// link is the network between the proxies: pipes for TCP, and the in-memory fabric or
+// a model of a NIC for RDMA. Each direction of each connection has a generator of its own, so that
 // its delays do not depend on what the others do.
 type link struct {
 	scenario
-	port    *listener
-	rdma    *memory.Network
-	carried func() // is told of each post
-	stripes stripes
-	regions atomic.Int64 // registered with the fabric
+	port     *listener
+	rdma     breakable
+	nic      *nic.Network // is rdma, if that is a model of a NIC
+	provider fabric.Provider
+	carried  func() // is told of each post
+	stripes  stripes
+	regions  atomic.Int64 // registered with the fabric
 
 	mu    sync.Mutex // guards the fields below
 	pipes []*end
@@ -36,11 +39,27 @@ type link struct {
 func newLink(s scenario, carried, striped func()) *link {
 	l := &link{scenario: s, port: newListener(), carried: carried, down: map[kind]int{}}
 	l.stripes.init(s.Guest, striped)
-	l.rdma = &memory.Network{Devices: s.Devices, Refuse: s.refuser(), Delays: l.delays}
-	if s.Limits != (fabric.Limits{}) {
-		l.rdma.Limits = &s.Limits
+	if s.NIC != nil {
+		settings := *s.NIC
+		settings.RoundTrip = 2 * s.Latency
+		l.nic = nic.New(settings)
+		l.rdma, l.provider = l.nic, l.nic.Provider()
+		return l
 	}
+	network := &memory.Network{Devices: s.Devices, Refuse: s.refuser(), Delays: l.delays, LockedMemory: lockedMemory}
+	if s.Limits != (fabric.Limits{}) {
+		network.Limits = &s.Limits
+	}
+	l.rdma, l.provider = network, network
 	return l
+}
+
+// breakable is the faults that a fabric can be given.
+type breakable interface {
+	Cut(silent bool, pick func(device int) bool)
+	Strand(late time.Duration, pick func(device int) bool)
+	SetDown(device int, down bool)
+	Remove(device int)
 }
 
 func (s scenario) refuser() func(int, fabric.Access) error {
@@ -138,7 +157,7 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 // the names of the newer features in their greetings.
 func (l *link) age(data []byte) []byte {
 	if l.OlderPeer && bytes.HasPrefix(data, []byte("QRDM")) {
-		for _, feature := range []string{`"postcopy"`, `"stripes"`, `"compress"`, `"parts"`, `"pipeline"`} {
+		for _, feature := range []string{`"postcopy"`, `"stripes"`, `"compress"`, `"parts"`, `"pipeline"`, `"wide"`, `"encrypt"`} {
 			data = bytes.Replace(data, []byte(feature), bytes.ToUpper([]byte(feature)), 1)
 		}
 	}

@@ -68,7 +68,7 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 			if i > 0 {
 				lab.Long(t)
 			}
-			output := runSeedsWith(t, m.file, m.old, m.new)
+			output := runWith(t, "TestSeeds", m.file, m.old, m.new)
 			for _, failure := range strings.Split(output, "--- FAIL: TestSeeds/")[1:] {
 				if strings.Contains(failure, m.symptom) {
 					t.Log("caught by", strings.Fields(failure)[0])
@@ -80,7 +80,40 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 	}
 }
 
-func runSeedsWith(t *testing.T, file, old, new string) string {
+// Each takes out a remedy for what the drivers of real NICs do.
+func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
+	lab.Long(t)
+	const (
+		conn      = "internal/fabric/rdma/conn.go"
+		registrar = "internal/placement/registrar.go"
+		plan      = "internal/placement/plan.go"
+		router    = "internal/placement/router.go"
+		fills     = "FillsTheLink"
+	)
+	for _, m := range []struct{ without, file, old, new, test string }{
+		{"the wait for a prefetch", registrar, "held.Prefetch(int(offset-start), int(size))", "held.Prefetch(0, 0)", "OnDemandPagingNeverStalls"},
+		{"small on-demand regions", plan, "odpRegion = 64 << 30", "odpRegion = 64 << 40", "OnDemandPagingNeverStalls"},
+		{"a short RNR timer", "internal/fabric/rdma/listen.go", "rnrTimer = 12", "rnrTimer = 0", "AWriteThatFaultsStallsBriefly"},
+		{"small queues", conn, "} else if c.provider.isTight() {", "} else if false {", "EightChannelsFitTheUsualLockedMemoryLimit"},
+		{"small queues at the accepting end", conn, "if c.domain != nil { // it sends", "if c.domain != nil {\n} else if false { // it sends", "EightChannelsFitTheUsualLockedMemoryLimit"},
+		{"each driver's word for no room", registrar, "b.pinnedOnce &&", "false &&", "ADeviceThatRunsOutOfRoomIsStillWritten"},
+		{"a whole block in pieces", plan, "wholeChunk = 1 << 30", "wholeChunk = 1 << 40", "ALargeBlockIsRegisteredWhole"},
+		{"heartbeats while a key is awaited", router, "patience = 250 * time.Millisecond", "patience = time.Hour", "ALaneThatWaitsForAKeyIsHeard"},
+		{"a quick fence", conn, "c.connected && c.fence()", "false", "TheFenceTakesOneCommandForEachLane"},
+		{"several requests for keys", registrar, "MaxRequests: maxRequests", "MaxRequests: 1", fills},
+		{"growing chunks", router, "b.Grow > 0 && b.pass <= 1", "false", fills},
+		{"the road", "internal/lane/sender.go", "card.Widen(s.pages.Road)", "_ = card", fills},
+		{"windows that follow the path", "internal/session/rdma.go", "s.Window = options.Window(s.Rate)", "s.Window = 0", fills},
+	} {
+		t.Run(m.without, func(t *testing.T) {
+			if output := runWith(t, "TestModel"+m.test, m.file, m.old, m.new); !strings.Contains(output, "--- FAIL: TestModel"+m.test) {
+				t.Fatalf("the test does not fail:\n%.3000s", output)
+			}
+		})
+	}
+}
+
+func runWith(t *testing.T, name, file, old, new string) string {
 	check := func(err error) {
 		if err != nil {
 			t.Fatal(err)
@@ -98,7 +131,7 @@ func runSeedsWith(t *testing.T, file, old, new string) string {
 	replace, _ := json.Marshal(object{"Replace": object{path: mutant}})
 	check(os.WriteFile(mutant, []byte(strings.Replace(string(source), old, new, 1)), 0o600))
 	check(os.WriteFile(overlay, replace, 0o600))
-	test := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet", "off", "-count", "1", "-run", "^TestSeeds$")
+	test := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet", "off", "-count", "1", "-run", "^"+name+"$")
 	test.Env = append(os.Environ(), "QRDMA_SEED=")
 	output, _ := test.CombinedOutput() // it is meant to fail
 	return string(output)

@@ -10,6 +10,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/nic"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
@@ -24,7 +25,11 @@ type scenario struct {
 	// Held means that the destination QEMU has -S, where that is not implied.
 	Held bool
 
-	Transport    string
+	Transport string
+	// NIC, if set, takes the place of the in-memory fabric, and of Devices, Limits and Refuse.
+	NIC *nic.Settings
+	// Encrypt is the side that requires encryption, or "".
+	Encrypt      string
 	Devices      int
 	Registration string
 	ChunkSize    uint64
@@ -171,7 +176,18 @@ func randomScenario(seed uint64) scenario {
 	}
 	s.addRareCases(rand.New(rand.NewPCG(seed, 3)))
 	s.addShrinking(rand.New(rand.NewPCG(seed, 4)))
+	s.addNIC(rand.New(rand.NewPCG(seed, 5)))
 	return s
+}
+
+// addNIC runs some migrations on the real engine, and encrypts some.
+func (s *scenario) addNIC(r *rand.Rand) {
+	if s.Devices == 1 && s.Transport != session.TCP && r.IntN(2) == 0 {
+		s.NIC = &nic.Settings{Profile: pick(r, nic.Profiles...), Rate: pick[uint64](r, 1, 100) * gigabit, LockedMemory: pick[uint64](r, 0, 8*mib)}
+	}
+	if !s.OlderPeer && r.IntN(16) == 0 { // the link cannot age greetings under TLS
+		s.Encrypt = pick(r, "source", "destination")
+	}
 }
 
 // addShrinking gives half of the guests pages that can be made smaller, and a reason to do so.

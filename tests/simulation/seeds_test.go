@@ -92,6 +92,7 @@ var wantedTraits = []any{
 	"parts left out by choice", "parts left out beside WRITEs", "parts left out in private memory", "parts left out and verified",
 	"parts left out and resumed", "parts left out beside XBZRLE", "parts left out before relaying", "parts left out before postcopy",
 	"parts left out by a small table",
+	"resumed on mlx5", "resumed on irdma", "resumed on bnxt_re", "resumed on cxgb4", "encrypted and resumed on RDMA",
 }
 
 func (w *world) traits() (traits []any) {
@@ -127,6 +128,11 @@ func (w *world) traits() (traits []any) {
 		if shown {
 			traits = append(traits, trait)
 		}
+	}
+	if resumed := completed && r.Reconnects > 0 && r.Transport == session.RDMA; resumed && r.Encrypted {
+		traits = append(traits, "encrypted and resumed on RDMA")
+	} else if resumed && w.NIC != nil {
+		traits = append(traits, "resumed on "+w.NIC.Name)
 	}
 	if completed {
 		traits = slices.Concat(traits, w.placingTraits(), w.shrinkingTraits())

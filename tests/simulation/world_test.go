@@ -88,8 +88,12 @@ func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 			w.hosts.destinationLoads()
 			w.reach(started)
 		}
-		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: watchedFabric{w.link}, Dial: w.link.dial}
+		w.destConfig = session.Config{Transport: cmp.Or(s.Transport, session.Auto), ResumeTimeout: resumeTimeout, RDMA: watchedFabric{w.link.provider, w.link}, Dial: w.link.dial}
+		if s.Encrypt != "" {
+			w.destConfig.TLS = testTLS()
+		}
 		w.sourceConfig = w.destConfig
+		w.sourceConfig.RequireEncryption, w.destConfig.RequireEncryption = s.Encrypt == "source", s.Encrypt == "destination"
 		w.destConfig.Pinning, w.sourceConfig.Verify = s.pinning(), s.Verify
 		w.sourceConfig.Compress, w.sourceConfig.DeltaMemory, w.sourceConfig.Shared = s.Compress, s.DeltaMemory, lane.NewShared(s.Cap)
 		if prepare != nil {

@@ -13,7 +13,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/internal/source"
 	"github.com/qrdma/qrdma-proxy/tests/internal/fabrictest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -35,7 +34,9 @@ func TestVerbsCompletions(t *testing.T) {
 			noLeaks(t)
 			const count = 2048
 			port := fabrictest.Listen(t, new(rdma.Provider), d.addr)
-			links, err := (&rdma.Provider{Completion: mode}).Links(port.Addrs(), port.Dialled) // this machine has room for one poller
+			options := fabrictest.Options(t)
+			options.Counters = port.Dialled
+			links, err := (&rdma.Provider{Completion: mode}).Links(port.Addrs(), options) // this machine has room for one poller
 			lab.Check(t, err)
 			port.Link = links[0]
 			pair, calls := port.Connect(t), port.Dialled.CgoCalls.Load
@@ -66,11 +67,9 @@ func TestVerbsCompletions(t *testing.T) {
 
 func TestVerbsAnIdleDaemonUsesNoCPUAndOutlivesItsDevice(t *testing.T) {
 	d := spareDevice(t)
-	daemon := lab.Start(t, lab.Binary, "serve", "--insecure", "--listen", "127.0.0.1:0", "--socket-dir", lab.TempDir(t, "")+"/run",
-		"--transport", "rdma", "--completion", "poll", "--device", d.name)
-	address := daemon.AwaitLog(`listening.* address=(\S+)`)
+	daemon, address := startDaemon(t, "--insecure", "--completion", "poll", "--device", d.name)
 	useAndRest := func() {
-		link, err := source.Check(t.Context(), session.Config{Transport: session.RDMA, RDMA: new(rdma.Provider)}, address, 0)
+		link, err := check(t, session.Config{Transport: session.RDMA, RDMA: new(rdma.Provider)}, address)
 		if lab.Check(t, err); link.Transport != session.RDMA {
 			t.Fatalf("the link: %+v", link)
 		}
@@ -90,7 +89,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	sh(t, "%s", d.setUp())
 	t.Cleanup(func() { sh(t, "rdma link delete %s; ip address flush %s", d.name, d.link) })
 	pair := fabrictest.Listen(t, &rdma.Provider{Addresses: []netip.Addr{d.addr}}, d.addr).Connect(t)
-	if node := pair.Near.(fabric.Located).Node(); node != numa.Node(1) {
+	if node := pair.Near.(fabric.Card).Node(); node != numa.Node(1) {
 		t.Fatalf("the device is on node %d", node)
 	}
 

@@ -13,6 +13,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 	"github.com/qrdma/qrdma-proxy/tests/internal/fabrictest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -47,7 +48,7 @@ func TestVerbsConnectionEvents(t *testing.T) {
 		dialFailsWith(t.Context(), t, port.Link, "nothing listens for RDMA there")
 	})
 	run("the address does not resolve", func(t *testing.T, _ fabrictest.Port) {
-		links, err := new(rdma.Provider).Links([]string{netip.AddrPortFrom(k.far.addr.Next(), 5000).String()}, new(fabric.Counters))
+		links, err := new(rdma.Provider).Links([]string{netip.AddrPortFrom(k.far.addr.Next(), 5000).String()}, fabrictest.Options(t))
 		lab.Check(t, err)
 		dialFailsWith(t.Context(), t, links[0], "no RDMA device of this host reaches that address")
 	})
@@ -99,7 +100,7 @@ func TestVerbsDeviceRemovalIsExplained(t *testing.T) {
 }
 
 // The main thread sees the first device, so that it lies far from those that others see.
-var _ = rdma.Devices()
+var _, _ = verbs.System{}.Devices()
 
 // Each device is first seen by a thread of its own, as in a daemon that runs long.
 func TestVerbsDevicesComeAndGo(t *testing.T) {
@@ -110,8 +111,8 @@ func TestVerbsDevicesComeAndGo(t *testing.T) {
 		checked := make(chan error, 1)
 		go func() {
 			runtime.LockOSThread()
-			_, err := rdma.Limits(d.name)
-			_, other := rdma.Limits(staying.name)
+			_, err := new(rdma.Provider).Attributes(d.name)
+			_, other := new(rdma.Provider).Attributes(staying.name)
 			checked <- errors.Join(err, other)
 			<-t.Context().Done() // a thread that ends would pass its arena on
 		}()
@@ -163,7 +164,7 @@ func TestVerbsAWriteOnTheWireCannotLandAfterRevoke(t *testing.T) {
 			lab.Check(t, pair.Near.Post([]fabric.Write{fabrictest.At(region, 0, data)}, nil))
 			failsWith(t, pair.Near, "retry counter exceeded") // so the packets wait in the queue
 			if pinned := memlock.Pinned(); revoked {
-				pair.Domain.Revoke()
+				lab.Check(t, pair.Domain.Revoke())
 				between(t, "VmPin, since revoking deregisters nothing", memlock.Pinned(), pinned, pinned)
 			}
 			fabrictest.Untouched(t, mem)
@@ -186,7 +187,7 @@ func TestVerbsRevokingCostsLessThanDeregistering(t *testing.T) {
 		_, region := pair.Register(t, size, fabric.Pinned)
 		pair.Deliver(t)
 		began := time.Now()
-		pair.Domain.Revoke()
+		lab.Check(t, pair.Domain.Revoke())
 		revoking, pinned := time.Since(began), memlock.Pinned()
 		lab.Check(t, region.Close())
 		t.Logf("%d MiB: revoking took %v, and deregistering %v", size/MiB, revoking, time.Since(began)-revoking)

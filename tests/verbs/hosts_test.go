@@ -104,7 +104,7 @@ type farProvider struct {
 	host *farHost
 }
 
-func (p *farProvider) Listen(local netip.Addr, counters *fabric.Counters) (listener fabric.Listener, err error) {
+func (p *farProvider) Listen(local netip.Addr, peers []netip.Addr, options fabric.Options) (listener fabric.Listener, err error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
@@ -115,7 +115,7 @@ func (p *farProvider) Listen(local netip.Addr, counters *fabric.Counters) (liste
 		}
 		defer namespace.Close()
 		if err = unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err == nil {
-			listener, err = p.Provider.Listen(local, counters)
+			listener, err = p.Provider.Listen(local, peers, options)
 		}
 	}()
 	<-done

@@ -200,7 +200,7 @@ func TestVerbsSettingsThatCannotBeMetAreExplained(t *testing.T) {
 		`there is no RDMA device "mlx5_9"`:  {Devices: []string{"mlx5_9"}},
 		"no RDMA device has that address":   {Addresses: []netip.Addr{netip.MustParseAddr("127.0.0.1")}},
 	} {
-		listener, err := p.Listen(d.addr, new(fabric.Counters))
+		listener, err := p.Listen(d.addr, nil, fabrictest.Options(t))
 		if err == nil {
 			listener.Close()
 		}

@@ -40,14 +40,16 @@ func anyDevice(t *testing.T) device {
 	}
 	addr, err := netip.ParseAddr(os.Getenv("RDMA_ADDR"))
 	lab.Check(t, err)
-	for _, d := range rdma.Devices() {
+	devices, err := new(rdma.Provider).List()
+	lab.Check(t, err)
+	for _, d := range devices {
 		for _, own := range d.Addresses {
-			if own == addr {
+			if own.Addr() == addr {
 				return device{name: d.Name, addr: addr}
 			}
 		}
 	}
-	t.Fatalf("no RDMA device has the address %v: %+v", addr, rdma.Devices())
+	t.Fatalf("no RDMA device has the address %v: %+v", addr, devices)
 	return device{}
 }
 
@@ -65,7 +67,7 @@ func labDevice(t *testing.T) device {
 func isSoftRoCE() bool { return os.Getenv("RDMA_VM") == "rxe" }
 
 func (d device) hasODP(t *testing.T) bool {
-	limits, err := rdma.Limits(d.name)
+	limits, err := new(rdma.Provider).Attributes(d.name)
 	lab.Check(t, err)
 	return limits.OnDemand
 }

@@ -93,14 +93,24 @@ func TestVerbsTheNextMigrationWorksAfterDeviceRemoval(t *testing.T) {
 	lab.SameRAM(t, from, to)
 }
 
+// check sends one batch to a peer.
+func check(t *testing.T, config session.Config, address string) (link source.Link, err error) {
+	err = source.WithCheck(t.Context(), config, address, func(c *source.Check) error {
+		_, err := c.Rate(1, false, 0)
+		link = c.Link
+		return err
+	})
+	return link, err
+}
+
 // meddler lets a test see each dial of a real provider.
 type meddler struct {
 	rdma.Provider
 	dialled func(link fabric.Link, greeting []byte, conn fabric.Conn) fabric.Conn
 }
 
-func (m *meddler) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
-	links, err := m.Provider.Links(addrs, counters)
+func (m *meddler) Links(addrs []string, options fabric.Options) ([]fabric.Link, error) {
+	links, err := m.Provider.Links(addrs, options)
 	for i := range links {
 		links[i] = meddledLink{links[i], m}
 	}
@@ -126,7 +136,7 @@ func TestVerbsTokens(t *testing.T) {
 	provider := rdma.Provider{Addresses: []netip.Addr{d.addr}}
 	s := serve(t, session.Config{Transport: session.RDMA, RDMA: &provider})
 	var once sync.Once
-	link, err := source.Check(t.Context(), session.Config{Transport: session.RDMA, RDMA: &meddler{provider,
+	link, err := check(t, session.Config{Transport: session.RDMA, RDMA: &meddler{provider,
 		func(link fabric.Link, used []byte, conn fabric.Conn) fabric.Conn {
 			once.Do(func() {
 				changed := func(at int) []byte {
@@ -152,7 +162,7 @@ func TestVerbsTokens(t *testing.T) {
 				}
 			})
 			return conn
-		}}}, s.address, 0)
+		}}}, s.address)
 	if lab.Check(t, err); link.Transport != session.RDMA || link.Reconnects > 0 {
 		t.Errorf("the real lane has been disturbed: %+v", link)
 	}

@@ -52,11 +52,12 @@ func inVM(t *testing.T, kernel string, options []string, tests ...string) {
 func isLong() bool { return os.Getenv("QRDMA_TEST_LONG") != "" }
 
 func TestOnLinuxWithODP(t *testing.T) {
-	options := []string{"--module", "sch_netem", "--module", "sch_plug", "--module", "bonding"}
+	options := []string{"--module", "sch_netem", "--module", "sch_plug", "--module", "bonding", "--module", "8021q", "--module", "bridge", "--module", "macvlan"}
 	if !isLong() {
 		inVM(t, "kernel-odp", options)
 		return
 	}
+	lab.Release(t) // the machine cannot build it
 	// Two NUMA nodes of one processor each, and a NIC on the second that leads nowhere.
 	for _, arg := range strings.Fields(`-object memory-backend-ram,id=m0,size=1536M -numa node,memdev=m0,cpus=0
 		-object memory-backend-ram,id=m1,size=512M -numa node,memdev=m1,cpus=1
@@ -70,7 +71,7 @@ func TestOnLinuxWithODP(t *testing.T) {
 func TestOnLinuxWithoutODP(t *testing.T) {
 	tests := []string{"Hardware", "BackingFiles"}
 	if isLong() {
-		tests = append(tests, "Registration", "Tokens")
+		tests = append(tests, "Registration", "Tokens", "Timers", "TheFenceNeedsNoDestruction")
 	}
 	inVM(t, "kernel-6.12", []string{"--module", "crc32c_generic"}, tests...)
 }
@@ -79,5 +80,5 @@ func TestOnSoftIWARP(t *testing.T) {
 	lab.Long(t)
 	lab.Item(t, "siw")
 	inVM(t, "kernel-6.12", []string{"--driver", "siw"},
-		"Hardware", "Registration", "Tokens", "ABadWriteIsExplained")
+		"Hardware", "Registration", "Tokens", "ABadWriteIsExplained", "TheFenceNeedsNoDestruction", "PrivateMemoryIsStaged", "DoctorProvesTheLink")
 }

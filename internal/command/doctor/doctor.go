@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -15,13 +14,9 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/internal/source"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // The results.
@@ -78,41 +73,12 @@ func Migration(ctx context.Context, c *config.Config, domain string, peer config
 	f.memory(memory)
 	f.disks(ctx, c, domain)
 	f.daemon(ctx, c)
-	link, reached := f.Peer(ctx, c, peer, 0)
-	if reached && memory.Shared && link.Transport == session.RDMA && link.MaxPinned < memory.Size {
+	link, reached := f.reach(ctx, c, peer)
+	if reached && memory.Shared && link.Transport == session.RDMA && !link.Encrypted && link.MaxPinned < memory.Size {
 		f.add("peer "+peer.Name, Warn, fmt.Sprintf("it pins at most %s of the guest's %s at a time", humanize.IBytes(link.MaxPinned), humanize.IBytes(memory.Size)),
 			"raise max-pinned or LimitMEMLOCK there, unless that is meant")
 	}
 	return f
-}
-
-func (f *Findings) devices(c *config.Config) {
-	if c.Transport == session.TCP {
-		f.ok("rdma", "not used: the transport is tcp")
-		return
-	}
-	for _, d := range rdma.Devices() {
-		check := "device " + d.Name
-		limits, err := rdma.Limits(d.Name)
-		switch {
-		case err != nil:
-			f.add(check, Warn, err, "install rdma-core's providers, and run `modprobe rdma_ucm`")
-		case !d.Active:
-			f.add(check, Warn, "no port is active", "check the cable and `rdma link`; InfiniBand needs a subnet manager")
-		case len(d.Addresses) == 0:
-			f.add(check, Warn, "it has no IP address", "give its network interface one; on InfiniBand, that is IPoIB")
-		case !limits.OnDemand:
-			f.ok(check, "port active at %v; no on-demand paging, so memory that cannot be pinned is staged", d.Addresses)
-		default:
-			f.ok(check, "port active at %v; on-demand paging", d.Addresses)
-		}
-	}
-	const remedy = "see `rdma link`, and the keys device and rdma-address; or set transport: tcp"
-	if err := c.RDMA.Usable(); err != nil && c.Transport == session.RDMA {
-		f.add("rdma", Fail, err, remedy)
-	} else if err != nil {
-		f.add("rdma", Warn, fmt.Sprintf("%v, so migrations use TCP", err), remedy)
-	}
 }
 
 // lockedMemory judges the limit of whoever will pin.
@@ -199,37 +165,4 @@ func (f *Findings) daemon(ctx context.Context, c *config.Config) {
 		limit = *status.LockedMemoryLimit
 	}
 	f.lockedMemory(c, "the daemon", limit, "set LimitMEMLOCK=infinity in its unit, and restart it")
-}
-
-// Peer checks the way to a peer, and measures it for about d.
-func (f *Findings) Peer(ctx context.Context, c *config.Config, peer config.Peer, d time.Duration) (link source.Link, reached bool) {
-	check := "peer " + peer.Name
-	client, err := c.Client()
-	if err == nil {
-		link, err = source.Check(ctx, client(peer.Address), peer.Address, d)
-	}
-	if err != nil {
-		remedy := "run `qrdma-proxy doctor` there"
-		if !errors.As(err, new(*fabric.Rejected)) {
-			remedy += ", and open its TCP port in the firewall"
-		}
-		f.add(check, Fail, err, remedy)
-		return link, false
-	}
-	if _, unlisted := c.PeerNamed(peer.Name); unlisted == nil && !strings.EqualFold(link.Host, peer.Name) {
-		f.add(check, Fail, fmt.Sprintf("it calls itself %q, so its QEMU cannot listen on %s", link.Host, daemon.SocketPath(c, peer.Name)),
-			"use one name for it: in peers here, and as name there")
-		return link, false
-	}
-	detail := fmt.Sprintf("%s, encrypted: %t, round trip %v", link.Transport, link.Encrypted, link.RoundTrip.Round(10*time.Microsecond))
-	if d > 0 {
-		detail += fmt.Sprintf(", %s/s on one lane", humanize.IBytes(link.Rate))
-	}
-	f.ok(check, "%s", detail)
-	if link.Transport != session.RDMA && link.Reason != "" && c.Transport != session.TCP {
-		f.add(check, Warn, "RDMA is not used: "+link.Reason, "check the devices of both hosts, and that they reach each other; or set transport: tcp")
-	} else if link.Transport == session.RDMA && link.Block.Placement == rdmaproto.Staged {
-		f.add(check, Warn, "pages are staged there: "+session.Printable(link.Block.Reason), "raise max-pinned or LimitMEMLOCK there")
-	}
-	return link, true
 }

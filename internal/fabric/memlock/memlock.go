@@ -44,13 +44,12 @@ func Pinned() uint64 {
 	return kib << 10
 }
 
-// Spare returns how much more the process should pin. It leaves an eighth of the
-// limit for the buffers of connections yet to come.
-func Spare() uint64 {
-	limit := Limit()
+// Spare returns how much more a process should pin. It leaves an eighth of the
+// limit for the buffers and queues of connections yet to come.
+func Spare(limit, pinned uint64) uint64 {
 	if limit == Unlimited {
 		return Unlimited
 	}
 	limit -= limit / 8
-	return limit - min(limit, Pinned())
+	return limit - min(limit, pinned)
 }

@@ -1,12 +1,10 @@
-//go:build cgo
-
 package rdma
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
@@ -24,43 +21,53 @@ const (
 	// maxEntries is for both queues together, since devices round a completion queue
 	// up to a power of two. At the next one, a process's fourth connection fails on
 	// Soft-iWARP, whose library takes the mapping offset 0x90000 for an error.
-	maxEntries  = 1024
-	maxSegments = 32
-	maxChain    = 64 // requests in one call, and between two signalled ones
+	maxEntries = 1024
+	// A NIC pins its queues, at up to 1 KiB for a request with the most segments.
+	tightEntries, acceptorsRequests = 128, 64
+	maxSegments                     = 32
+	maxChain                        = 64 // requests in one call, and between two signalled ones
 
 	// causeTimeout is how long flushed requests wait for the event that says why.
 	causeTimeout = 500 * time.Millisecond
+	// fenceTimeout is how long a flush may take before the queues are destroyed instead.
+	fenceTimeout = 100 * time.Millisecond
 )
 
 // conn is one queue pair. A goroutine of its own takes the completions, so that
 // credits flow whether or not anybody is in Receive.
 type conn struct {
+	fabric.Options
 	provider *Provider
-	counters *fabric.Counters
-	endpoint *verbs.Endpoint
+	endpoint verbs.Endpoint
+	domain   *domain // nil at the dialling end
 	device   verbs.Device
-	node     numa.Node
-	pd       *verbs.ProtectionDomain
-	queue    *verbs.QueuePair
+	port     verbs.Port
+	iWARP    bool
+	pd       verbs.ProtectionDomain
+	queue    verbs.QueuePair
 	capacity verbs.Capacity
 
-	buffers            []byte // the send slots, and then the receive slots
-	sendSlot, recvSlot int
-	maxMessage         int
-	regions            []exposed // the buffers come first
+	out, in    slots
+	marker     verbs.Segment // a receive that no message is meant for
+	maxMessage atomic.Int64
+	mapped     [][]byte // to be unmapped
 
 	ctx      context.Context // ends with the connection, and says why
 	stop     context.CancelCauseFunc
 	inbox    chan received
-	reading  verbs.Segment // the slot of the message that Receive returned last
+	reading  received // what Receive has returned last
 	progress atomic.Uint64
 	workers  sync.WaitGroup
 
-	unwatch, release, forget func()
-	aborting, freeing        sync.Once
+	connected, destroyed bool
+	removed              atomic.Bool
+	unwatch              func()
+	aborting, freeing    sync.Once
 
-	state notify.Cond // guards posting, regions and the fields below
+	state   notify.Cond    // guards posting and the fields below
+	regions []verbs.Region // the slots come first
 	chain
+	road        road
 	credits     int             // slots that the peer has ready
 	used        []verbs.Segment // slots to post again, and to return as credits
 	unannounced int             // credits to give that need no posting
@@ -69,76 +76,97 @@ type conn struct {
 	completed   uint64
 }
 
-type exposed struct {
-	*verbs.Region
-	size uint64
+// slots are the buffers of one direction's SENDs.
+type slots struct {
+	count, size int
+	mem         []byte
 }
 
-type received struct {
-	slot    verbs.Segment
-	message []byte
-}
+func (s slots) at(i int) []byte { return s.mem[i%s.count*s.size:][:s.size] }
 
-func newConn(p *Provider, endpoint *verbs.Endpoint, counters *fabric.Counters) *conn {
-	c := &conn{provider: p, endpoint: endpoint, counters: counters, inbox: make(chan received, slots)}
+func newConn(p *Provider, endpoint verbs.Endpoint, options fabric.Options) *conn {
+	c := &conn{Options: options, provider: p, endpoint: endpoint}
 	c.ctx, c.stop = context.WithCancelCause(context.Background())
 	return c
 }
 
 // createQueues sizes the queues by the device's limits, and posts the receives.
-func (c *conn) createQueues(pd *verbs.ProtectionDomain, sendSlot, recvSlot int) error {
-	c.pd, c.device, c.sendSlot, c.recvSlot = pd, *c.endpoint.Device(), sendSlot, recvSlot
-	c.node = nodeOf(c.device.Name())
+func (c *conn) createQueues(out, in slots) error {
+	c.device = c.endpoint.Device()
 	limits, err := c.device.Query()
 	if err != nil {
 		return err
 	}
-	depth := min(min(maxEntries, limits.Completions)-slots, limits.Requests)
-	if depth < 2*slots {
-		return fmt.Errorf("RDMA device %s has queues of only %d entries", c.device.Name(), depth)
+	c.iWARP = limits.IWARP
+	c.capacity = verbs.Capacity{Requests: maxEntries - 2*fewSlots, Receives: in.count + 1, Segments: min(maxSegments, limits.Segments)}
+	if c.domain != nil { // it sends only acknowledgements
+		c.capacity.Requests, c.capacity.Segments = acceptorsRequests, 1
+	} else if c.provider.isTight() {
+		c.capacity.Requests = tightEntries - 2*fewSlots
 	}
-	c.capacity = verbs.Capacity{Requests: depth, Receives: slots, Segments: min(maxSegments, limits.Segments), Batch: min(maxChain, depth/4)}
-	if c.queue, err = c.endpoint.NewQueuePair(pd, c.capacity); err != nil {
-		return err
+	c.capacity.Requests = min(c.capacity.Requests, limits.Requests, limits.Completions-c.capacity.Receives)
+	if c.capacity.Requests < 2*fewSlots || c.capacity.Receives > limits.Requests {
+		return fmt.Errorf("RDMA device %s has queues of only %d entries", c.device.Name(), min(limits.Requests, limits.Completions))
+	}
+	c.capacity.Batch = min(maxChain, c.capacity.Requests/4)
+	if c.queue, err = c.endpoint.NewQueuePair(c.pd, c.capacity); err != nil {
+		return c.provider.explainPinning("a connection's queues", err)
 	}
 	if c.unwatch, err = watchDevice(c); err != nil {
 		return err
 	}
-	if c.buffers, err = unix.Mmap(-1, 0, slots*(sendSlot+recvSlot), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
+	return c.createSlots(out, in)
+}
+
+func (c *conn) createSlots(out, in slots) error {
+	outSize, inSize := out.count*out.size, in.count*in.size
+	mem, _, err := c.allocate(outSize+inSize+in.size, verbs.LocalWrite)
+	if err != nil {
 		return err
 	}
-	if err := c.register(c.buffers, verbs.LocalWrite); err != nil {
-		return err
-	}
+	out.mem, in.mem = mem[:outSize], mem[outSize:]
+	c.out, c.in, c.marker = out, in, c.segment(in.mem[inSize:])
+	c.inbox = make(chan received, in.count)
 	var receives []verbs.Segment
-	for i := range slots {
-		receives = append(receives, c.segment(c.buffers[slots*sendSlot+i*recvSlot:][:recvSlot]))
+	for i := range in.count {
+		receives = append(receives, c.segment(in.at(i)))
 	}
 	return c.queue.Post(receives, nil, nil)
 }
 
-func nodeOf(device string) numa.Node {
-	candidates := []string{filepath.Join(sysfs, device, "device")}
-	for _, link := range interfacesOf(device) {
-		candidates = append(candidates, filepath.Join("/sys/class/net", link, "device"))
+// allocate returns registered memory that lasts until Close.
+func (c *conn) allocate(size int, access verbs.Access) ([]byte, verbs.Region, error) {
+	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	if err != nil {
+		return nil, verbs.Region{}, err
 	}
-	return numa.Of(candidates...)
+	_ = unix.Madvise(mem, unix.MADV_HUGEPAGE)
+	_ = unix.Madvise(mem, unix.MADV_DONTDUMP) // it holds the guest's secrets
+	c.state.Update(func() { c.mapped = append(c.mapped, mem) })
+	region, err := c.register(mem, access)
+	return mem, region, err
 }
 
-func (c *conn) register(mem []byte, access verbs.Access) error {
-	c.node.Place(mem)
+// register takes a while, so it holds no lock meanwhile. The device must not be freed before it returns.
+func (c *conn) register(mem []byte, access verbs.Access) (verbs.Region, error) {
+	c.port.Node.Place(mem)
 	region, err := c.pd.Register(mem, access)
-	if errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("pin %d KiB of buffers: the locked-memory limit is %d KiB; raise LimitMEMLOCK or ulimit -l: %w",
-			len(mem)>>10, memlock.Limit()>>10, err)
-	}
 	if err == nil {
-		c.regions = append(c.regions, exposed{region, uint64(len(mem))})
+		c.state.Update(func() { c.regions = append(c.regions, region) })
 	}
-	return err
+	return region, c.provider.explainPinning(fmt.Sprint(len(mem)>>10, " KiB of buffers"), err)
+}
+
+// relaxed is for bulk data. That is read only after a SEND's completion, which no access overtakes.
+func relaxed(options fabric.Options) verbs.Access {
+	if options.StrictOrdering {
+		return 0
+	}
+	return verbs.Relaxed
 }
 
 func (c *conn) start() {
+	c.connected = true
 	c.workers.Go(func() {
 		err := c.takeCompletions()
 		if errors.Is(err, verbs.ErrFlushed) {
@@ -168,23 +196,27 @@ func (c *conn) fail(cause error) {
 	if errors.Is(cause, unix.EIO) || errors.Is(cause, unix.ENODEV) {
 		cause = fmt.Errorf("%w, or has failed (%w)", errRemoved, cause)
 	}
+	if errors.Is(cause, errRemoved) {
+		c.removed.Store(true)
+	}
 	c.stop(cause)
 }
 
 func (c *conn) Expose(buf []byte) error {
-	c.state.Lock()
-	defer c.state.Unlock()
 	if c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
-	return c.register(buf, 0)
+	_, err := c.register(buf, relaxed(c.Options))
+	return err
 }
 
-func (c *conn) MaxMessage() int  { return c.maxMessage }
+func (c *conn) MaxMessage() int  { return int(c.maxMessage.Load()) }
 func (c *conn) Progress() uint64 { return c.progress.Load() }
+func (c *conn) Node() numa.Node  { return c.port.Node }
+func (c *conn) Rate() uint64     { return c.port.Rate }
 
-// Node implements fabric.Located.
-func (c *conn) Node() numa.Node { return c.node }
+// Timers reads them back from the device.
+func (c *conn) Timers() (verbs.Timers, error) { return c.queue.Timers() }
 
 func (c *conn) Abort() {
 	c.fail(fabric.ErrAborted)
@@ -200,9 +232,62 @@ func (c *conn) Abort() {
 		}
 		c.state.Lock() // a post that has not seen the end yet holds it
 		defer c.state.Unlock()
-		c.endpoint.Disconnect()
-		c.queue.Close()
+		if c.domain != nil && c.connected && c.fence() {
+			c.workers.Go(c.disconnect) // the guest may be waiting
+			return
+		}
+		c.disconnect()
+		if err := c.destroyQueues(); c.domain != nil && c.connected && err != nil {
+			c.domain.unfenced.CompareAndSwap(nil, &err)
+		}
 	})
+}
+
+// fence ends the peer's writes with one command to the device, where destroying the queues
+// takes several. A device flushes receives in order and behind any write that it has begun, so
+// the marker's completion shows that it is done. To disconnect is no fence on iWARP.
+func (c *conn) fence() bool {
+	// Soft-RoCE flushes only what was posted before.
+	if c.queue.Post([]verbs.Segment{c.marker}, nil, nil) != nil || c.queue.Fail() != nil {
+		return false
+	}
+	batch := make([]verbs.Completion, maxChain)
+	for began := time.Now(); time.Since(began) < fenceTimeout; {
+		polled, err := c.queue.Poll(batch, 200*time.Microsecond, false)
+		if err != nil {
+			return false
+		}
+		if slices.ContainsFunc(polled, func(done verbs.Completion) bool { return done.ID == c.marker.Addr && done.Status == verbs.Flushed }) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *conn) disconnect() {
+	if !c.connected {
+		return
+	}
+	if err := c.endpoint.Disconnect(); !errors.Is(err, unix.EINVAL) { // the peer was first
+		_ = c.report(err)
+	}
+}
+
+func (c *conn) destroyQueues() error {
+	if c.queue == nil || c.destroyed {
+		return nil
+	}
+	c.destroyed = true
+	return c.report(c.queue.Close())
+}
+
+// report logs a failure of the clean-up and returns it, unless the device has gone.
+func (c *conn) report(err error) error {
+	if err != nil && c.device != nil && isGone(c.device) {
+		c.removed.Store(true)
+		return nil
+	}
+	return report(c.Log, err)
 }
 
 // freeDevice releases all that the connection has of the device, but not the
@@ -210,24 +295,34 @@ func (c *conn) Abort() {
 func (c *conn) freeDevice() {
 	c.Abort()
 	c.freeing.Do(func() {
+		c.workers.Wait()
+		_ = c.destroyQueues() // it has been reported
+		var err error
 		for _, r := range c.regions {
-			_ = r.Close() // the queue pair is gone, so nothing can use it
+			err = errors.Join(err, r.Close())
 		}
-		if c.release != nil {
-			c.release()
+		if c.domain == nil && c.pd != nil {
+			err = errors.Join(err, c.pd.Close())
 		}
-		c.endpoint.Close()
-		verbs.EachDevice(func(verbs.Device) {})
+		_ = c.report(err)
+		_ = report(c.Log, c.endpoint.Close())
+		if c.removed.Load() {
+			c.provider.letGo()
+		}
 	})
 }
 
 func (c *conn) Close() {
 	c.freeDevice()
-	if c.forget != nil {
-		c.forget()
+	if c.domain != nil {
+		c.domain.forget(c)
 	}
-	if c.buffers != nil {
-		_ = unix.Munmap(c.buffers)
-		c.buffers = nil
+	c.unmap()
+}
+
+func (c *conn) unmap() {
+	for _, mem := range c.mapped {
+		_ = unix.Munmap(mem)
 	}
+	c.mapped = nil
 }

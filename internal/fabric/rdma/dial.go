@@ -1,5 +1,3 @@
-//go:build cgo
-
 package rdma
 
 import (
@@ -19,27 +17,23 @@ type link struct {
 	provider *Provider
 	local    netip.Addr // invalid leaves the choice to the routing table
 	peer     netip.AddrPort
-	counters *fabric.Counters
+	options  fabric.Options
 }
 
 // Links implements fabric.Provider. It pairs local and remote addresses in order.
-func (p *Provider) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
-	devices := Devices()
-	if _, err := p.choose(devices, netip.Addr{}); err != nil {
-		return nil, err
-	}
+func (p *Provider) Links(addrs []string, options fabric.Options) ([]fabric.Link, error) {
 	var links []fabric.Link
 	for i := range max(len(addrs), len(p.Addresses), len(p.Devices)) {
 		peer, err := netip.ParseAddrPort(addrs[i%len(addrs)])
 		if err != nil {
 			return nil, fmt.Errorf("the peer's RDMA address: %w", err)
 		}
-		locals, err := p.pinned(devices, peer.Addr())
+		locals, err := p.choose(peer.Addr(), []netip.Addr{peer.Addr()})
 		if err != nil {
 			return nil, err
 		}
-		k := &link{provider: p, peer: peer, counters: counters}
-		if len(locals) > 0 {
+		k := &link{provider: p, peer: peer, options: options}
+		if len(p.Addresses)+len(p.Devices) > 0 {
 			k.local = locals[i%len(locals)]
 		}
 		links = append(links, k)
@@ -55,11 +49,11 @@ func (k *link) String() string {
 }
 
 func (k *link) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, error) {
-	endpoint, err := verbs.NewEndpoint()
+	endpoint, err := k.provider.library().NewEndpoint()
 	if err != nil {
 		return nil, nil, err
 	}
-	c := newConn(k.provider, endpoint, k.counters)
+	c := newConn(k.provider, endpoint, k.options)
 	stop := context.AfterFunc(ctx, endpoint.Interrupt)
 	answer, err := k.connect(c, greeting)
 	if !stop() {
@@ -80,38 +74,44 @@ func (k *link) connect(c *conn, greeting []byte) ([]byte, error) {
 	if err := k.provider.configure(e); err != nil {
 		return nil, err
 	}
+	if err := e.SetAckTimeout(ackTimeout(c.RoundTrip)); err != nil {
+		return nil, err
+	}
 	if _, err := expect(e, verbs.AddrResolved, e.ResolveAddr(k.local, k.peer, resolveTimeout)); err != nil {
 		return nil, err
 	}
 	if _, err := expect(e, verbs.RouteResolved, e.ResolveRoute(resolveTimeout)); err != nil {
 		return nil, err
 	}
+	var err error
+	if c.port, err = e.Port(); err != nil {
+		return nil, err
+	}
 	// The dialling end takes no writes, so its domain is the connection's own.
-	pd, err := e.Device().NewProtectionDomain()
+	if c.pd, err = e.Device().NewProtectionDomain(); err != nil {
+		return nil, err
+	}
+	wished := wish(c.Options, c.port.Rate, k.provider.isTight())
+	if err := c.createQueues(slots{count: wished.slots, size: wished.slotSize}, slots{count: fewSlots, size: smallSlot}); err != nil {
+		return nil, err
+	}
+	data, err := expect(e, verbs.Established, e.Connect(wished.append(greeting)))
 	if err != nil {
 		return nil, err
 	}
-	c.release = pd.Close
-	size := affordableSlot()
-	if err := c.createQueues(pd, size, smallSlot); err != nil {
-		return nil, err
-	}
-	data, err := expect(e, verbs.Established, e.Connect(appendPrivateData(size, greeting)))
+	agreed, answer, err := cutTerms(data)
 	if err != nil {
 		return nil, err
 	}
-	peerSize, answer, err := cutPrivateData(data)
-	if err != nil {
-		return nil, err
-	}
-	c.maxMessage = min(size, peerSize) - creditHeader
+	c.out.count, c.out.size = min(wished.slots, agreed.slots), min(wished.slotSize, agreed.slotSize)
+	c.maxMessage.Store(int64(c.out.size - sendHeader))
 	// On iWARP the dialling end must send first. So it starts with credits, and
 	// the other end gets its own in that first message.
-	c.credits, c.unannounced = slots, slots
+	c.credits, c.unannounced = c.out.count, fewSlots
 	return answer, nil
 }
 
-func (p *Provider) configure(e *verbs.Endpoint) error {
+func (p *Provider) configure(e verbs.Endpoint) error {
 	if p.TypeOfService == 0 {
 		return nil
 	}
@@ -119,7 +119,7 @@ func (p *Provider) configure(e *verbs.Endpoint) error {
 }
 
 // expect waits for the event that should follow a call, and returns its data.
-func expect(e *verbs.Endpoint, want verbs.EventType, callErr error) ([]byte, error) {
+func expect(e verbs.Endpoint, want verbs.EventType, callErr error) ([]byte, error) {
 	if callErr != nil {
 		return nil, callErr
 	}

@@ -1,14 +1,15 @@
-//go:build cgo
-
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"math"
-	"net/netip"
 	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
@@ -18,11 +19,19 @@ var errRevoked = errors.New("remote access has been revoked")
 
 // domain is one migration's protection domain on one device.
 type domain struct {
-	pd        *verbs.ProtectionDomain
+	options   fabric.Options
+	provider  *Provider
+	roads     *roads
+	name      string
+	device    verbs.Device
+	pd        verbs.ProtectionDomain
 	limits    fabric.Limits
-	endpoints []*verbs.Endpoint // the listening ones, which keep the device open
-	serving   sync.WaitGroup    // the goroutines that read them
+	endpoints []verbs.Endpoint // the listening ones, which keep the device open
+	serving   sync.WaitGroup   // the goroutines that read them
 	closing   sync.Once
+	ending    atomic.Bool
+	// unfenced is why a connection may still be writing, if one may.
+	unfenced atomic.Pointer[error]
 
 	// Calls into the device hold use shared, so that they run in parallel and
 	// closing waits for them.
@@ -34,71 +43,62 @@ type domain struct {
 	regions map[*region]bool
 }
 
-// Limits returns what the named device can do.
-func Limits(name string) (limits fabric.Limits, err error) {
-	err = fmt.Errorf("RDMA device %s cannot be opened; install its driver (ibverbs-providers) and load rdma_ucm", name)
-	verbs.EachDevice(func(d verbs.Device) {
-		if d.Name() == name {
-			limits, err = limitsOf(d)
-		}
-	})
-	return limits, err
-}
-
-func gidsByDevice() map[string][]netip.Addr {
-	gids := map[string][]netip.Addr{}
-	verbs.EachDevice(func(d verbs.Device) { gids[d.Name()] = d.Addresses() })
-	return gids
-}
-
-func limitsOf(device verbs.Device) (fabric.Limits, error) {
-	a, err := device.Query()
-	return fabric.Limits{OnDemand: a.OnDemand, Regions: a.Regions, RegionSize: a.RegionSize}, err
-}
-
-func newDomain(device verbs.Device) (*domain, error) {
-	limits, err := limitsOf(device)
+func newDomain(l *listener, e verbs.Endpoint) (*domain, error) {
+	d := &domain{options: l.options, provider: l.provider, roads: l.roads, device: e.Device(), name: e.Device().Name(),
+		conns: map[*conn]bool{}, regions: map[*region]bool{}}
+	a, err := d.device.Query()
 	if err != nil {
 		return nil, err
 	}
-	pd, err := device.NewProtectionDomain()
-	return &domain{pd: pd, limits: limits, conns: map[*conn]bool{}, regions: map[*region]bool{}}, err
+	port, err := e.Port()
+	if err != nil {
+		return nil, err
+	}
+	d.limits = fabric.Limits{OnDemand: a.OnDemand, Regions: a.Regions, RegionSize: a.RegionSize, Rate: port.Rate}
+	d.pd, err = d.device.NewProtectionDomain()
+	return d, err
 }
 
-func (d *domain) own(e *verbs.Endpoint) {
+func (d *domain) own(e verbs.Endpoint) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.endpoints = append(d.endpoints, e)
 }
 
-func (d *domain) Limits() fabric.Limits { return d.limits }
+func (d *domain) Limits() fabric.Limits {
+	limits := d.limits
+	limits.Pinnable = d.provider.Pinnable()
+	return limits
+}
 
 // admit sets up a connection in the domain. If it cannot, it rejects and closes
 // the connection, while the domain is still sure to be there.
-func (d *domain) admit(c *conn, setUp func(*verbs.ProtectionDomain) error) error {
+func (d *domain) admit(c *conn, setUp func() error) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	err := errRevoked
-	if !d.revoked {
-		err = setUp(d.pd)
+	if c.domain, c.pd = d, d.pd; !d.revoked {
+		err = setUp()
 	}
 	if err != nil {
-		c.endpoint.Reject(rejectMark + err.Error())
-		c.Close()
+		_ = c.report(c.endpoint.Reject(rejectMark + err.Error()))
+		c.freeDevice()
+		c.unmap()
 		return err
 	}
 	d.conns[c] = true
-	c.forget = func() {
-		d.mu.Lock()
-		defer d.mu.Unlock()
-		delete(d.conns, c)
-	}
 	return nil
 }
 
-// Revoke destroys the queue pairs: a key is of no use without one, however much
-// memory it covers.
-func (d *domain) Revoke() {
+func (d *domain) forget(c *conn) {
+	d.roads.give(c)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.conns, c)
+}
+
+// Revoke fences the queue pairs: a key is of no use without one, however much memory it covers.
+func (d *domain) Revoke() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.revoked = true
@@ -107,29 +107,36 @@ func (d *domain) Revoke() {
 		aborting.Go(c.Abort)
 	}
 	aborting.Wait()
+	if cause := d.unfenced.Load(); cause != nil {
+		return fmt.Errorf("RDMA device %s does not end the peer's access: %w", d.name, *cause)
+	}
+	return nil
 }
 
 func (d *domain) close() {
 	d.closing.Do(func() {
-		d.Revoke()
+		_ = d.Revoke() // each connection has reported its own
 		d.use.Lock()
 		defer d.use.Unlock()
 		for c := range d.snapshotConns() {
 			c.freeDevice()
 		}
-		for r := range d.regions {
-			_ = r.mr.Close() // the queue pairs are gone, so nothing can use it
+		var err error
+		for r := range d.regions { // there are any only if the device goes before the migration
+			err = cmp.Or(r.mr.Close(), err)
 		}
 		d.regions = nil
-		d.pd.Close()
+		if err = errors.Join(err, d.pd.Close()); err != nil && !isGone(d.device) {
+			_ = report(d.options.Log, err)
+		}
+		d.ending.Store(true)
 		for _, e := range d.endpoints {
 			e.Interrupt()
 		}
 		d.serving.Wait()
 		for _, e := range d.endpoints {
-			e.Close()
+			_ = report(d.options.Log, e.Close())
 		}
-		verbs.EachDevice(func(verbs.Device) {})
 	})
 }
 
@@ -141,7 +148,7 @@ func (d *domain) snapshotConns() map[*conn]bool {
 
 type region struct {
 	domain *domain
-	mr     *verbs.Region
+	mr     verbs.Region
 }
 
 func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, error) {
@@ -153,7 +160,7 @@ func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, erro
 	if revoked {
 		return nil, fabric.ErrGone
 	}
-	rights := verbs.RemoteWrite
+	rights := verbs.RemoteWrite | relaxed(d.options)
 	if access == fabric.OnDemand {
 		rights |= verbs.OnDemand
 	}
@@ -171,11 +178,12 @@ func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, erro
 func (r *region) Key() uint32  { return r.mr.RemoteKey }
 func (r *region) Addr() uint64 { return r.mr.Addr }
 
-func (r *region) Prefetch(offset, length int) {
-	_ = r.whileRegistered(false, func() error {
-		r.mr.Prefetch(uint64(offset), uint32(min(length, math.MaxInt32)))
+func (r *region) Prefetch(offset, length int) error {
+	err := r.whileRegistered(false, func() error { return r.mr.Prefetch(uint64(offset), uint32(min(length, math.MaxInt32))) })
+	if errors.Is(err, unix.EOPNOTSUPP) { // a software device takes its faults without a stall
 		return nil
-	})
+	}
+	return err
 }
 
 func (r *region) Close() error { return r.whileRegistered(true, r.mr.Close) }
@@ -194,5 +202,8 @@ func (r *region) whileRegistered(last bool, f func() error) error {
 	if !registered {
 		return nil
 	}
-	return f()
+	if err := f(); err != nil && !isGone(d.device) {
+		return err
+	}
+	return nil
 }

@@ -1,24 +1,36 @@
-//go:build cgo
-
 package rdma
 
 import (
 	"bytes"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
-// Built says whether this build has RDMA.
-const Built = true
+var errRemoved = errors.New("the RDMA device was removed")
 
-var (
-	errNotBuilt error
-	errRemoved  = errors.New("the RDMA device was removed")
-)
+// isGone says whether the kernel has taken a device away, and with it all that was made on it.
+func isGone(device verbs.Device) bool {
+	_, err := device.Query()
+	return errors.Is(err, unix.EIO) || errors.Is(err, unix.ENODEV)
+}
+
+// letGo closes the removed devices that nothing uses any more.
+func (p *Provider) letGo() { _, _ = p.library().Devices() } // it fails if none is left
+
+// report logs a failure of the clean-up, and returns it.
+func report(log *slog.Logger, err error) error {
+	if err != nil {
+		log.Warn("the RDMA device has not released something", "cause", err)
+	}
+	return err
+}
 
 // explain says what an unexpected event of the connection manager means.
 func explain(event verbs.Event) error {
@@ -43,7 +55,7 @@ func explain(event verbs.Event) error {
 	case verbs.DeviceRemoval:
 		return errRemoved
 	}
-	return fmt.Errorf("unexpected event %v (status %d)", event.Type, event.Status)
+	return fmt.Errorf("unexpected event %d of the connection manager (status %d)", event.Type, event.Status)
 }
 
 // A device has one queue of asynchronous events for the whole process, so its
@@ -54,7 +66,7 @@ var watchers = struct {
 }{byDevice: map[verbs.Device]*watcher{}}
 
 type watcher struct {
-	events *verbs.AsyncEvents
+	events verbs.AsyncEvents
 	conns  map[*conn]bool
 	done   chan struct{}
 }

@@ -1,5 +1,3 @@
-//go:build cgo
-
 package rdma
 
 import (
@@ -14,13 +12,17 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
-const backlog = 128
+const (
+	backlog = 128
+	// rnrTimer is 0.64 ms. A WRITE that faults waits for it, and rdma_cm's own is 655 ms.
+	rnrTimer = 12
+)
 
 type listener struct {
 	provider *Provider
-	counters *fabric.Counters
+	options  fabric.Options
+	roads    *roads
 	addrs    []string
-	ports    []*port
 	domains  map[verbs.Device]*domain
 
 	requests chan *request
@@ -31,17 +33,17 @@ type listener struct {
 
 // port is one address that is listened on.
 type port struct {
-	endpoint *verbs.Endpoint
+	endpoint verbs.Endpoint
 	domain   *domain
 }
 
 // Listen implements fabric.Provider.
-func (p *Provider) Listen(local netip.Addr, counters *fabric.Counters) (fabric.Listener, error) {
-	addrs, err := p.choose(Devices(), local.Unmap())
+func (p *Provider) Listen(local netip.Addr, peers []netip.Addr, options fabric.Options) (fabric.Listener, error) {
+	addrs, err := p.choose(local.Unmap(), peers)
 	if err != nil {
 		return nil, err
 	}
-	l := &listener{provider: p, counters: counters, domains: map[verbs.Device]*domain{},
+	l := &listener{provider: p, options: options, roads: newRoads(options.MaxWindow), domains: map[verbs.Device]*domain{},
 		requests: make(chan *request), closed: make(chan struct{})}
 	for _, addr := range addrs {
 		if err := l.listenOn(addr); err != nil {
@@ -53,49 +55,41 @@ func (p *Provider) Listen(local netip.Addr, counters *fabric.Counters) (fabric.L
 }
 
 func (l *listener) listenOn(addr netip.Addr) error {
-	endpoint, bound, err := l.provider.bind(addr)
+	endpoint, bound, err := l.provider.listenOnFreePort(addr)
 	if err != nil {
 		return err
 	}
-	device := endpoint.Device()
-	if device == nil {
-		endpoint.Close()
-		return errors.New("no RDMA device has that address")
-	}
-	d := l.domains[*device]
+	d := l.domains[endpoint.Device()]
 	if d == nil {
-		if d, err = newDomain(*device); err != nil {
-			endpoint.Close()
-			return err
+		if d, err = newDomain(l, endpoint); err != nil {
+			return errors.Join(err, endpoint.Close())
 		}
-		l.domains[*device] = d
+		l.domains[endpoint.Device()] = d
 	}
 	d.own(endpoint)
-	p := &port{endpoint, d}
-	l.addrs, l.ports = append(l.addrs, bound.String()), append(l.ports, p)
+	l.addrs = append(l.addrs, bound.String())
 	d.serving.Add(1)
-	l.serving.Go(func() { l.serve(p) })
+	l.serving.Go(func() { l.serve(&port{endpoint, d}) })
 	return nil
 }
 
-func (p *Provider) bind(addr netip.Addr) (*verbs.Endpoint, netip.AddrPort, error) {
+func (p *Provider) listenOnFreePort(addr netip.Addr) (verbs.Endpoint, netip.AddrPort, error) {
 	first, last := int(p.FirstPort), int(p.LastPort)
 	if first == 0 {
 		first, last = DefaultFirstPort, DefaultLastPort
 	}
 	for number := first; number <= last; number++ {
 		bound := netip.AddrPortFrom(addr, uint16(number))
-		endpoint, err := verbs.NewEndpoint()
-		if err != nil {
-			return nil, bound, err
-		}
-		if err = p.configure(endpoint); err == nil {
-			err = endpoint.Listen(bound, backlog)
-		}
+		endpoint, err := p.bind(bound)
 		if err == nil {
-			return endpoint, bound, nil
+			if err = p.configure(endpoint); err == nil {
+				err = endpoint.Listen(backlog)
+			}
+			if err == nil {
+				return endpoint, bound, nil
+			}
+			err = errors.Join(err, endpoint.Close())
 		}
-		endpoint.Close()
 		if !errors.Is(err, unix.EADDRINUSE) {
 			return nil, bound, err
 		}
@@ -112,20 +106,27 @@ func (l *listener) serve(p *port) {
 		}
 		// The kernel may wait for the device's resources before it lets it go.
 		p.domain.close()
+		l.provider.letGo()
 	}
 }
 
 func (l *listener) takeRequests(p *port) (removed bool) {
 	for {
 		event, err := p.endpoint.Next()
+		if err != nil && !p.domain.ending.Load() {
+			l.options.Log.Warn("no more RDMA connections can be taken", "cause", err)
+		}
 		if err != nil || event.Type == verbs.DeviceRemoval {
 			return err == nil
+		}
+		if event.Lost != nil {
+			l.options.Log.Warn("dropped an RDMA connection", "cause", event.Lost)
 		}
 		if event.Request == nil {
 			continue
 		}
 		r := &request{listener: l, domain: p.domain, endpoint: event.Request}
-		if r.slotSize, r.greeting, err = cutPrivateData(event.Data); err != nil {
+		if r.terms, r.greeting, err = cutTerms(event.Data); err != nil {
 			r.Reject(err.Error())
 			continue
 		}
@@ -161,8 +162,8 @@ func (l *listener) Close() {
 type request struct {
 	listener *listener
 	domain   *domain
-	endpoint *verbs.Endpoint
-	slotSize int
+	endpoint verbs.Endpoint
+	terms    terms
 	greeting []byte
 }
 
@@ -170,26 +171,38 @@ func (r *request) Greeting() []byte      { return r.greeting }
 func (r *request) Domain() fabric.Domain { return r.domain }
 
 func (r *request) Reject(reason string) {
-	r.endpoint.Reject(rejectMark + reason)
-	r.endpoint.Close()
+	_ = report(r.listener.options.Log, errors.Join(r.endpoint.Reject(rejectMark+reason), r.endpoint.Close()))
 }
 
 func (r *request) Accept(answer []byte) (fabric.Conn, error) {
-	c := newConn(r.listener.provider, r.endpoint, r.listener.counters)
-	size := min(r.slotSize, affordableSlot())
-	c.maxMessage = smallSlot - creditHeader
-	err := r.domain.admit(c, func(pd *verbs.ProtectionDomain) error {
-		if err := c.createQueues(pd, smallSlot, size); err != nil {
-			return err
-		}
-		if err := r.endpoint.Accept(appendPrivateData(size, answer)); err != nil {
-			return err
-		}
-		c.start()
-		return nil
-	})
-	if err != nil {
+	c := newConn(r.listener.provider, r.endpoint, r.listener.options)
+	if err := r.domain.admit(c, func() error { return c.accept(r.terms.afforded(c.provider.isTight()), answer) }); err != nil {
 		return nil, err
 	}
 	return c, nil
+}
+
+func (c *conn) accept(agreed terms, answer []byte) (err error) {
+	if c.port, err = c.endpoint.Port(); err != nil {
+		return err
+	}
+	if agreed.ackTimeout != 0 {
+		if err := c.endpoint.SetAckTimeout(agreed.ackTimeout); err != nil {
+			return err
+		}
+	}
+	if err := c.createQueues(slots{count: fewSlots, size: smallSlot}, slots{count: agreed.slots, size: agreed.slotSize}); err != nil {
+		return err
+	}
+	if err := c.endpoint.Accept(agreed.append(answer)); err != nil {
+		return err
+	}
+	if !c.iWARP { // which has no such timer
+		if err := c.queue.SetRNRTimer(rnrTimer); err != nil {
+			c.Log.Warn("a page fault would stall this lane for long", "cause", err)
+		}
+	}
+	c.maxMessage.Store(fabric.MinMessage)
+	c.start()
+	return nil
 }

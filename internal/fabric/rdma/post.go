@@ -1,5 +1,3 @@
-//go:build cgo
-
 package rdma
 
 import (
@@ -22,22 +20,13 @@ type chain struct {
 }
 
 func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
-	if size := fabric.Size(message); size > c.maxMessage {
-		return fmt.Errorf("a message of %d bytes exceeds the limit of %d", size, c.maxMessage)
+	size := fabric.Size(message)
+	if limit := c.MaxMessage(); size > limit {
+		return fmt.Errorf("a message of %d bytes exceeds the limit of %d", size, limit)
 	}
 	c.state.Lock()
 	defer c.state.Unlock()
-	err := c.chainWrites(writes)
-	if err == nil && c.credits < 2 {
-		// The last credit is kept for returning credits.
-		if err = c.flush(nil); err == nil {
-			err = c.state.Await(c.ctx, func() bool { return c.credits >= 2 && c.hasRoom() })
-		}
-	}
-	if err == nil {
-		err = c.send(kindMessage, message)
-	}
-	if err != nil {
+	if err := c.post(writes, message, size); err != nil {
 		c.chain = chain{}
 		c.fail(err)
 		return context.Cause(c.ctx)
@@ -45,51 +34,69 @@ func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
 	return nil
 }
 
-// chainWrites adds the writes, split at the device's scatter-gather limit. It
-// leaves room in the chain for a SEND.
-func (c *conn) chainWrites(writes []fabric.Write) error {
+func (c *conn) post(writes []fabric.Write, message [][]byte, size int) error {
 	for _, w := range writes {
-		for addr, data := w.Addr, w.Data; len(data) > 0; {
-			if err := c.makeRoom(); err != nil {
-				return err
-			}
-			count := min(len(data), c.capacity.Segments)
-			c.requests = append(c.requests, verbs.Request{Write: true, RemoteKey: w.Key, RemoteAddr: addr, Segments: uint32(count)})
-			for _, piece := range data[:count] {
-				segment := c.segment(piece)
-				if segment.Length == 0 {
-					return errors.New("a write's data is not in exposed memory")
-				}
-				c.segments, addr = append(c.segments, segment), addr+uint64(len(piece))
-			}
-			data = data[count:]
+		if err := c.chainWrite(w); err != nil {
+			return err
 		}
 	}
-	return c.makeRoom()
+	if size > c.out.size-sendHeader {
+		return c.sendOnRoad(message, size)
+	}
+	if err := c.awaitCredit(); err != nil {
+		return err
+	}
+	return c.send(kindMessage, message)
+}
+
+// chainWrite adds a write, split at the device's scatter-gather limit.
+func (c *conn) chainWrite(w fabric.Write) error {
+	for addr, data := w.Addr, w.Data; len(data) > 0; {
+		if err := c.await(c.hasRoom); err != nil {
+			return err
+		}
+		count := min(len(data), c.capacity.Segments)
+		c.requests = append(c.requests, verbs.Request{Write: true, RemoteKey: w.Key, RemoteAddr: addr, Segments: uint32(count)})
+		for _, piece := range data[:count] {
+			segment := c.segment(piece)
+			if segment.Length == 0 {
+				return errors.New("a write's data is not in exposed memory")
+			}
+			c.segments, addr = append(c.segments, segment), addr+uint64(len(piece))
+		}
+		data = data[count:]
+	}
+	return nil
 }
 
 // hasRoom says whether one more request fits the send queue, beside those kept
 // for returning credits.
 func (c *conn) hasRoom() bool {
-	return int(c.posted-c.completed)+len(c.requests) < c.capacity.Requests-slots
+	return int(c.posted-c.completed)+len(c.requests) < c.capacity.Requests-fewSlots
 }
 
-// makeRoom waits with an empty chain only, since others use it meanwhile.
-func (c *conn) makeRoom() error {
-	if len(c.requests) < c.capacity.Batch && c.hasRoom() {
+// awaitCredit leaves the last one, which is kept for returning credits.
+func (c *conn) awaitCredit() error {
+	return c.await(func() bool { return c.credits >= 2 && c.hasRoom() })
+}
+
+// await returns when ready holds and the chain has room. It waits with an empty chain only,
+// since others use that meanwhile.
+func (c *conn) await(ready func() bool) error {
+	if len(c.requests) < c.capacity.Batch && ready() {
 		return nil
 	}
 	if err := c.flush(nil); err != nil {
 		return err
 	}
-	return c.state.Await(c.ctx, c.hasRoom)
+	return c.state.Await(c.ctx, ready)
 }
 
 // segment describes mem, or is empty if mem is not registered.
 func (c *conn) segment(mem []byte) verbs.Segment {
 	addr := verbs.Address(mem)
-	for _, r := range c.regions {
-		if addr >= r.Addr && addr+uint64(len(mem)) <= r.Addr+r.size {
+	for i := range c.regions {
+		if r := &c.regions[i]; addr >= r.Addr && addr+uint64(len(mem)) <= r.Addr+r.Size {
 			return verbs.Segment{Addr: addr, Length: uint32(len(mem)), Key: r.LocalKey}
 		}
 	}
@@ -99,9 +106,8 @@ func (c *conn) segment(mem []byte) verbs.Segment {
 // send ends the chain with a SEND, which also returns all the credits owed. A
 // credit shows that the peer has received this send slot's previous message.
 func (c *conn) send(kind byte, message [][]byte) error {
-	slot := c.buffers[c.sends%slots*c.sendSlot:][:0]
-	slot = binary.BigEndian.AppendUint16(slot, uint16(len(c.used)+c.unannounced))
-	slot = append(slot, kind, 0, 0, 0, 0, 0)
+	slot := binary.BigEndian.AppendUint16(c.out.at(c.sends)[:0], uint16(len(c.used)+c.unannounced))
+	slot = binary.BigEndian.AppendUint32(append(slot, kind, 0), uint32(c.road.freed))
 	for _, piece := range message {
 		slot = append(slot, piece...)
 	}
@@ -109,6 +115,7 @@ func (c *conn) send(kind byte, message [][]byte) error {
 	c.segments = append(c.segments, c.segment(slot))
 	err := c.flush(c.used)
 	c.sends, c.credits, c.used, c.unannounced = c.sends+1, c.credits-1, c.used[:0], 0
+	c.road.told = c.road.freed
 	return err
 }
 
@@ -130,16 +137,26 @@ func (c *conn) flush(receives []verbs.Segment) error {
 	for _, s := range segments {
 		size += uint64(s.Length)
 	}
-	c.counters.Sent.Add(size)
-	c.counters.WorkRequests.Add(uint64(len(requests) + len(receives)))
-	c.counters.CgoCalls.Add(1)
+	c.Counters.Sent.Add(size)
+	c.Counters.WorkRequests.Add(uint64(len(requests) + len(receives)))
+	c.Counters.CgoCalls.Add(1)
 	return c.queue.Post(receives, requests, segments)
 }
 
-// returnCredits sends credits by themselves once half of them are owed.
-func (c *conn) returnCredits() error {
-	if len(c.used)+c.unannounced < slots/2 || c.credits == 0 || int(c.posted-c.completed) >= c.capacity.Requests {
-		return nil
+// answer sends what the peer may be waiting for, if no message has carried it. Only a SEND that
+// returns half of the credits may take the last one, or both ends could be left with none.
+func (c *conn) answer() error {
+	r := &c.road
+	manyOwed := len(c.used)+c.unannounced >= c.in.count/2
+	muchFreed := c.domain != nil && r.Size > 0 && r.freed-r.told >= uint64(r.Size/roadShare)
+	switch {
+	case c.credits == 0 || c.credits == 1 && !manyOwed || int(c.posted-c.completed) >= c.capacity.Requests:
+	case r.owed:
+		r.owed = false
+		body, _ := binary.Append(nil, binary.BigEndian, r.grant)
+		return c.send(kindGrant, [][]byte{body})
+	case manyOwed || muchFreed:
+		return c.send(kindCredits, nil)
 	}
-	return c.send(kindCredits, nil)
+	return nil
 }

@@ -8,110 +8,89 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"syscall"
 	"unsafe"
 )
 
-// Device is an open RDMA device. librdmacm owns it and shares it within the
-// process. It is valid while an endpoint on it is open. Devices are comparable.
-type Device struct{ context *C.struct_ibv_context }
+// Built says whether this build has RDMA.
+const Built = true
 
-// Attributes are a device's limits.
-type Attributes struct {
-	RegionSize                               uint64
-	Regions, Requests, Segments, Completions int
-	OnDemand                                 bool
-}
+// device belongs to librdmacm, which shares it within the process.
+type device struct{ context *C.struct_ibv_context }
 
-// Name returns the device's name, such as mlx5_0.
-func (d Device) Name() string { return C.GoString(C.ibv_get_device_name(d.context.device)) }
-
-// Query returns the device's limits.
-func (d Device) Query() (Attributes, error) {
-	var a C.struct_shim_device
-	if rc := C.shim_query(d.context, &a); rc != 0 {
-		return Attributes{}, check("ibv_query_device", true, syscall.Errno(rc))
-	}
-	return Attributes{
-		RegionSize: uint64(a.max_region_size), Regions: int(a.max_regions), Requests: int(a.max_requests),
-		Segments: int(a.max_segments), Completions: int(a.max_completions), OnDemand: a.on_demand != 0,
-	}, nil
-}
-
-// Addresses returns the device's GIDs, which on RoCE are IP addresses. Finding
-// them in sysfs would take a read for each of a table's thousand or so entries.
-func (d Device) Addresses() (addrs []netip.Addr) {
-	const most = 4096
-	table := make([]C.struct_ibv_gid_entry, most)
-	for _, entry := range table[:max(0, C.shim_gids(d.context, &table[0], most))] {
-		addrs = append(addrs, netip.AddrFrom16(entry.gid).Unmap())
-	}
-	return addrs
-}
-
-// EachDevice calls visit for each device. It also makes librdmacm close the
-// removed devices that nothing uses any more, which the kernel may be waiting for.
-func EachDevice(visit func(Device)) {
+// Devices implements [Library].
+func (System) Devices() (devices []Device, err error) {
 	var count C.int
-	list := C.rdma_get_devices(&count)
+	list, errno := C.rdma_get_devices(&count)
 	if list == nil {
-		return
+		return nil, check("rdma_get_devices", true, errno)
 	}
 	defer C.rdma_free_devices(list)
 	for _, context := range unsafe.Slice(list, count) {
-		visit(Device{context})
+		devices = append(devices, device{context})
 	}
+	return devices, nil
 }
 
-// AsyncEvents reads a device's asynchronous events.
-type AsyncEvents struct {
-	device Device
+func (d device) Name() string { return C.GoString(C.ibv_get_device_name(d.context.device)) }
+
+func (d device) Query() (Attributes, error) {
+	var a C.struct_shim_device
+	err := checkCode("ibv_query_device", C.shim_query(d.context, &a))
+	return Attributes{
+		RegionSize: uint64(a.max_region_size), Regions: int(a.max_regions), Requests: int(a.max_requests),
+		Segments: int(a.max_segments), Completions: int(a.max_completions), OnDemand: a.on_demand != 0,
+		IWARP: d.context.device.transport_type == C.IBV_TRANSPORT_IWARP, Firmware: C.GoString(&a.firmware[0]),
+	}, err
+}
+
+func (e *endpoint) Port() (Port, error) {
+	var a C.struct_ibv_port_attr
+	err := checkCode("ibv_query_port", C.shim_query_port(e.id.verbs, e.id.port_num, &a))
+	name, number := e.Device().Name(), int(e.id.port_num)
+	return Port{Active: a.state == C.IBV_PORT_ACTIVE, MTU: 128 << a.active_mtu, Rate: rateOf(name, number), Node: nodeOf(name, number)}, err
+}
+
+type asyncEvents struct {
+	device device
 	events *poller
 }
 
-// AsyncError is an asynchronous event that breaks a connection.
-type AsyncError struct {
-	Cause   error
-	subject uintptr // 0 for the whole device
-}
-
-// Concerns says whether the error has broken q.
-func (e AsyncError) Concerns(q *QueuePair) bool {
-	return e.subject == 0 || e.subject == q.qpAddress || e.subject == q.cqAddress
-}
-
-// AsyncEvents starts reading the device's asynchronous events.
-func (d Device) AsyncEvents() (*AsyncEvents, error) {
+func (d device) AsyncEvents() (AsyncEvents, error) {
 	events, err := newPoller(int(d.context.async_fd))
-	return &AsyncEvents{d, events}, err
+	return asyncEvents{d, events}, err
 }
 
-// Watch calls ready whenever there may be events to Take, until Close.
-func (a *AsyncEvents) Watch(ready func()) {
-	_ = a.events.await(func() error {
+func (a asyncEvents) Watch(ready func()) {
+	_ = a.events.await(func() error { // only Close ends it
 		ready()
 		return syscall.EAGAIN
 	})
 }
 
-// Take returns the next event that is an error, if there is one. It does not wait.
-func (a *AsyncEvents) Take() (event AsyncError, found bool) {
+func (a asyncEvents) Take() (event AsyncError, found bool) {
 	for {
 		var subject C.uintptr_t
 		typ := C.shim_take_async_event(a.device.context, &subject)
-		if typ < 0 {
+		if typ < 0 { // none is waiting, or the device is gone, which each connection hears of
 			return AsyncError{}, false
 		}
 		cause := errors.New("the RDMA device reports: " + C.GoString(C.ibv_event_type_str(C.enum_ibv_event_type(typ))))
 		switch typ {
 		case C.IBV_EVENT_CQ_ERR, C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
-			return AsyncError{cause, uintptr(subject)}, true
+			return AsyncError{cause, func(q QueuePair) bool { return q.(*queuePair).has(uintptr(subject)) }}, true
 		case C.IBV_EVENT_DEVICE_FATAL:
-			return AsyncError{fmt.Errorf("%w: %w", cause, syscall.ENODEV), 0}, true
+			return AsyncError{fmt.Errorf("%w: %w", cause, syscall.ENODEV), func(QueuePair) bool { return true }}, true
 		}
 	}
 }
 
-// Close ends the reading, and waits for Watch to return from ready.
-func (a *AsyncEvents) Close() { a.events.close() }
+func (a asyncEvents) Close() { a.events.close() }
+
+// checkCode is check for a call that returns its errno. Some drivers give it with a sign.
+func checkCode(call string, code C.int) error {
+	if code == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", call, syscall.Errno(max(code, -code)))
+}

@@ -2,8 +2,17 @@
 
 #include "shim.h"
 
+#include <errno.h>
 #include <malloc.h>
 #include <string.h>
+#include <time.h>
+
+// verbs.go has these numbers, so that it builds without C.
+_Static_assert(IBV_ACCESS_LOCAL_WRITE == 1 && IBV_ACCESS_REMOTE_WRITE == 2 && IBV_ACCESS_ON_DEMAND == 1 << 6 &&
+	       IBV_ACCESS_RELAXED_ORDERING == 1 << 20, "rights");
+_Static_assert(IBV_WC_SUCCESS == 0 && IBV_WC_WR_FLUSH_ERR == 5, "statuses");
+_Static_assert(RDMA_CM_EVENT_ADDR_RESOLVED == 0 && RDMA_CM_EVENT_CONNECT_REQUEST == 4 && RDMA_CM_EVENT_CONNECT_ERROR == 6 &&
+	       RDMA_CM_EVENT_DEVICE_REMOVAL == 11 && RDMA_CM_EVENT_ADDR_CHANGE == 14, "events");
 
 #ifdef M_ARENA_MAX
 // librdmacm from before April 2024 orders its devices by an int of their addresses'
@@ -29,12 +38,13 @@ int shim_query(struct ibv_context *device, struct shim_device *out)
 		.on_demand = (attr.odp_caps.general_caps & IBV_ODP_SUPPORT) &&
 			     (attr.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_WRITE),
 	};
+	memcpy(out->firmware, attr.orig_attr.fw_ver, sizeof(attr.orig_attr.fw_ver));
 	return err;
 }
 
-int shim_gids(struct ibv_context *device, struct ibv_gid_entry *out, int max)
+int shim_query_port(struct ibv_context *device, uint8_t port, struct ibv_port_attr *out)
 {
-	return ibv_query_gid_table(device, out, max, 0);
+	return ibv_query_port(device, port, out);
 }
 
 struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
@@ -46,7 +56,7 @@ int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length)
 {
 	struct ibv_sge range = {(uintptr_t)mr->addr + offset, length, mr->lkey};
 
-	return ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, 0, &range, 1);
+	return ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, IBV_ADVISE_MR_FLAG_FLUSH, &range, 1);
 }
 
 // A receive's id is its buffer's address. chain and list are scratch space.
@@ -85,14 +95,33 @@ int shim_post(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_sge *list
 	return ibv_post_send(qp, chain, &bad);
 }
 
-// Arming comes first, so that a completion is either returned or announced.
-int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int arm)
+static int64_t now_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+// The spin is here, since Go's scheduler would park a locked thread at each turn.
+int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int64_t spin_ns, bool arm)
 {
 	struct ibv_wc polled[max];
+	int n = 0;
 
-	if (arm && ibv_req_notify_cq(cq, 0))
-		return -1;
-	int n = ibv_poll_cq(cq, max, polled);
+	if (spin_ns > 0) {
+		int64_t end = now_ns() + spin_ns;
+
+		do
+			n = ibv_poll_cq(cq, max, polled);
+		while (n == 0 && now_ns() < end);
+	}
+	if (n == 0) {
+		// Arming comes first, so that a completion is either returned or announced.
+		if (arm && (errno = ibv_req_notify_cq(cq, 0)))
+			return -1;
+		n = ibv_poll_cq(cq, max, polled);
+	}
 	for (int i = 0; i < n; i++)
 		out[i] = (struct shim_completion){polled[i].wr_id, polled[i].byte_len, polled[i].status};
 	return n;

@@ -1,5 +1,6 @@
 // Helpers for what cgo cannot reach: inline functions, unions and linked lists.
 #include <rdma/rdma_cma.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 struct shim_request {
@@ -16,17 +17,18 @@ struct shim_completion {
 struct shim_device {
 	uint64_t max_region_size;
 	int max_regions, max_requests, max_segments, max_completions, on_demand;
+	char firmware[65];
 };
 
 int shim_query(struct ibv_context *device, struct shim_device *out);
-int shim_gids(struct ibv_context *device, struct ibv_gid_entry *out, int max);
+int shim_query_port(struct ibv_context *device, uint8_t port, struct ibv_port_attr *out);
 struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
 int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length);
 int shim_post(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_sge *list,
 	      const struct ibv_sge *receives, int receive_count,
 	      const struct shim_request *requests, int request_count,
 	      const struct ibv_sge *segments, int segment_count);
-int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int arm);
+int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int64_t spin_ns, bool arm);
 int shim_take_cq_event(struct ibv_comp_channel *channel);
 int shim_take_async_event(struct ibv_context *device, uintptr_t *subject);
 struct rdma_conn_param *shim_event_param(struct rdma_cm_event *event);

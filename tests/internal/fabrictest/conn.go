@@ -5,7 +5,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 )
@@ -30,6 +32,7 @@ func TestConns(t *testing.T, open Open) {
 		{"a write with a closed key breaks the connection", closedKey},
 		{"no write lands once Revoke has returned", revoke},
 		{"no write lands once Abort has returned", func(t *testing.T, p Pair) { fence(t, p, p.Far.Abort) }},
+		{"large messages cross in order, if the connection can be widened", widened},
 		{"Abort unblocks both calls, and the peer notices", abort},
 	} {
 		t.Run(c.name, func(t *testing.T) { c.test(t, open(t)()) })
@@ -97,6 +100,43 @@ func messagesCross(t *testing.T, p Pair) {
 	}
 }
 
+// widened sends several laps of the road, in pieces of every kind, between small messages.
+func widened(t *testing.T, p Pair) {
+	const road, laps = 256 << 10, 4
+	data, before := p.Expose(t, road), p.Near.MaxMessage()
+	if card, ok := p.Near.(fabric.Card); ok && p.Wide {
+		card.Widen(road)
+		for began := time.Now(); p.Near.MaxMessage() == before; time.Sleep(time.Millisecond) {
+			if time.Since(began) > patience {
+				t.Fatal("the connection stays narrow")
+			}
+		}
+	}
+	random := rand.New(rand.NewPCG(1, 0))
+	var messages [][][]byte
+	for sent := 0; sent < laps*road; {
+		var pieces [][]byte
+		for left := []int{100, p.Near.MaxMessage(), random.IntN(p.Near.MaxMessage())}[random.IntN(3)]; left > 0; {
+			piece := data[random.IntN(road/2):][:min(left, random.IntN(3*page))]
+			if random.IntN(3) == 0 {
+				piece = bytes.Clone(piece)
+			}
+			pieces, left, sent = append(pieces, piece), left-len(piece), sent+len(piece)
+		}
+		messages = append(messages, pieces)
+	}
+	posted := start(func() (err error) {
+		for i := 0; i < len(messages) && err == nil; i++ {
+			err = p.Near.Post(nil, messages[i])
+		}
+		return err
+	})
+	for _, pieces := range messages {
+		check(t, await(t, start(func() error { return expect(p.Far, bytes.Join(pieces, nil)) })))
+	}
+	check(t, await(t, posted))
+}
+
 func farPostsFirst(t *testing.T, p Pair) { Pair{Near: p.Far, Far: p.Near}.Deliver(t) }
 
 func largeMessage(t *testing.T, p Pair) {
@@ -156,7 +196,7 @@ func onDemand(t *testing.T, p Pair) {
 		return
 	}
 	mem, region := p.Register(t, len(data), fabric.OnDemand)
-	region.Prefetch(0, len(mem)/2)
+	check(t, region.Prefetch(0, len(mem)/2))
 	p.Deliver(t, At(region, 0, data))
 	same(t, mem, data)
 }
@@ -187,7 +227,7 @@ func closedKey(t *testing.T, p Pair) {
 }
 
 func revoke(t *testing.T, p Pair) {
-	fence(t, p, p.Domain.Revoke)
+	fence(t, p, func() { check(t, p.Domain.Revoke()) })
 	if _, err := p.Domain.Register(Memory(t, page), fabric.Pinned); !errors.Is(err, fabric.ErrGone) {
 		t.Fatalf("registering after Revoke gives %v", err)
 	}

@@ -3,9 +3,11 @@
 package memory
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"sync"
@@ -20,6 +22,8 @@ type Network struct {
 	Devices int
 	// Limits, if set, replaces what the domains report.
 	Limits *fabric.Limits
+	// LockedMemory, if set, is what each end may pin.
+	LockedMemory uint64
 	// Delays, if set, gives each direction of each connection a function that tells
 	// how long its next post spends on the wire.
 	Delays func(greeting []byte, dialler bool) func() time.Duration
@@ -90,14 +94,20 @@ func (n *Network) isRemoved(device int) bool {
 	return slices.Contains(n.removed, device)
 }
 
+// Locals implements fabric.Provider.
+func (n *Network) Locals() []netip.Addr { return nil }
+
+// Pinnable implements fabric.Provider.
+func (n *Network) Pinnable() uint64 { return cmp.Or(n.LockedMemory, math.MaxInt64) }
+
 // Listen implements fabric.Provider.
-func (n *Network) Listen(_ netip.Addr, counters *fabric.Counters) (fabric.Listener, error) {
+func (n *Network) Listen(_ netip.Addr, _ []netip.Addr, options fabric.Options) (fabric.Listener, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.listeners == nil {
 		n.listeners = map[string]*listener{}
 	}
-	l := &listener{network: n, counters: counters, requests: make(chan *request), closed: make(chan struct{})}
+	l := &listener{network: n, counters: options.Counters, requests: make(chan *request), closed: make(chan struct{})}
 	for device := range max(n.Devices, 1) {
 		n.made++
 		l.addrs = append(l.addrs, fmt.Sprintf("memory%d:%d", device, n.made))
@@ -108,10 +118,10 @@ func (n *Network) Listen(_ netip.Addr, counters *fabric.Counters) (fabric.Listen
 }
 
 // Links implements fabric.Provider.
-func (n *Network) Links(addrs []string, counters *fabric.Counters) ([]fabric.Link, error) {
+func (n *Network) Links(addrs []string, options fabric.Options) ([]fabric.Link, error) {
 	var links []fabric.Link
 	for device, addr := range addrs {
-		links = append(links, &link{n, addr, device, counters})
+		links = append(links, &link{n, addr, device, options.Counters})
 	}
 	return links, nil
 }
@@ -123,10 +133,9 @@ type domain struct {
 }
 
 func (d *domain) Limits() fabric.Limits {
-	if d.network.Limits != nil {
-		return *d.network.Limits
-	}
-	return d.SoftDomain.Limits()
+	limits := *cmp.Or(d.network.Limits, new(d.SoftDomain.Limits()))
+	limits.Pinnable = d.network.Pinnable()
+	return limits
 }
 
 func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, error) {
@@ -142,13 +151,14 @@ func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, erro
 }
 
 // Revoke breaks the connections too, as it does on real verbs.
-func (d *domain) Revoke() {
-	d.SoftDomain.Revoke()
+func (d *domain) Revoke() error {
+	err := d.SoftDomain.Revoke()
 	for _, c := range d.network.accepted() {
 		if c.domain == &d.SoftDomain {
 			c.cut(false)
 		}
 	}
+	return err
 }
 
 type listener struct {

@@ -1,0 +1,345 @@
+package simulation
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/ramblocks"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/internal/nic"
+)
+
+const (
+	mib, gib, tib = 1 << 20, 1 << 30, 1 << 40
+	gigabit       = 1e9 / 8
+	// copyRate is what a lane's core is taken to copy into a guest, in bytes a second.
+	copyRate = 3 * gib
+	// scaleCores is how many each host has.
+	scaleCores = 16
+)
+
+// firstPass is a large guest's, on a model of a NIC. The real session, router, registrar, lanes
+// and engine carry it. No page moves, and QEMU is left out: its channels are never the limit.
+type firstPass struct {
+	nic.Settings
+	size  uint64
+	lanes int
+	// private memory is all staged, and a file on a disk cannot be pinned.
+	private, onDisk bool
+	pinning         rdmaproto.Pinning
+	// holds says whether the MiB at an offset has data. Without it, all do.
+	holds func(offset uint64) bool
+}
+
+// passResult is in virtual time.
+type passResult struct {
+	share         float64 // of the link's rate
+	data, written uint64
+	block         rdmaproto.Block
+	reconnects    int
+	far           nic.Usage
+}
+
+func (r passResult) String() string {
+	return fmt.Sprintf("%.2f of the link; %d of %d MiB written; %d regions; %d MiB pinned; stalled for %v; %d reconnects; %s: %s",
+		r.share, r.written/mib, r.data/mib, r.far.PeakRegions, r.far.PeakTargets/mib, r.far.Stalled, r.reconnects, r.block.Placement, r.block.Reason)
+}
+
+// reserve returns addresses that take no memory.
+func reserve(t *testing.T, size uint64, access int) []byte {
+	mem, err := unix.Mmap(-1, 0, int(size), access, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
+	must(t, err)
+	t.Cleanup(func() { _ = unix.Munmap(mem) })
+	return mem
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+var quiet = slog.New(slog.DiscardHandler)
+
+// serveOn runs a server at the far host until the test ends, and returns the near host's settings.
+func serveOn(t *testing.T, network *nic.Network, far session.Config, admit func(*session.Destination) session.Handler) session.Config {
+	port := newListener()
+	far.Transport, far.RDMA = session.RDMA, network.Far.Provider()
+	server := session.Server{Config: func() session.Config { return far }, Log: quiet}
+	server.Admit = func(_ context.Context, s *session.Destination) (session.Handler, error) { return admit(s), nil }
+	var serving sync.WaitGroup
+	serving.Go(func() { server.Serve(t.Context(), port) })
+	t.Cleanup(func() {
+		_ = port.Close()
+		serving.Wait()
+		wantTidy(t, network)
+	})
+	way := shape{buffer: 4 * mib, delay: func([]byte) time.Duration { return network.RoundTrip / 2 }}
+	return session.Config{Transport: session.RDMA, RDMA: network.Near.Provider(), ResumeTimeout: far.ResumeTimeout,
+		Dial: func(context.Context, string) (net.Conn, error) { return port.dial(way, way) }}
+}
+
+func wantTidy(t *testing.T, network *nic.Network) {
+	if near, far, faults := network.Near.Usage(), network.Far.Usage(), network.Faults(); near.Held+far.Held > 0 || faults != nil {
+		t.Errorf("the devices are left with %d and %d objects, and have been misused so: %q", near.Held, far.Held, faults)
+	}
+}
+
+func (p firstPass) run(t *testing.T) (result passResult) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(scaleCores))
+	p.Cores, p.Hollow, p.lanes = scaleCores, true, cmp.Or(p.lanes, 8)
+	p.RoundTrip = cmp.Or(p.RoundTrip, 50*time.Microsecond)
+	synctest.Test(t, func(t *testing.T) {
+		network, guest := nic.New(p.Settings), reserve(t, p.size, unix.PROT_NONE)
+		var far *passHandler
+		config := serveOn(t, network, session.Config{ResumeTimeout: time.Minute}, func(s *session.Destination) session.Handler {
+			far = &passHandler{firstPass: p, session: s, guest: guest, registrar: placement.NewRegistrar(p.pinning, new(placement.Budget), s.Domains)}
+			return far
+		})
+		config.Compress = lane.Off
+		s, err := session.Dial(t.Context(), config, "far:1", rdmaproto.Hello{}, quiet)
+		must(t, err)
+		defer s.Close()
+		began := time.Now()
+		if err := p.send(t, s, &result); err != nil {
+			t.Error(err)
+		}
+		result.share = float64(result.data) / time.Since(began).Seconds() / float64(p.Rate)
+		result.block, result.reconnects, result.far = far.registrar.Blocks()[0], s.Status().Reconnects, network.Far.Usage()
+		far.ended.Store(true)
+		s.ExpectEnd()
+	})
+	t.Log(result)
+	return result
+}
+
+func (p firstPass) send(t *testing.T, s *session.Source, result *passResult) error {
+	ctx, stop := notify.Join(t.Context(), s.Context())
+	defer stop(nil)
+	lanes := make([]*lane.Lane, p.lanes)
+	for i := range lanes {
+		connected, err := s.Connect(ctx, i, lane.Discard)
+		if err != nil {
+			return err
+		}
+		lanes[i] = connected.Bulk
+	}
+	var table rdmaproto.Table
+	if err := s.Call(ctx, rdmaproto.Blocks{}, &table); err != nil {
+		return err
+	}
+	router, err := placement.NewRouter(table, s.Window)
+	if err != nil {
+		return err
+	}
+	go func() { stop(router.Serve(ctx, s.Call)) }()
+	s.Link.Steer(75*time.Millisecond, false)
+
+	var next, data, written atomic.Uint64
+	var channels errgroup.Group
+	memory := s.Memory(p.lanes)
+	for _, l := range lanes {
+		ring := reserve(t, uint64(memory.Ring), unix.PROT_READ)
+		l.CarryPages(lane.Pages{Router: router, Ring: ring, Window: memory.Ring, Road: memory.Road, AckEvery: memory.Ring / 4, ByRDMA: &written, Log: quiet})
+		channels.Go(func() (err error) {
+			for position := uint64(mib); err == nil; {
+				if (l.Queued()+1)*mib > len(ring) {
+					err = l.AwaitOldest(ctx)
+				} else if offset := next.Add(mib) - mib; offset >= p.size {
+					return l.Drain(ctx)
+				} else if p.holds == nil || p.holds(offset) {
+					b := l.NewBatch()
+					b.AddPages(0, offset, ring[:mib])
+					b.End, b.Pass, b.Lag = position, 1, min(router.Lag(), len(ring)/2)
+					position += mib
+					data.Add(mib)
+					err = l.Send(ctx, b)
+				}
+			}
+			return err
+		})
+	}
+	err = channels.Wait()
+	result.data, result.written = data.Load(), written.Load()
+	return err
+}
+
+// passHandler is the destination of a first pass.
+type passHandler struct {
+	firstPass
+	session   *session.Destination
+	guest     []byte
+	registrar *placement.Registrar
+	requests  atomic.Int64
+	ended     atomic.Bool
+}
+
+func (h *passHandler) Describe(*rdmaproto.Welcome) {}
+func (h *passHandler) Sink(int) lane.Sink          { return copier{lane.Discard} }
+
+func (h *passHandler) Handle(in session.Incoming) {
+	h.requests.Add(1)
+	go func() {
+		defer h.requests.Add(-1)
+		reply, err := h.answer(in)
+		if err != nil {
+			h.session.Abort(rdmaproto.Failure{Cause: err.Error()})
+		} else {
+			_ = in.Reply(h.session.Context(), reply) // the source may have all that it needs
+		}
+	}()
+}
+
+func (h *passHandler) answer(in session.Incoming) (any, error) {
+	var request rdmaproto.Register
+	if in.Type == request.Type() {
+		if err := in.Decode(&request); err != nil {
+			return nil, err
+		}
+		return h.registrar.Register(request)
+	}
+	block := &ramblocks.Block{Memory: h.guest, FileSystem: "tmpfs"}
+	switch {
+	case h.private:
+		block = nil
+	case h.onDisk:
+		block.FileSystem = "ext4"
+	case !h.Holes:
+		block.Extents = []ramblocks.Extent{{Length: h.size}}
+	}
+	return h.registrar.Table([]rdmaproto.Block{{Size: h.size, Placement: rdmaproto.Staged}}, []ramblocks.Result{{Block: block}})
+}
+
+func (h *passHandler) Run(context.Context) {
+	for !h.ended.Load() || h.requests.Load() > 0 {
+		time.Sleep(10 * time.Millisecond)
+	}
+	_ = h.registrar.Close() // the model counts what is left
+	h.session.Close()
+}
+
+// copier takes the time that a core would need for staged pages.
+type copier struct{ lane.Sink }
+
+func (copier) Pages(frame *rdmaproto.Frame, _ int) error {
+	time.Sleep(time.Duration(len(frame.Payload)) * time.Second / copyRate)
+	return nil
+}
+
+// linkOf returns the settings of a link with that rate and round trip.
+func linkOf(profile nic.Profile, gigabits uint64, roundTrip time.Duration) nic.Settings {
+	return nic.Settings{Profile: profile, Rate: gigabits * gigabit, RoundTrip: roundTrip}
+}
+
+func withHoles(s nic.Settings) nic.Settings {
+	s.Holes = true
+	return s
+}
+
+// TestModelFillsTheLink has small guests, unless `make bench` asks for those of docs/performance.md.
+func TestModelFillsTheLink(t *testing.T) {
+	const maxRegions = 32768
+	for _, c := range []struct {
+		name  string
+		pass  firstPass
+		full  uint64
+		least float64
+	}{
+		{"preallocated, 400 Gbit", firstPass{Settings: linkOf(nic.MLX5, 400, 0), size: 8 * gib}, tib, 0.9},
+		{"preallocated, 400 Gbit, few regions", firstPass{Settings: linkOf(nic.BnxtRE, 400, 0), size: 8 * gib}, tib, 0.9},
+		{"private, 100 Gbit, 1 ms", firstPass{Settings: linkOf(nic.MLX5, 100, time.Millisecond), size: 4 * gib, private: true}, 64 * gib, 0.8},
+		{"shared, 100 Gbit, 10 ms", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib}, 256 * gib, 0.8},
+		{"shared, 100 Gbit, 10 ms, two channels", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib, lanes: 2}, 256 * gib, 0.8},
+		{"holes, 100 Gbit", firstPass{Settings: withHoles(linkOf(nic.BnxtRE, 100, 0)), size: 8 * gib}, tib, 0.8},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			if *fullSize {
+				c.pass.size = c.full
+			}
+			r := c.pass.run(t)
+			if r.share < c.least || r.far.PeakRegions >= maxRegions || !c.pass.private && r.written < r.data*9/10 {
+				t.Error("the link is not filled")
+			}
+		})
+	}
+}
+
+func TestModelASparseGuestStaysSparse(t *testing.T) {
+	for name, holds := range map[string]func(uint64) bool{
+		"every other MiB":              func(offset uint64) bool { return offset/mib%2 == 0 },
+		"short dense runs":             func(offset uint64) bool { return offset%gib < 48*mib },
+		"long dense runs":              func(offset uint64) bool { return offset%(4*gib) < gib },
+		"a dense start, then a little": func(offset uint64) bool { return offset < 2*gib || offset%(64*mib) == 0 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := firstPass{Settings: withHoles(linkOf(nic.MLX5, 100, 0)), size: 8 * gib, holds: holds}.run(t)
+			if r.far.PeakTargets > r.data+r.data/7 {
+				t.Error("holes are filled")
+			}
+		})
+	}
+}
+
+func TestModelTheBudgetHolds(t *testing.T) {
+	const budget = 512 * mib
+	for _, holes := range []bool{false, true} {
+		p := firstPass{Settings: linkOf(nic.MLX5, 100, 0), size: 4 * gib, pinning: rdmaproto.Pinning{MaxPinned: new(uint64(budget))}}
+		p.Holes = holes
+		if r := p.run(t); r.far.PeakTargets > budget || r.written < r.data*9/10 {
+			t.Error("the budget is passed, or not used")
+		}
+	}
+}
+
+// The device has fewer regions left than it says, as when other programs hold some.
+func TestModelADeviceThatRunsOutOfRoomIsStillWritten(t *testing.T) {
+	for _, profile := range nic.Profiles {
+		t.Run(profile.Name, func(t *testing.T) {
+			p := firstPass{Settings: linkOf(profile, 25, 0), size: 2 * gib}
+			p.RegionsTaken = profile.Regions - 80
+			if r := p.run(t); r.block.Placement != rdmaproto.Pinned || r.written < r.data*3/4 {
+				t.Error("the rest of the block is not written")
+			}
+		})
+	}
+}
+
+func TestModelALargeBlockIsRegisteredWhole(t *testing.T) {
+	r := firstPass{Settings: linkOf(nic.CXGB4, 100, 0), size: 9 * gib, pinning: rdmaproto.Pinning{Registration: placement.Whole}}.run(t)
+	if r.written < r.data {
+		t.Error("the block is not written")
+	}
+}
+
+func TestModelOnDemandPagingNeverStalls(t *testing.T) {
+	ends := func(offset uint64) bool { return offset < 64*mib || offset >= tib }
+	r := firstPass{Settings: withHoles(linkOf(nic.MLX5, 100, 0)), size: tib + 64*mib, onDisk: true, holds: ends}.run(t)
+	if r.far.Stalled > 0 || r.written < r.data {
+		t.Error("writes stall, or the block is not written")
+	}
+}
+
+func TestModelALaneThatWaitsForAKeyIsHeard(t *testing.T) {
+	p := firstPass{Settings: withHoles(linkOf(nic.MLX5, 100, 0)), size: 8 * gib, holds: func(offset uint64) bool { return offset < 64*mib },
+		pinning: rdmaproto.Pinning{Registration: placement.Chunk, ChunkSize: 8 * gib}} // which takes ten seconds
+	if r := p.run(t); r.reconnects > 0 {
+		t.Error("the link is taken for broken")
+	}
+}
