@@ -137,10 +137,13 @@ linters:
         verbs:
           files: ["**/internal/fabric/verbs/*.go", "!$test"]
           list-mode: lax
+          allow:
+            - github.com/qrdma/qrdma-proxy/internal/fabric/memlock
+            - github.com/qrdma/qrdma-proxy/internal/fabric/numa
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy, desc: the cgo layer is the lowest}
         cgo:
-          files: ["!**/internal/fabric/verbs/*.go", "!**/internal/fabric/rdma/*.go", "!$test"]
+          files: ["!**/internal/fabric/verbs/*.go", "!**/internal/fabric/rdma/*.go", "!**/tests/internal/nic/*.go", "!$test"]
           list-mode: lax
           deny:
             - {pkg: C, desc: all cgo is in internal/fabric/verbs}

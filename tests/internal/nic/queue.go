@@ -234,7 +234,8 @@ func (q *queuePair) gather(p *packet) bool {
 // land applies a request at the peer, or returns how long it stalls first.
 func (q *queuePair) land(p *packet, now time.Time) (stall time.Duration) {
 	peer := q.peer
-	if q.silent || peer.failed && !(q.host.Leaky && p.Write) {
+	leaks := q.host.Leaky && p.Write
+	if q.silent || peer.failed && !leaks {
 		return 0
 	}
 	if !q.gather(p) {
