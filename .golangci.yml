@@ -31,7 +31,7 @@ linters:
             - {pkg: github.com/qrdma/qrdma-proxy/internal/source, desc: settings know nothing of what uses them}
             - {pkg: github.com/qrdma/qrdma-proxy/internal/dest, desc: settings know nothing of what uses them}
         pipelines:
-          files: ["**/internal/source/**", "**/internal/dest/**", "!$test"]
+          files: ["**/internal/source/**", "**/internal/dest/**", "**/internal/tunnel/**", "!$test"]
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/host
@@ -51,6 +51,7 @@ linters:
           files: ["**/internal/host/**", "**/internal/intake/**", "!$test"]
           list-mode: lax
           allow:
+            - github.com/qrdma/qrdma-proxy/internal/advice
             - github.com/qrdma/qrdma-proxy/internal/host/
             - github.com/qrdma/qrdma-proxy/internal/intake
             - github.com/qrdma/qrdma-proxy/internal/handover
@@ -69,6 +70,7 @@ linters:
           files: ["**/internal/session/**", "!$test"]
           list-mode: lax
           allow:
+            - github.com/qrdma/qrdma-proxy/internal/advice
             - github.com/qrdma/qrdma-proxy/internal/lane
             - github.com/qrdma/qrdma-proxy/internal/handover
             - github.com/qrdma/qrdma-proxy/internal/fabric
@@ -95,7 +97,7 @@ linters:
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a fabric knows nothing of the layers above it}
         leaves:
-          files: ["**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "!$test"]
+          files: ["**/internal/advice/**", "**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "!$test"]
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/notify

@@ -192,6 +192,7 @@ type migrationInfo struct {
 		Pass       int    `json:"dirty-sync-count"`
 		DirtyPages uint64 `json:"dirty-pages-rate"`
 		PageSize   uint64 `json:"page-size"`
+		Remaining  uint64
 	}
 }
 

@@ -32,6 +32,8 @@ type Wishes struct {
 type Progress struct {
 	Pass      int
 	DirtyRate uint64 // bytes a second
+	// Remaining is how many bytes of memory the present pass has left.
+	Remaining uint64
 	// Paused means that the guest was not running before switchover.
 	Paused bool
 	// Switchover means that QEMU has stopped the guest for the last pass.
@@ -181,7 +183,7 @@ func (o *Outgoing) look(ctx context.Context) (migrationInfo, error) {
 	p := &o.progress
 	p.Postcopy = p.Postcopy || info.postcopy()
 	if info.RAM.Pass > 0 {
-		p.Pass, p.DirtyRate = info.RAM.Pass, info.RAM.DirtyPages*info.RAM.PageSize
+		p.Pass, p.DirtyRate, p.Remaining = info.RAM.Pass, info.RAM.DirtyPages*info.RAM.PageSize, info.RAM.Remaining
 	}
 	if info.Status == "completed" {
 		p.Switchover = true

@@ -167,12 +167,28 @@ type Sealed struct {
 type Progress struct {
 	Pass      int    `json:"pass,omitempty"`
 	DirtyRate uint64 `json:"dirty_rate,omitempty"` // bytes a second
+	// Outlook is as in the report, which docs/cli.md explains.
+	Outlook *Outlook `json:"outlook,omitempty"`
 	// Paused means that the guest is not to run after the migration.
 	Paused bool `json:"paused,omitempty"`
 	// Switchover means that the guest is stopped until the migration ends.
 	Switchover bool `json:"switchover,omitempty"`
 	// Postcopy means that the source QEMU has given the guest up, and will not resume it.
 	Postcopy bool `json:"postcopy,omitempty"`
+}
+
+// Outlook is what the source expects of a migration.
+type Outlook struct {
+	RemainingBytes *uint64 `json:"remaining_bytes,omitempty"`
+	EtaMS          *int64  `json:"eta_ms,omitempty"`
+	LimitedBy      string  `json:"limited_by,omitempty"`
+	NotConverging  bool    `json:"not_converging,omitempty"`
+	Advice         string  `json:"advice,omitempty"`
+}
+
+// Capped is the destination's notice that its cap has begun or ceased to hold the migration back.
+type Capped struct {
+	Capped bool `json:"capped,omitempty"`
 }
 
 // Finish says that the source QEMU has completed. The reply comes when the
@@ -227,6 +243,9 @@ func (Seal) Type() string { return "seal" }
 
 // Type implements [Message].
 func (Progress) Type() string { return "progress" }
+
+// Type implements [Message].
+func (Capped) Type() string { return "capped" }
 
 // Type implements [Message].
 func (Finish) Type() string { return "finish" }

@@ -41,6 +41,8 @@ const (
 	FeatureWide = "wide"
 	// FeatureEncrypt lets either side have RDMA lanes encrypted.
 	FeatureEncrypt = "encrypt"
+	// FeatureRedirect is a [Hello] with Ask, Listener or Disks.
+	FeatureRedirect = "redirect"
 )
 
 // ErrNotProxy means that the other end does not speak this protocol.
@@ -59,7 +61,7 @@ type Offer struct {
 func NewOffer(requires ...string) Offer {
 	features := []string{
 		FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes, FeatureCompress, FeatureParts, FeaturePipeline,
-		FeatureWide, FeatureEncrypt,
+		FeatureWide, FeatureEncrypt, FeatureRedirect,
 	}
 	return Offer{minVersion, maxVersion, features, requires}
 }
@@ -93,6 +95,12 @@ type Hello struct {
 
 	// Check asks for a session that has no guest, to measure the link.
 	Check bool `json:"check,omitempty"`
+	// Ask asks for an [Answer], and for no session.
+	Ask bool `json:"ask,omitempty"`
+	// Listener is the address that the source QEMU has dialled, if its connection was redirected.
+	Listener netip.AddrPort `json:"listener,omitzero"`
+	// Disks asks for a session that only carries one connection to the NBD server at Listener.
+	Disks bool `json:"disks,omitempty"`
 	// ID names the migration in both hosts' logs.
 	ID        string `json:"id,omitempty"`
 	Host      string `json:"host,omitempty"`
@@ -127,8 +135,12 @@ type Welcome struct {
 	// Refusal says why the peer will not go on. With it, the fields below are absent.
 	Refusal string `json:"refusal,omitempty"`
 
-	Host    string `json:"host,omitempty"`
-	Session []byte `json:"session,omitempty"`
+	Host string `json:"host,omitempty"`
+	// Aliases are the other names under which the destination finds itself among its peers.
+	Aliases []string `json:"aliases,omitempty"`
+	// Answer is a daemon's to a hello with Ask. With it, the fields below are absent.
+	Answer  *Answer `json:"answer,omitempty"`
+	Session []byte  `json:"session,omitempty"`
 	// Secret is what the session's lane tokens are derived from.
 	Secret          []byte `json:"secret,omitempty"`
 	ResumeTimeoutMS int64  `json:"resume_timeout_ms,omitempty"`

@@ -4,95 +4,68 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"net"
-	"net/url"
 	"os"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
+	"github.com/qrdma/qrdma-proxy/internal/command/migrate"
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/handover"
-	"github.com/qrdma/qrdma-proxy/internal/host"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
-	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
 func newMigrate() *cobra.Command {
-	return withSettings(&cobra.Command{
+	return likeVirsh(withSettings(&cobra.Command{
 		Use:   "migrate DOMAIN PEER",
 		Short: "Migrate a libvirt domain through the daemon",
 		Long: `Check a domain and a peer, and have libvirt migrate the domain there through the
 daemon. Ctrl-C aborts the job. The migration is peer-to-peer, so this host's libvirt
 must be able to reach the peer's.`,
 		Args: cobra.ExactArgs(2),
-	}, config.DefaultFile, migrate,
-		[]string{"destination-uri", "channels", "auto-converge", "persistent", "undefine-source", "json", "socket-dir", "libvirt-socket", "tls-dir", "insecure"})
+	}, config.DefaultFile, migrateOne, []string{"destination-uri"}, config.MoveKeys))
 }
 
-func migrate(ctx context.Context, in invocation) error {
+// likeVirsh lets a command take virsh's other names for its flags, and those of virsh's
+// flags that ask for what it does anyway.
+func likeVirsh(cmd *cobra.Command) *cobra.Command {
+	for _, name := range []string{"live", "p2p", "parallel", "verbose", "timeout-suspend"} {
+		cmd.Flags().Bool(name, false, "")
+		_ = cmd.Flags().MarkHidden(name)
+	}
+	aliases := map[string]string{"undefinesource": "undefine-source", "parallel-connections": "channels", "desturi": "destination-uri", "max-downtime": "downtime"}
+	cmd.Flags().SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		return pflag.NormalizedName(cmp.Or(aliases[name], name))
+	})
+	return cmd
+}
+
+// otherHost returns the peer that the user has named.
+func otherHost(ctx context.Context, in invocation, name string) (config.Peer, error) {
+	peer, err := in.PeerNamed(name)
+	if err == nil && in.IsSelf(ctx, peer) || err != nil && strings.EqualFold(name, in.Name) {
+		err = config.Errorf("%s is this host; name the one that is to get the guests", name)
+	}
+	return peer, err
+}
+
+func migrateOne(ctx context.Context, in invocation) error {
 	domain := in.args[0]
-	peer, err := in.PeerNamed(in.args[1])
-	if err != nil {
+	peer, err := otherHost(ctx, in, in.args[1])
+	if err = cmp.Or(err, migrate.CheckOptions(in.Config)); err != nil {
 		return err
 	}
-	if in.IsSelf(peer) {
-		return config.Errorf("%s is this host", peer.Name)
-	}
-	tracker := report.NewTracker("", report.Source, peer.Name, domain)
-	latest := func() report.Report { return reportOfDaemon(in.SocketDir, tracker.Report()) }
-
 	findings := doctor.Migration(ctx, in.Config, domain, peer)
-	if err = printFindings(screen, findings); findings.Failed() {
+	_ = printFindings(screen, findings) // the screen takes all
+	move := migrate.NewMove(in.Config, domain, peer, in.log)
+	if findings.Failed() {
 		err = errors.New("a check has failed, so the migration was not started")
-	}
-	if err == nil {
-		stop := showProgress(latest)
-		err = virt.Host{Socket: in.LibvirtSocket}.Migrate(ctx, virt.Migration{
-			Domain: domain, Destination: cmp.Or(in.DestinationURI, peer.LibvirtURI, sshURI(peer.Address)),
-			URI:      (&url.URL{Scheme: "unix", Path: daemon.SocketPath(in.Config, peer.Name)}).String(),
-			Channels: cmp.Or(in.Channels, host.DefaultChannels()), AutoConverge: in.AutoConverge,
-			Persistent: in.Persistent, UndefineSource: in.UndefineSource,
-		})
+		move.Refuse(err)
+	} else {
+		stop := showProgress(func() []string { return progressLines(move.Report()) })
+		err = move.Run(ctx)
 		stop()
 	}
-	tracker.End(err)
-	final := latest()
-	for tries := 0; final.Status == report.Running && tries < 100; tries++ { // the daemon ends a moment after libvirt
-		time.Sleep(50 * time.Millisecond)
-		final = latest()
-	}
-	if err != nil && final.Error != "" && final.Error != err.Error() {
-		err = fmt.Errorf("%w; the daemon says: %s", err, final.Error)
-	}
-	if errors.Is(err, virt.ErrUnsettled) {
-		err = handover.Verdict{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain here only if the peer does not have it"}
-	}
-	final.SetResult(err) // libvirt has the last word
-	printReport(os.Stdout, final, in.JSON)
+	printReport(os.Stdout, move.Report(), in.JSON)
 	return err
-}
-
-// reportOfDaemon returns the daemon's report of the migration that own describes,
-// or own if there is none.
-func reportOfDaemon(socketDir string, own report.Report) report.Report {
-	status, _ := daemon.ReadStatus(context.Background(), socketDir)
-	for _, r := range status.Migrations {
-		if r.Role == own.Role && r.Guest == own.Guest && r.Peer == own.Peer && r.Started.After(own.Started) {
-			return r
-		}
-	}
-	return own
-}
-
-func sshURI(address string) string {
-	host, _, _ := net.SplitHostPort(address)
-	if strings.Contains(host, ":") {
-		host = "[" + host + "]"
-	}
-	return (&url.URL{Scheme: "qemu+ssh", Host: host, Path: "/system"}).String()
 }

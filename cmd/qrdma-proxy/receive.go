@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"net"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -51,7 +50,7 @@ func receive(ctx context.Context, in invocation) error {
 			}
 			defer release()
 		}
-		listener, err := net.Listen("tcp", in.Listen)
+		listener, err := config.Listen("listen", in.Listen)
 		if err != nil {
 			return err
 		}

@@ -2,27 +2,32 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
 	"log/slog"
 	"os"
+	"strings"
 	"time"
 
+	"github.com/mattn/go-runewidth"
 	"golang.org/x/term"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
 const (
 	maxQueued = 1024
 	// lastWords is how many writes cover the report, the last error and its cause.
-	lastWords = 8
-	eraseLine = "\r\x1b[K"
+	lastWords  = 8
+	eraseLine  = "\r\x1b[K"
+	eraseAbove = "\x1b[A\x1b[K"
 )
 
-// screen is standard error. On a terminal, its last line may be a progress bar.
+// screen is standard error. On a terminal, its last lines may be a progress bar.
 var screen = &console{isTerminal: term.IsTerminal(int(os.Stderr.Fd())), patience: 10 * time.Second}
 
 // console never makes a writer wait, so that a full pipe or a stopped terminal cannot
@@ -64,12 +69,28 @@ func (c *console) keepLatest(n int) {
 	}
 }
 
-// set replaces the progress bar.
-func (c *console) set(bar string) {
-	if width, _, err := term.GetSize(int(os.Stderr.Fd())); err == nil && width > 1 {
-		bar = bar[:min(len(bar), width-1)]
-	}
+// set replaces the progress bar, which may have several lines.
+func (c *console) set(lines []string) {
+	width, height := sizeOf(os.Stderr)
+	bar := strings.Join(fit(lines, width, height), "\n")
 	c.state.Update(func() { c.bar = bar })
+}
+
+// sizeOf takes a terminal that does not tell its size for the usual one.
+func sizeOf(terminal *os.File) (width, height int) {
+	width, height, _ = term.GetSize(int(terminal.Fd()))
+	return max(2, cmp.Or(width, 80)), max(2, cmp.Or(height, 24))
+}
+
+// fit cuts lines so that none wraps or scrolls off, either of which would defeat redrawing them.
+func fit(lines []string, width, height int) (fitted []string) {
+	for i, line := range lines {
+		if more := len(lines) - i; i == height-2 && more > 1 {
+			return append(fitted, fmt.Sprintf("and %d more", more))
+		}
+		fitted = append(fitted, runewidth.Truncate(session.Printable(line), width-1, ""))
+	}
+	return fitted
 }
 
 func (c *console) hasWork() bool { return len(c.queue) > 0 || c.bar != c.shown }
@@ -92,7 +113,7 @@ func (c *console) next() []byte {
 
 	var text bytes.Buffer
 	if c.shown != "" {
-		text.WriteString(eraseLine)
+		text.WriteString(eraseLine + strings.Repeat(eraseAbove, strings.Count(c.shown, "\n")))
 	}
 	if c.dropped > 0 {
 		slog.New(newHandler(&text, c.format, slog.LevelWarn)).Warn("dropped log lines, since standard error was not read", "lines", c.dropped)

@@ -19,7 +19,8 @@ func newServe() *cobra.Command {
 	return withSettings(&cobra.Command{
 		Use:   "serve",
 		Short: "Carry libvirt's migrations, as a daemon",
-		Long: `Carry libvirt's migrations to and from this host, with one socket for each peer:
+		Long: `Carry libvirt's migrations to and from this host. With --redirect, that is every
+migration to a peer, whoever starts it. Without, it is those that name the peer's socket:
 
   virsh migrate --live vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
 

@@ -3,8 +3,10 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"maps"
 	"os"
 	"slices"
@@ -18,27 +20,43 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 func newStatus() *cobra.Command {
-	return withSettings(&cobra.Command{Use: "status", Short: "Show the daemon's live and recent migrations"},
+	cmd := withSettings(&cobra.Command{Use: "status", Short: "Show the daemon's live and recent migrations"},
 		config.DefaultFile, status, []string{"json", "watch", "socket-dir"})
+	// A daemon runs on after a reload that has failed, which is just when its status is wanted.
+	strictly := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		flags := cmd.Flags()
+		_, fault := config.Load(flags, config.DefaultFile)
+		if fault == nil || errors.Is(fault, fs.ErrNotExist) {
+			return strictly(cmd, args)
+		}
+		_ = flags.Set("socket-dir", config.SocketDirDespite(flags, config.DefaultFile))
+		_ = flags.Set("config", os.DevNull)
+		if _, err := config.Load(flags, ""); err == nil { // otherwise the fault is in a flag or a variable
+			fmt.Fprintf(screen, "qrdma-proxy: going on despite the config file: %s\n", shorten(fault.Error()))
+		}
+		return strictly(cmd, args)
+	}
+	return cmd
 }
 
 func status(ctx context.Context, in invocation) error {
-	const clearScreen = "\x1b[H\x1b[2J"
+	if in.Watch && !in.JSON && term.IsTerminal(int(os.Stdout.Fd())) {
+		return watch(ctx, in.SocketDir)
+	}
 	for {
 		s, err := daemon.ReadStatus(ctx, in.SocketDir)
 		switch {
 		case err != nil:
 		case in.JSON:
 			err = printJSON(os.Stdout, s)
-		case in.Watch && term.IsTerminal(int(os.Stdout.Fd())):
-			fmt.Print(clearScreen)
-			fallthrough
 		default:
 			err = printStatus(os.Stdout, s)
 		}
@@ -48,28 +66,60 @@ func status(ctx context.Context, in invocation) error {
 	}
 }
 
-func printStatus(out io.Writer, s daemon.Status) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(table, "%s: qrdma-proxy %s, %s pinned", s.Name, s.Version, humanize.IBytes(s.PinnedBytes))
+func headline(s daemon.Status) string {
+	parts := []string{fmt.Sprintf("%s: qrdma-proxy %s", s.Name, s.Version), humanize.IBytes(s.PinnedBytes) + " pinned"}
+	if len(s.Redirect) > 0 {
+		redirected := slices.DeleteFunc(slices.Clone(s.Redirect), func(p redirect.PeerStatus) bool { return !p.Redirected })
+		parts = append(parts, fmt.Sprintf("%d of %d peers redirected", len(redirected), len(s.Redirect)))
+	}
 	if s.Draining {
-		fmt.Fprint(table, ", draining")
+		parts = append(parts, "draining")
 	}
 	if len(s.Migrations) == 0 {
-		fmt.Fprintln(table, ", no migrations")
-		return table.Flush()
+		parts = append(parts, "no migrations")
 	}
-	fmt.Fprintln(table, "\n\nID\tDOMAIN\tPEER\tSTATUS\tTRANSPORT\tMOVED\tRATE\tPASS\tPLACEMENT\tPINNED\tREQUESTS\tCOMPLETIONS")
-	var failures string
+	return strings.Join(parts, ", ")
+}
+
+func direction(role string) string {
+	return map[string]string{report.Source: "to", report.Destination: "from"}[role]
+}
+
+func peerOf(r report.Report) string { return direction(r.Role) + " " + r.Peer }
+
+func diskLines(s daemon.Status) (lines []string) {
+	for _, d := range s.Disks {
+		lines = append(lines, fmt.Sprintf("%s: copying a disk %s %s, %s so far", d.Guest, direction(d.Role), d.Peer, humanize.IBytes(d.Bytes)))
+	}
+	return lines
+}
+
+func printStatus(out io.Writer, s daemon.Status) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, headline(s))
+	if len(s.Migrations) > 0 {
+		fmt.Fprintln(table, "\nID\tDOMAIN\tPEER\tSTATUS\tTRANSPORT\tMOVED\tRATE\tPASS\tPLACEMENT\tPINNED\tREQUESTS\tCOMPLETIONS\tTIME\tDOWNTIME")
+	}
+	notes := diskLines(s)
 	for _, r := range s.Migrations {
-		way := map[string]string{report.Source: "to", report.Destination: "from"}[r.Role]
-		fmt.Fprintf(table, "%s\t%s\t%s %s\t%s\t%s\t%s\t%s/s\t%d\t%s\t%s\t%d\t%d\n", r.ID, cmp.Or(r.Guest, "-"), way, r.Peer, r.Status, r.Transport,
-			humanize.IBytes(r.BytesDirect+r.BytesRelayed), humanize.IBytes(r.Rate), r.Pass, placements(r.Blocks),
-			humanize.IBytes(r.PinnedBytes), r.WorkRequests, r.Completions)
-		if r.Error != "" {
-			failures += fmt.Sprintf("\n%s: %s\n", r.ID, r.Error)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\t%d\t%d\t%s\t%s\n", r.ID, cmp.Or(r.Guest, "-"), peerOf(r), r.Status, r.Transport,
+			humanize.IBytes(r.BytesDirect+r.BytesRelayed), perSecond(r.Rate), r.Pass, placements(r.Blocks),
+			humanize.IBytes(r.PinnedBytes), r.WorkRequests, r.Completions, milliseconds(&r.TotalMS), milliseconds(r.DowntimeMS))
+		if r.Status == report.Running {
+			state := join(", ", r.Phase, leftOf(r), "dirtying "+perSecond(r.DirtyRate), limitOf(r), savedBy(r), outlook(r))
+			notes = append(notes, join(": ", r.ID, state, r.Advice))
+		} else if r.Error != "" {
+			notes = append(notes, r.ID+": "+r.Error)
 		}
 	}
-	fmt.Fprint(table, failures)
+	for _, p := range s.Redirect {
+		if p.Trouble != "" {
+			notes = append(notes, fmt.Sprintf("redirect to %s: %s", p.Peer, p.Trouble))
+		}
+	}
+	for _, note := range notes {
+		fmt.Fprintf(table, "\n%s\n", note)
+	}
 	return table.Flush()
 }
 

@@ -16,7 +16,7 @@ import (
 
 // track shows a migration's progress while run carries it, and then its report.
 func track(tracker *report.Tracker, out io.Writer, asJSON bool, run func() error) error {
-	stop := showProgress(tracker.Report)
+	stop := showProgress(func() []string { return progressLines(tracker.Report()) })
 	err := run()
 	stop()
 	tracker.End(err)
@@ -30,14 +30,23 @@ func printJSON(out io.Writer, value any) error {
 	return encoder.Encode(value)
 }
 
-// printReport returns no error, because the exit code is about the guest.
 func printReport(out io.Writer, r report.Report, asJSON bool) {
+	printResult(out, r, asJSON, func(out io.Writer) error {
+		if r.Status != report.Completed { // the error says it all
+			return nil
+		}
+		return printSummary(out, r)
+	})
+}
+
+// printResult returns no error, because the exit code is about the guests.
+func printResult(out io.Writer, result any, asJSON bool, printText func(io.Writer) error) {
 	var text bytes.Buffer
 	var err error
 	if asJSON {
-		err = printJSON(&text, r)
-	} else if r.Status == report.Completed { // otherwise the error says it all
-		err = printSummary(&text, r)
+		err = printJSON(&text, result)
+	} else {
+		err = printText(&text)
 	}
 	if text.Len() > 0 {
 		err = screen.writeAfter(out, text.Bytes())
@@ -60,7 +69,7 @@ func printSummary(out io.Writer, r report.Report) error {
 	fmt.Fprintf(table, "\n  guest memory\t%s on the wire\n", map[bool]string{true: "encrypted", false: "not encrypted"}[r.Encrypted])
 	fmt.Fprintf(table, "  placed directly\t%s, and %s of zeros\n", humanize.IBytes(r.BytesDirect), humanize.IBytes(r.BytesZero))
 	fmt.Fprintf(table, "  relayed\t%s\n  on the wire\t%s", humanize.IBytes(r.BytesRelayed), humanize.IBytes(r.BytesWire))
-	if r.BytesSavedByCompression+r.BytesUnchanged > 0 {
+	if r.Saved() > 0 {
 		fmt.Fprintf(table, "; compression saved %s, and %s had not changed", humanize.IBytes(r.BytesSavedByCompression), humanize.IBytes(r.BytesUnchanged))
 	}
 	fmt.Fprintf(table, "\n  rate\t%s/s\n", humanize.IBytes(r.Rate))

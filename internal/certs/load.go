@@ -4,14 +4,14 @@ package certs
 import (
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
 	"fmt"
 	"os"
 	"path"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 )
 
 // Role is one end of a session, and the start of its files' names.
@@ -52,16 +52,17 @@ func Load(dir string, role Role) (*Identity, error) {
 	id := &Identity{role: role, roots: x509.NewCertPool()}
 	authorities, err := os.ReadFile(filepath.Join(dir, caCertFile))
 	if err != nil {
-		return nil, err
+		return nil, explainRead(err)
 	}
 	if !id.roots.AppendCertsFromPEM(authorities) {
-		return nil, fmt.Errorf("%s holds no PEM certificate", filepath.Join(dir, caCertFile))
+		return nil, advice.With(fmt.Errorf("%s holds no PEM certificate", filepath.Join(dir, caCertFile)),
+			"copy the CA's certificate there; `openssl x509 -inform der` converts a binary one")
 	}
 	if id.own, err = loadPair(dir, role.certFile(), role.keyFile()); err != nil {
 		return nil, err
 	}
 	if id.revoked, err = loadRevocations(filepath.Join(dir, caCRLFile)); err != nil {
-		return nil, err
+		return nil, advice.With(err, "copy the CA's list there again, or remove the file if nothing is revoked")
 	}
 	return id, nil
 }
@@ -71,13 +72,8 @@ func loadPair(dir, certFile, keyFile string) (tls.Certificate, error) {
 	if err == nil {
 		return pair, nil
 	}
-	if key, _ := os.ReadFile(filepath.Join(dir, keyFile)); encryptedKey.Match(key) {
-		err = errors.New("the key has a passphrase; store it without one, as `openssl pkey` does")
-	}
-	return pair, fmt.Errorf("load %s and %s from %s: %w", certFile, keyFile, dir, err)
+	return pair, fmt.Errorf("load %s and %s from %s: %w", certFile, keyFile, dir, explainPair(err, dir, certFile, keyFile))
 }
-
-var encryptedKey = regexp.MustCompile(`BEGIN ENCRYPTED PRIVATE KEY|Proc-Type: 4,ENCRYPTED`)
 
 // Leaf returns the identity's own certificate.
 func (id *Identity) Leaf() *x509.Certificate { return id.own.Leaf }
@@ -102,15 +98,16 @@ func (id *Identity) verify(chain []*x509.Certificate, role Role) error {
 	}
 	verified, err := chain[0].Verify(options)
 	if err != nil {
-		return err
+		return explainChain(err, chain[0], role)
 	}
 	for _, cert := range slices.Concat(verified...) {
 		if id.revoked[serialOf(cert)] {
-			return fmt.Errorf("the certificate of %q has been revoked", cert.Subject)
+			return advice.With(fmt.Errorf("the certificate of %q has been revoked", cert.Subject), "%s must be replaced: %s", role.certFile(), renewal)
 		}
 		// Verify holds only alternative names to a CA's name constraints.
 		if !hasAlternativeNames(chain[0]) && constrainsNames(cert) {
-			return fmt.Errorf("the certificate of %q needs an alternative name, since its CA has name constraints", chain[0].Subject)
+			return advice.With(fmt.Errorf("the certificate of %q needs an alternative name, since its CA has name constraints", chain[0].Subject),
+				"%s must be issued with the host's DNS name", role.certFile())
 		}
 	}
 	return nil
@@ -142,23 +139,22 @@ func (id *Identity) ClientConfig(host string) *tls.Config {
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			err := id.verify(state.PeerCertificates, Server)
-			if err == nil {
-				err = verifyHost(state.PeerCertificates[0], host)
+			if cert := state.PeerCertificates[0]; err == nil && !IsFor(cert, host) {
+				err = advice.With(fmt.Errorf("the certificate is for %q, not %q", Names(cert), host),
+					"dial the host by one of those names, or its server-cert.pem must be issued for this one too")
 			}
 			if err != nil {
-				return &tls.CertificateVerificationError{UnverifiedCertificates: state.PeerCertificates, Err: err}
+				return fmt.Errorf("its certificate is refused: %w", err)
 			}
 			return nil
 		},
 	}
 }
 
-func verifyHost(cert *x509.Certificate, host string) error {
-	host, _, _ = strings.Cut(host, "%")
-	if cert.VerifyHostname(host) == nil || host != "" && slices.Contains(Names(cert), strings.ToLower(host)) {
-		return nil
-	}
-	return fmt.Errorf("the certificate is for %q, not %q", Names(cert), host)
+// IsFor says whether a certificate names a host.
+func IsFor(cert *x509.Certificate, host string) bool {
+	host, _, _ = strings.Cut(strings.TrimSuffix(host, "."), "%")
+	return cert.VerifyHostname(host) == nil || host != "" && slices.Contains(Names(cert), strings.ToLower(host))
 }
 
 // Names returns whom a certificate is for: its alternative names or, if it has
@@ -185,5 +181,6 @@ func Allow(cert *x509.Certificate, patterns []string) error {
 			}
 		}
 	}
-	return fmt.Errorf("the source's certificate is for %q, which is not in the destination's allowed-peers", Names(cert))
+	return advice.With(fmt.Errorf("the source's certificate is for %q, which is not in the destination's allowed-peers", Names(cert)),
+		"add one of those names there, and reload")
 }

@@ -66,18 +66,21 @@ type Config struct {
 	MetricsListen string
 	LibvirtSocket string
 	LibvirtRunDir string
+	StateDir      string // "" for the default
+	Redirect      bool
+	RedirectPorts Ports
 
-	Watch                                    bool
+	Watch bool
+
+	// These are how migrate and evacuate have libvirt move a domain.
 	DestinationURI                           string
 	AutoConverge, Persistent, UndefineSource bool
-}
-
-// Peer is another host.
-type Peer struct {
-	Name    string
-	Address string
-	// LibvirtURI is how this host's libvirt reaches the peer's, or "".
-	LibvirtURI string
+	CopyStorageAll, CopyStorageInc, Unsafe   bool
+	Postcopy, TimeoutPostcopy                bool
+	Bandwidth                                uint64 // bytes a second, or 0 to leave it
+	Timeout, Downtime                        time.Duration
+	Concurrency                              int
+	DryRun                                   bool
 }
 
 // Endpoint is where a QEMU connects or listens. Network is "unix", "tcp" or "stdio".
@@ -172,7 +175,17 @@ func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 	// An empty value is the default, wherever it is given.
 	rank, _ := from.of("resume-timeout")
 	c.ResumeTimeoutIsDefault = rank == 0 || strings.TrimSpace(v.GetString("resume-timeout")) == ""
-	return c, from.settleSecurity(c)
+	return c, cmp.Or(from.settleSecurity(c), c.checkRedirect())
+}
+
+// SocketDirDespite returns the socket-dir of settings that [Load] refuses, as far as it can be told.
+func SocketDirDespite(flags *pflag.FlagSet, defaultFile string) string {
+	named, _ := flags.GetString("config")
+	given := os.Getenv(envName("socket-dir"))
+	if flags.Changed("socket-dir") {
+		given, _ = flags.GetString("socket-dir")
+	}
+	return cmp.Or(given, salvage(cmp.Or(named, os.Getenv(envName("config")), defaultFile), "socket-dir"), keyNamed("socket-dir").fallback)
 }
 
 // origins tells where each value has come from.
@@ -204,21 +217,3 @@ func (o origins) settleSecurity(c *Config) error {
 	c.Insecure = c.Insecure && insecure > certified
 	return nil
 }
-
-// PeerNamed returns a configured peer.
-func (c *Config) PeerNamed(name string) (Peer, error) {
-	var names []string
-	for _, p := range c.Peers {
-		if strings.EqualFold(p.Name, name) {
-			return p, nil
-		}
-		names = append(names, p.Name)
-	}
-	if len(names) == 0 {
-		return Peer{}, Errorf("there is no peer %q, since none is configured; add it to peers in %s", name, cmp.Or(c.File, DefaultFile))
-	}
-	return Peer{}, Errorf("there is no peer %q; did you mean %q?", name, Nearest(name, names))
-}
-
-// IsSelf says whether a peer is this host, as it is in a list for a whole cluster.
-func (c *Config) IsSelf(p Peer) bool { return strings.EqualFold(p.Name, c.Name) }

@@ -25,20 +25,45 @@ type file struct {
 	lines  map[string]int
 }
 
+func readText(path string) ([]byte, error) {
+	opened, err := os.Open(path)
+	var text []byte
+	if err == nil {
+		defer opened.Close()
+		text, err = io.ReadAll(io.LimitReader(transform.NewReader(opened, unicode.BOMOverride(unicode.UTF8.NewDecoder())), maxFileSize))
+	}
+	switch {
+	case errors.Is(err, os.ErrPermission):
+		return nil, fmt.Errorf("read the config file: %w; run this as root, or name another with --config", err)
+	case err != nil:
+		return nil, fmt.Errorf("read the config file: %w; --config and QRDMA_CONFIG take the path of a YAML file", err)
+	case len(text) == maxFileSize:
+		return nil, fmt.Errorf("%s is too large for a config file; name the right one with --config", path)
+	}
+	return bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")), nil // as pasted from a web page
+}
+
+// salvage returns a key's value from a file whose other lines may be anything, or "".
+func salvage(path, key string) string {
+	text, _ := readText(path)
+	for _, line := range bytes.FieldsFunc(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
+		var entry map[string]string
+		_ = yaml.Unmarshal(line, &entry)
+		for name, value := range entry {
+			if strings.EqualFold(name, key) {
+				return value
+			}
+		}
+	}
+	return ""
+}
+
 func readFile(path string) (file, error) {
 	f := file{path, map[string]any{}, map[string]int{}}
-	opened, err := os.Open(path)
+	text, err := readText(path)
 	if err != nil {
-		return f, fmt.Errorf("read the config file: %w", err)
+		return f, err
 	}
-	defer opened.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(opened, unicode.BOMOverride(unicode.UTF8.NewDecoder())), maxFileSize))
-	if err != nil {
-		return f, fmt.Errorf("read the config file: %w", err)
-	} else if len(text) == maxFileSize {
-		return f, fmt.Errorf("%s is too large for a config file", path)
-	}
-	text = bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")) // as pasted from a web page
 	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("```")) {
 		return f, fmt.Errorf("%s begins with a Markdown fence; remove the lines with ```", path)
 	}

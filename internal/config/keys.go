@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -26,7 +27,12 @@ var (
 	}
 	DaemonKeys = []string{
 		"listen", "peers", "socket-dir", "socket-owner", "socket-mode", "max-migrations", "metrics-listen",
-		"libvirt-socket", "libvirt-run-dir",
+		"libvirt-socket", "libvirt-run-dir", "state-dir", "redirect", "redirect-ports",
+	}
+	MoveKeys = []string{
+		"channels", "bandwidth", "downtime", "auto-converge", "postcopy", "timeout", "timeout-postcopy",
+		"copy-storage-all", "copy-storage-inc", "unsafe", "persistent", "undefine-source",
+		"json", "socket-dir", "libvirt-socket", "tls-dir", "insecure",
 	}
 )
 
@@ -68,8 +74,7 @@ func flag(name, usage string, field func(*Config) *bool) key {
 
 func shortHostName() string {
 	host, _ := os.Hostname()
-	short, _, _ := strings.Cut(host, ".")
-	return short
+	return shortName(host)
 }
 
 // The names of the keys are a promise to users: add to them, and never change one.
@@ -110,8 +115,9 @@ var keys = []key{
 	{"rdma-address", list, "", "use these local `ADDRESSES` for RDMA, one link each",
 		onto(func(c *Config) *[]netip.Addr { return &c.RDMA.Addresses }, parseIP)},
 	{"rdma-ports", single, fmt.Sprint(rdma.DefaultFirstPort, "-", rdma.DefaultLastPort), "the `RANGE` of ports to listen on for RDMA",
-		func(c *Config, text string) (err error) {
-			c.RDMA.FirstPort, c.RDMA.LastPort, err = parsePorts(text)
+		func(c *Config, text string) error {
+			ports, err := parsePorts(text)
+			c.RDMA.FirstPort, c.RDMA.LastPort = ports.First, ports.Last
 			return err
 		}},
 	{"tos", single, "0", "the IP type of service of RDMA and TCP traffic, as a `NUMBER`: the DSCP times 4",
@@ -156,6 +162,11 @@ var keys = []key{
 		to(func(c *Config) *string { return &c.LibvirtSocket }, verbatim)},
 	{"libvirt-run-dir", single, "/run/libvirt/qemu", "the `DIR` with libvirt's pid files",
 		to(func(c *Config) *string { return &c.LibvirtRunDir }, parseAbsolute)},
+	{"state-dir", single, "", "the `DIR` for the daemon's history (default: the unit's StateDirectory, or else socket-dir)",
+		to(func(c *Config) *string { return &c.StateDir }, parseAbsolute)},
+	flag("redirect", "carry libvirt's tcp: migrations to the peers, so that none needs a URI", func(c *Config) *bool { return &c.Redirect }),
+	{"redirect-ports", single, "49152-49215", "the `RANGE` of libvirt's migration ports",
+		to(func(c *Config) *Ports { return &c.RedirectPorts }, parsePorts)},
 
 	flag("watch", "keep showing the status", func(c *Config) *bool { return &c.Watch }),
 	{"destination-uri", single, "", "the `URI` of the peer's libvirt (default: its libvirt-uri, or qemu+ssh://HOST/system)",
@@ -163,6 +174,20 @@ var keys = []key{
 	flag("auto-converge", "slow the guest down if it dirties memory too fast", func(c *Config) *bool { return &c.AutoConverge }),
 	flag("persistent", "define the domain at the destination", func(c *Config) *bool { return &c.Persistent }),
 	flag("undefine-source", "undefine the domain here afterwards", func(c *Config) *bool { return &c.UndefineSource }),
+	{"bandwidth", single, "", "cap the `RATE` at which each QEMU sends, before compression; a bare number is MiB a second",
+		to(func(c *Config) *uint64 { return &c.Bandwidth }, parseBandwidth)},
+	{"downtime", single, "", "the `DURATION` that the guest may stand still; a bare number is milliseconds (default: the domain's, 300ms at first)",
+		to(func(c *Config) *time.Duration { return &c.Downtime }, parseDowntime)},
+	{"timeout", single, "", "after this `DURATION`, suspend the guest until it has arrived; a bare number is seconds",
+		to(func(c *Config) *time.Duration { return &c.Timeout }, parseDuration)},
+	flag("timeout-postcopy", "at the timeout, switch to postcopy in place of suspending", func(c *Config) *bool { return &c.TimeoutPostcopy }),
+	flag("postcopy", "switch to postcopy if the migration does not converge", func(c *Config) *bool { return &c.Postcopy }),
+	flag("copy-storage-all", "copy the disks too", func(c *Config) *bool { return &c.CopyStorageAll }),
+	flag("copy-storage-inc", "copy the disks too, but not the base images, which the peer has", func(c *Config) *bool { return &c.CopyStorageInc }),
+	flag("unsafe", "migrate even if libvirt finds the disks' caching unsafe", func(c *Config) *bool { return &c.Unsafe }),
+	{"concurrency", single, "2", "move at most `N` domains at once",
+		to(func(c *Config) *int { return &c.Concurrency }, between(1, 1024))},
+	flag("dry-run", "check and show the plan, and move nothing", func(c *Config) *bool { return &c.DryRun }),
 }
 
 func keyNamed(name string) *key {

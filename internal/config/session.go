@@ -3,10 +3,13 @@ package config
 import (
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/certs"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -21,19 +24,25 @@ func (c *Config) session() session.Config {
 	}
 }
 
+// Libvirt returns this host's libvirt.
+func (c *Config) Libvirt() virt.Host {
+	return virt.Host{Socket: c.LibvirtSocket, RunDir: c.LibvirtRunDir}
+}
+
 // identity loads one role's certificate, or returns nil without authentication.
 func (c *Config) identity(role certs.Role) (*certs.Identity, error) {
 	switch {
 	case c.Insecure && c.RequireEncryption:
-		return nil, Errorf("require-encryption needs certificates, so it cannot go with insecure")
+		return nil, Errorf("require-encryption needs certificates, so it cannot go with insecure; remove one of the two")
 	case c.Insecure && len(c.AllowedPeers) > 0:
-		return nil, Errorf("allowed-peers needs certificates, so it cannot go with insecure")
+		return nil, Errorf("allowed-peers needs certificates, so it cannot go with insecure; remove one of the two")
 	case c.Insecure:
 		return nil, nil
 	}
 	identity, err := certs.Load(c.TLSDir, role)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, Errorf("no certificates: %w. Make them with `qrdma-proxy certs HOST...` and pass --tls-dir, or pass --insecure on a network that you trust", err)
+		return nil, Error{advice.With(fmt.Errorf("no certificates: %w", err),
+			"make them with `qrdma-proxy certs HOST...` and pass --tls-dir, or pass --insecure on a network that you trust")}
 	} else if err != nil {
 		return nil, Error{err}
 	}
@@ -59,7 +68,7 @@ func (c *Config) Client() (func(address string) session.Config, error) {
 	return func(address string) session.Config {
 		s := c.session()
 		if host, _, _ := net.SplitHostPort(address); identity != nil {
-			s.TLS = identity.ClientConfig(host)
+			s.TLS, s.CheckOwn = identity.ClientConfig(host), identity.Check
 		}
 		return s
 	}, err

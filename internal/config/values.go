@@ -2,13 +2,10 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
 	"math"
-	"net"
-	"net/netip"
 	"path"
 	"regexp"
 	"slices"
@@ -134,6 +131,18 @@ func parseRate(text string) (uint64, error) {
 	return uint64(min(rate, 1<<62)), nil
 }
 
+// parseBandwidth reads a bare number as virsh does. libvirt takes whole MiB a second.
+func parseBandwidth(text string) (uint64, error) {
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "MiB"
+	}
+	rate, err := parseRate(text)
+	if err == nil && rate > 0 && rate < 1<<20 {
+		err = fmt.Errorf("%q is under 1MiB a second, which is libvirt's least", text)
+	}
+	return rate, err
+}
+
 func parseChunkSize(text string) (uint64, error) {
 	size, err := parseSize(text)
 	if err == nil && (size == 0 || size%placement.MinChunk != 0) {
@@ -167,69 +176,24 @@ func parseDuration(text string) (time.Duration, error) {
 	return d, nil
 }
 
+// parseDowntime reads a bare number as virsh does.
+func parseDowntime(text string) (time.Duration, error) {
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "ms"
+	}
+	d, err := parseDuration(text)
+	if err == nil && (d < time.Millisecond || d > 2000*time.Second) {
+		err = fmt.Errorf("%q is not between 1ms and 2000s, which is what QEMU takes", text)
+	}
+	return d, err
+}
+
 func parseMode(text string) (fs.FileMode, error) {
 	mode, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(text), "0o"), 8, 9)
 	if err != nil {
 		return 0, fmt.Errorf("%q is not an octal mode such as 0660", text)
 	}
 	return fs.FileMode(mode), nil
-}
-
-func parsePorts(text string) (first, last uint16, err error) {
-	low, high, _ := strings.Cut(strings.ReplaceAll(text, " ", ""), "-")
-	port := between[uint16](1, math.MaxUint16)
-	if first, err = port(low); err == nil {
-		last, err = port(cmp.Or(high, low))
-	}
-	if err != nil || last < first {
-		return 0, 0, fmt.Errorf("%q is not a range of ports such as 49301-49555", text)
-	}
-	return first, last, nil
-}
-
-func parseIP(text string) (netip.Addr, error) {
-	addr, err := netip.ParseAddr(strings.Trim(text, "[]"))
-	if err != nil {
-		return addr, fmt.Errorf("%q is not an IP address", text)
-	}
-	return addr.Unmap(), nil
-}
-
-var hostPattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]*$`)
-
-func parseAddressWithPort(text string) (string, error) {
-	host, port, err := net.SplitHostPort(text)
-	_, notPort := strconv.ParseUint(port, 10, 16)
-	_, notIP := netip.ParseAddr(host)
-	if err != nil || notPort != nil || host != "" && notIP != nil && !hostPattern.MatchString(host) {
-		return "", fmt.Errorf("%q is not HOST:PORT; an IPv6 address goes in brackets, as in [::1]:%s", text, DefaultPort)
-	}
-	return text, nil
-}
-
-// parseAddress reads HOST:PORT, or a host alone for the default port.
-func parseAddress(text string) (string, error) {
-	if _, err := strconv.Atoi(text); err == nil {
-		return "", fmt.Errorf("%q is not HOST:PORT; did you mean :%s?", text, text)
-	}
-	if addr, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
-		text = net.JoinHostPort(addr.String(), DefaultPort)
-	} else if hostPattern.MatchString(text) {
-		text = net.JoinHostPort(text, DefaultPort)
-	}
-	return parseAddressWithPort(text)
-}
-
-// PeerAddress returns the HOST:PORT that the key peer stands for.
-func (c *Config) PeerAddress() (string, error) {
-	if p, err := c.PeerNamed(c.Peer); err == nil {
-		return p.Address, nil
-	}
-	address, err := parseAddress(c.Peer)
-	if err != nil {
-		return "", Errorf("--peer: %w", err)
-	}
-	return address, nil
 }
 
 func parseQMP(text string) (string, error) { return strings.TrimPrefix(text, "unix:"), nil }
@@ -246,52 +210,4 @@ func parsePattern(text string) (string, error) {
 		return "", fmt.Errorf("%q is not a name or a pattern such as *.example.org", text)
 	}
 	return strings.ToLower(text), nil
-}
-
-func endpoint(networks ...string) func(string) (Endpoint, error) {
-	return func(text string) (e Endpoint, err error) {
-		e.Network, e.Address, _ = strings.Cut(text, ":")
-		e.Network = strings.ToLower(e.Network)
-		if !slices.Contains(networks, e.Network) || (e.Address == "") != (e.Network == "stdio") {
-			forms := strings.NewReplacer("unix", "unix:PATH", "tcp", "tcp:HOST:PORT").Replace(strings.Join(networks, ", "))
-			return e, fmt.Errorf("%q is not one of %s", text, forms)
-		}
-		if e.Address = strings.TrimPrefix(e.Address, "//"); e.Network == "tcp" {
-			_, err = parseAddressWithPort(e.Address)
-		}
-		return e, err
-	}
-}
-
-// parseName checks a host's name, which becomes that of a folder.
-func parseName(text string) (string, error) {
-	if !hostPattern.MatchString(text) {
-		return "", fmt.Errorf("%q is not a name of letters, digits, dots and hyphens", text)
-	}
-	if strings.HasSuffix(text, ".sock") {
-		return "", fmt.Errorf("%q ends in .sock, which is kept for the daemon's own sockets", text)
-	}
-	return text, nil
-}
-
-func addPeerText(c *Config, text string) error {
-	name, address, _ := strings.Cut(text, "=")
-	return addPeer(c, Peer{Name: strings.TrimSpace(name), Address: strings.TrimSpace(address)})
-}
-
-func addPeer(c *Config, p Peer) (err error) {
-	if p.Name == "" {
-		return errors.New("a peer has no name")
-	}
-	if _, err := c.PeerNamed(p.Name); err == nil {
-		return fmt.Errorf("peer %q is listed twice", p.Name)
-	}
-	if _, err := parseName(p.Name); err != nil {
-		return err
-	}
-	if p.Address, err = parseAddress(cmp.Or(p.Address, p.Name)); err != nil {
-		return fmt.Errorf("address of %s: %w", p.Name, err)
-	}
-	c.Peers = append(c.Peers, p)
-	return nil
 }

@@ -5,48 +5,21 @@ package daemon
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
+	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
-
-// settings are what a reload replaces. A migration keeps those that it began with.
-type settings struct {
-	*config.Config
-	server  session.Config
-	client  func(address string) session.Config
-	libvirt virt.Host
-	owner   owner
-}
-
-// newSettings takes what all migrations share, whichever settings they began with.
-func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error) {
-	s = &settings{Config: c, libvirt: virt.Host{Socket: c.LibvirtSocket, RunDir: c.LibvirtRunDir}}
-	if s.server, err = c.Server(); err != nil {
-		return nil, err
-	}
-	s.server.Shared = shared
-	client, err := c.Client()
-	if err != nil {
-		return nil, err
-	}
-	s.client = func(address string) session.Config {
-		config := client(address)
-		config.Shared = shared
-		return config
-	}
-	s.owner, err = lookUpOwner(c.SocketOwner)
-	return s, err
-}
 
 // Daemon is a running service.
 type Daemon struct {
@@ -57,6 +30,11 @@ type Daemon struct {
 	registry registry
 	budget   placement.Budget
 	dir      *socketDir
+	survey   survey
+	timings  timings
+
+	redirect   redirect.Redirect
+	redirected intake.Port // it has no listener of its own
 
 	// migrations ends to abort them, and serving to close the listeners.
 	migrations context.Context
@@ -74,7 +52,8 @@ func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger)
 	if err != nil {
 		return nil, err
 	}
-	d := &Daemon{log: log, version: version, keeper: k, sockets: map[string]*peerSocket{}}
+	d := &Daemon{log: log, version: version, keeper: k, sockets: map[string]*peerSocket{}, timings: newTimings()}
+	d.redirected.Keeper = k
 	d.migrations, d.abort = context.WithCancelCause(context.Background())
 	d.serving, d.stop = context.WithCancel(context.Background())
 	d.settings.Store(s)
@@ -89,6 +68,13 @@ func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger)
 }
 
 func (d *Daemon) listen(s *settings) error {
+	d.keepHistory(s.stateFile("history.json"))
+	d.redirect = redirect.Redirect{
+		Ask: func(ctx context.Context, peer config.Peer) (rdmaproto.Answer, error) {
+			return d.settings.Load().ask(ctx, peer, netip.AddrPort{})
+		},
+		Carrying: d.registry.sendsTo, Take: d.takeOver, AddressFile: s.stateFile("addresses.json"), Log: d.log,
+	}
 	if err := d.openSockets(s); err != nil {
 		return err
 	}
@@ -98,19 +84,22 @@ func (d *Daemon) listen(s *settings) error {
 	}
 	d.serve(control, d.serveStatus)
 	if s.MetricsListen != "" {
-		metrics, err := net.Listen("tcp", s.MetricsListen)
+		metrics, err := config.Listen("metrics-listen", s.MetricsListen)
 		if err != nil {
-			return fmt.Errorf("metrics-listen: %w", err)
+			return err
 		}
 		d.serve(metrics, d.serveMetrics)
 	}
-	peers, err := net.Listen("tcp", s.Listen)
+	peers, err := config.Listen("listen", s.Listen)
 	if err != nil {
 		return err
 	}
-	server := &session.Server{Config: func() session.Config { return d.settings.Load().server }, Admit: d.admit, Log: d.log}
+	server := &session.Server{Config: func() session.Config { return d.settings.Load().server }, Admit: d.admit, Answer: d.answer, Log: d.log}
 	d.serve(peers, func(listener net.Listener) { server.Serve(d.migrations, listener) })
-	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir)
+	if err := d.redirect.Configure(s.redirect()); err != nil {
+		return err
+	}
+	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir, "redirect", s.Redirect)
 	return nil
 }
 
@@ -129,29 +118,36 @@ func (d *Daemon) Reload(c *config.Config) error {
 	if c.File == "" && old.File != "" { // the defaults would drop allowed-peers and require-encryption
 		return config.Errorf("%s is gone", old.File)
 	}
-	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen {
-		d.log.Warn("listen, socket-dir and metrics-listen change only at a restart")
-		c.Listen, c.SocketDir, c.MetricsListen = old.Listen, old.SocketDir, old.MetricsListen
+	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen || c.StateDir != old.StateDir {
+		d.log.Warn("listen, socket-dir, state-dir and metrics-listen change only at a restart")
+		c.Listen, c.SocketDir, c.MetricsListen, c.StateDir = old.Listen, old.SocketDir, old.MetricsListen, old.StateDir
 	}
 	s, err := newSettings(c, old.server.Shared)
-	if err == nil {
-		err = d.openSockets(s)
-	}
 	if err != nil {
-		_ = d.openSockets(old) // it has worked before, and the first error is the one to tell
-		d.closeSockets(old.others())
+		return err
+	}
+	if err := d.adopt(s); err != nil {
+		_ = d.adopt(old) // it has worked before, and the first error is the one to tell
+		return err
+	}
+	d.log.Info("reloaded", "peers", len(d.sockets))
+	return nil
+}
+
+func (d *Daemon) adopt(s *settings) error {
+	if err := d.openSockets(s); err != nil {
 		return err
 	}
 	d.settings.Store(s)
 	s.server.Shared.SetCap(s.MaxBandwidth)
-	d.closeSockets(s.others())
-	d.log.Info("reloaded", "peers", len(d.sockets))
-	return nil
+	d.closeSockets(s.Others)
+	return d.redirect.Configure(s.redirect())
 }
 
 // Drain refuses new migrations, and returns when the live ones have ended or ctx has.
 func (d *Daemon) Drain(ctx context.Context) {
 	d.log.Info("draining", "migrations", d.registry.drain())
+	d.redirect.Drain()
 	_ = d.registry.awaitIdle(ctx)
 }
 
@@ -160,6 +156,8 @@ func (d *Daemon) Close() {
 	d.registry.drain()
 	d.abort(errors.New("the daemon is stopping"))
 	_ = d.registry.awaitIdle(context.Background()) // until then, lanes may need the port
+	d.redirect.Close()
+	d.redirected.Wait()
 	d.stop()
 	d.closeSockets(nil)
 	d.workers.Wait()

@@ -1,79 +1,123 @@
 package daemon
 
 import (
-	"context"
-	"log/slog"
-	"net"
-	"net/http"
+	"slices"
+	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-)
 
-// The port has no authentication, so these bound what strangers can make it hold.
-const (
-	maxScrapers     = 64
-	maxScrapeHeader = 16 << 10
+	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
 // The names and labels are a promise to users: add to them, and never change one.
 var (
 	activeMetric     = metric("migrations_active", "Migrations under way.", "role")
 	endedMetric      = metric("migrations_total", "Migrations that have ended or were refused.", "role", "result")
-	bytesMetric      = metric("bytes_total", "Bytes placed directly, relayed, and on the wire.", "role", "kind")
+	bytesMetric      = metric("bytes_total", "Bytes placed directly, relayed, on the wire, and of disks.", "role", "kind")
+	savedMetric      = metric("saved_bytes_total", "Bytes that did not have to cross.", "role", "by")
 	reconnectsMetric = metric("reconnects_total", "Broken links that came back.", "role")
 	pinnedMetric     = metric("pinned_bytes", "Guest memory pinned now.")
+	redirectedMetric = metric("peer_redirected", "Whether migrations to a peer are redirected.", "peer")
+	passedMetric     = metric("plain_connections_total", "Redirected connections of migrations that were left to plain QEMU.")
+
+	infoMetric       = ofMigration("info", "The phase of a migration under way, and what limits it.", "phase", "limited_by")
+	remainingMetric  = ofMigration("remaining_bytes", "What is left of its pass.")
+	dirtyMetric      = ofMigration("dirty_bytes_per_second", "How fast its guest dirties memory.")
+	etaMetric        = ofMigration("eta_seconds", "The time that it has left, while it converges.")
+	convergingMetric = ofMigration("converging", "Whether it is on its way to an end.")
+	outageMetric     = ofMigration("outage_seconds", "For how long its link has been down.")
 )
 
 func metric(name, help string, labels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("qrdma_"+name, help, labels, nil)
 }
 
-func (d *Daemon) collect(out chan<- prometheus.Metric) {
-	emit := func(desc *prometheus.Desc, kind prometheus.ValueType, value uint64, labels ...string) {
-		out <- prometheus.MustNewConstMetric(desc, kind, float64(value), labels...)
-	}
-	current, _, ended := d.registry.reports()
-	for role, sum := range ended {
-		var active uint64
-		for _, r := range current {
-			if r.Role == role {
-				sum.add(r)
-				active++
-			}
-		}
-		emit(activeMetric, prometheus.GaugeValue, active, role)
-		emit(endedMetric, prometheus.CounterValue, sum.completed, role, "completed")
-		emit(endedMetric, prometheus.CounterValue, sum.failed, role, "failed")
-		emit(endedMetric, prometheus.CounterValue, sum.unknown, role, "unknown")
-		emit(bytesMetric, prometheus.CounterValue, sum.direct, role, "direct")
-		emit(bytesMetric, prometheus.CounterValue, sum.relayed, role, "relayed")
-		emit(bytesMetric, prometheus.CounterValue, sum.wire, role, "wire")
-		emit(reconnectsMetric, prometheus.CounterValue, sum.reconnects, role)
-	}
-	emit(pinnedMetric, prometheus.GaugeValue, d.budget.Used())
+func ofMigration(name, help string, labels ...string) *prometheus.Desc {
+	return metric("migration_"+name, help, append([]string{"role", "domain"}, labels...)...)
 }
 
-func (d *Daemon) serveMetrics(listener net.Listener) {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(prometheus.CollectorFunc(d.collect), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	routes := http.NewServeMux()
-	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
-	server := &http.Server{
-		Handler: routes, ReadTimeout: controlTimeout, WriteTimeout: controlTimeout,
-		MaxHeaderBytes: maxScrapeHeader, ErrorLog: slog.NewLogLogger(d.log.Handler(), slog.LevelWarn),
+// timings are the histograms of the migrations that have completed.
+type timings struct{ duration, downtime *prometheus.HistogramVec }
+
+func newTimings() timings {
+	histogram := func(name, help string, buckets ...float64) *prometheus.HistogramVec {
+		h := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: "qrdma_" + name, Help: help, Buckets: buckets}, []string{"role"})
+		h.WithLabelValues(report.Source)
+		h.WithLabelValues(report.Destination)
+		return h
 	}
-	// Only the latest connections stay open. Making new ones wait instead would let
-	// idle strangers keep a scrape out.
-	latest := make(chan net.Conn, maxScrapers)
-	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
-		if len(latest) == maxScrapers {
-			_ = (<-latest).Close()
+	return timings{
+		histogram("migration_duration_seconds", "How long completed migrations took.", 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600),
+		histogram("migration_downtime_seconds", "How long their guests stood still.", 0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5, 30),
+	}
+}
+
+func (t timings) observe(r report.Report) {
+	t.duration.WithLabelValues(r.Role).Observe(float64(r.TotalMS) / 1000)
+	if r.DowntimeMS != nil {
+		t.downtime.WithLabelValues(r.Role).Observe(float64(*r.DowntimeMS) / 1000)
+	}
+}
+
+type samples chan<- prometheus.Metric
+
+func (out samples) count(desc *prometheus.Desc, value uint64, labels ...string) {
+	out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(value), labels...)
+}
+
+func (out samples) gauge(desc *prometheus.Desc, value float64, labels ...string) {
+	out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
+}
+
+func (d *Daemon) collect(into chan<- prometheus.Metric) {
+	out := samples(into)
+	current, _, ended := d.registry.reports()
+	active, shown := map[string]float64{}, map[[2]string]bool{}
+	for _, r := range slices.Backward(current) { // a second try may run beside the end of the first
+		ended[r.Role].add(r)
+		active[r.Role]++
+		if key := [2]string{r.Role, r.Guest}; !shown[key] {
+			shown[key] = true
+			out.migration(r)
 		}
-		latest <- conn
-		return ctx
 	}
-	_ = server.Serve(listener) // it ends with the listener
-	_ = server.Close()
+	for role, sum := range ended {
+		out.gauge(activeMetric, active[role], role)
+		out.count(endedMetric, sum.completed, role, "completed")
+		out.count(endedMetric, sum.failed, role, "failed")
+		out.count(endedMetric, sum.unknown, role, "unknown")
+		out.count(bytesMetric, sum.direct, role, "direct")
+		out.count(bytesMetric, sum.relayed, role, "relayed")
+		out.count(bytesMetric, sum.wire, role, "wire")
+		out.count(bytesMetric, sum.disk, role, "disk")
+		out.count(savedMetric, sum.unchanged, role, "unchanged")
+		out.count(savedMetric, sum.compressed, role, "compression")
+		out.count(reconnectsMetric, sum.reconnects, role)
+	}
+	out.count(passedMetric, ended[report.Source].passed)
+	out.gauge(pinnedMetric, float64(d.budget.Used()))
+	for _, peer := range d.redirect.Status() {
+		out.gauge(redirectedMetric, oneIf(peer.Redirected), peer.Peer)
+	}
+}
+
+func (out samples) migration(r report.Report) {
+	domain := strings.ToValidUTF8(r.Guest, "?")
+	out.gauge(infoMetric, 1, r.Role, domain, r.Phase, r.LimitedBy)
+	out.gauge(dirtyMetric, float64(r.DirtyRate), r.Role, domain)
+	out.gauge(convergingMetric, oneIf(!r.NotConverging), r.Role, domain)
+	out.gauge(outageMetric, float64(r.OutageMS)/1000, r.Role, domain)
+	if r.RemainingBytes != nil {
+		out.gauge(remainingMetric, float64(*r.RemainingBytes), r.Role, domain)
+	}
+	if r.EtaMS != nil {
+		out.gauge(etaMetric, float64(*r.EtaMS)/1000, r.Role, domain)
+	}
 }

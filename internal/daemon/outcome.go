@@ -27,6 +27,10 @@ func (d *Daemon) record(m *live, result error) {
 		log.Error("migration failed", "cause", r.Error)
 		return
 	}
+	d.timings.observe(r)
+	if r.DowntimeMS != nil {
+		log = log.With("downtime_ms", *r.DowntimeMS)
+	}
 	log.Info("migration completed", "transport", r.Transport, "encrypted", r.Encrypted, "total_ms", r.TotalMS,
-		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "reconnects", r.Reconnects)
+		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "bytes_saved", r.Saved(), "reconnects", r.Reconnects)
 }

@@ -4,8 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/host"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -13,54 +16,82 @@ import (
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// take gives a connection to the migration of the QEMU that writes to it, and
-// starts that migration at its main channel.
-func (d *Daemon) take(ctx context.Context, peer string, port *intake.Port, in intake.Channel) bool {
-	if m := d.registry.outgoing(in.PID, peer); m != nil && m.outgoing.Take(in) {
-		return true
-	}
-	return in.Kind != stream.ChannelMultifd && !in.Silent && d.startOutgoing(ctx, peer, port, in)
+// way is how a QEMU's connection has come to the daemon.
+type way struct {
+	peer string
+	port *intake.Port
+	// dialled is valid if it was redirected.
+	dialled netip.AddrPort
 }
 
-func (d *Daemon) startOutgoing(ctx context.Context, name string, port *intake.Port, in intake.Channel) bool {
+// take gives a connection to the migration of the QEMU that writes to it, and starts that migration
+// at its main channel. If it cannot be started, take returns it with the cause.
+func (d *Daemon) take(ctx context.Context, by way, in intake.Channel) (taken bool, refused *live, err error) {
+	if m := d.registry.outgoing(in.PID, by.peer); m != nil && m.outgoing.Listener == by.dialled && m.outgoing.Take(in) {
+		return true, nil, nil
+	}
+	if in.Kind == stream.ChannelMultifd || in.Silent {
+		return false, nil, nil
+	}
+	refused, err = d.startOutgoing(ctx, by, in)
+	return err == nil, refused, err
+}
+
+func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (*live, error) {
 	s := d.settings.Load()
-	domain, err := s.domainOf(ctx, in)
-	m := newLive(report.NewID(), report.Source, name, domain)
-	peer, missing := s.PeerNamed(name)
-	if err = errors.Join(err, missing); err == nil {
-		m.outgoing = source.New(source.Options{
-			Session: s.client(peer.Address), Peer: peer.Address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
-			Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain}, Port: port,
-		})
-		m.outgoing.Take(in)
-		ctx, m.abort = context.WithCancelCause(d.migrations)
-		if earlier := d.registry.outgoing(in.PID, name); earlier != nil {
-			earlier.abort(errors.New("QEMU has given up this attempt, and begun another"))
-		}
-		if err = d.registry.add(m, s.MaxMigrations); err != nil {
-			m.abort(nil)
-		}
+	var domain virt.Domain
+	err := fmt.Errorf("the input is not a QEMU migration stream: it begins with %q", in.Head)
+	if in.Kind != stream.ChannelUnknown {
+		domain, err = s.domainOf(ctx, in.PID)
 	}
+	m := newLive(report.NewID(), report.Source, by.peer, domain)
+	peer, listed := s.peer(by.peer)
 	if err != nil {
-		d.refuse(m, err)
-		return false
+		return m, err
+	} else if !listed {
+		return m, fmt.Errorf("%s is no longer a peer", by.peer)
 	}
+	m.outgoing = source.New(source.Options{
+		Session: s.client(peer.Address), Peer: peer.Address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
+		Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain}, GuestUUID: domain.UUID, Port: by.port, Listener: by.dialled,
+	})
+	ctx, m.abort = context.WithCancelCause(d.migrations)
+	if earlier := d.registry.outgoing(in.PID, by.peer); earlier != nil {
+		earlier.abort(errors.New("QEMU has given up this attempt, and begun another"))
+	}
+	if err := d.registry.add(m, s.MaxMigrations); err != nil {
+		m.abort(nil)
+		return m, err
+	}
+	m.outgoing.Take(in)
 	d.workers.Go(func() {
 		defer m.abort(nil)
-		d.record(m, m.outgoing.Run(ctx))
+		d.record(m, d.runOutgoing(ctx, m, s.libvirt, domain))
 	})
-	return true
+	return m, nil
+}
+
+// runOutgoing adds the downtime to the report, which libvirt tells a moment after the domain has gone.
+func (d *Daemon) runOutgoing(ctx context.Context, m *live, libvirt virt.Host, domain virt.Domain) error {
+	const lateness = time.Second
+	listening, stop := context.WithCancel(d.migrations)
+	defer stop()
+	downtime := make(chan *int64, 1)
+	d.workers.Go(func() { downtime <- libvirt.AwaitDowntime(listening, domain) })
+	err := m.outgoing.Run(ctx)
+	if err == nil {
+		defer time.AfterFunc(lateness, stop).Stop()
+		m.setDowntime(<-downtime)
+	}
+	return err
 }
 
 // domainOf proves that the writer is the domain that it claims to be. Otherwise a
 // QEMU that has been broken into could feed another guest's incoming migration.
-func (s *settings) domainOf(ctx context.Context, in intake.Channel) (virt.Domain, error) {
-	if in.Kind == stream.ChannelUnknown {
-		return virt.Domain{}, fmt.Errorf("the input is not a QEMU migration stream: it begins with %q", in.Head)
-	}
-	domain, err := s.libvirt.Domain(ctx, in.PID.UUID())
-	if errors.Is(err, virt.ErrNoDomain) || err == nil && domain.PID != in.PID {
-		return virt.Domain{}, fmt.Errorf("process %d is not a domain of this host's libvirt; for other QEMUs, use qrdma-proxy send", in.PID)
+func (s *settings) domainOf(ctx context.Context, pid proc.PID) (virt.Domain, error) {
+	domain, err := s.libvirt.DomainOf(ctx, pid)
+	if errors.Is(err, virt.ErrNoDomain) {
+		return domain, fmt.Errorf("process %d is not a domain of this host's libvirt, by the pid files in %s; for other QEMUs, use qrdma-proxy send", pid, s.LibvirtRunDir)
 	}
 	return domain, err
 }

@@ -31,32 +31,16 @@ func (p *peerSocket) isAt(path string) bool {
 	return err == nil && os.SameFile(now, p.file)
 }
 
-// ownNames returns the ways in which peers may spell this host.
-func (s *settings) ownNames() []string {
-	names := []string{s.Name}
-	for _, p := range s.Peers {
-		if s.IsSelf(p) {
-			names = append(names, p.Name)
-		}
-	}
-	return slices.Compact(names)
-}
-
-// others returns the peers that are not this host.
-func (s *settings) others() []config.Peer {
-	return slices.DeleteFunc(slices.Clone(s.Peers), s.IsSelf)
-}
-
 // openSockets also replaces a socket whose file has been removed or bound anew.
 func (d *Daemon) openSockets(s *settings) error {
-	for _, name := range s.ownNames() {
+	for _, name := range s.OwnNames {
 		dir, err := d.dir.sub(name, s.owner)
 		if err != nil {
 			return err
 		}
 		dir.close()
 	}
-	for _, p := range s.others() {
+	for _, p := range s.Others {
 		var err error
 		if open := d.sockets[p.Name]; open != nil && open.isAt(SocketPath(s.Config, p.Name)) {
 			err = open.dir.give(socketName, s.owner, s.SocketMode)
@@ -86,8 +70,14 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 	d.sockets[peer] = &peerSocket{dir, file, stop}
 	d.workers.Go(func() {
 		port := &intake.Port{Listener: listener, Keeper: d.keeper, Dial: intake.Dialer("unix", SocketPath(s.Config, peer))}
-		port.Serve(ctx, func(in intake.Channel) bool { return d.take(ctx, peer, port, in) },
-			func(cause error) { d.log.Error("cannot take a connection from QEMU", "cause", cause) })
+		take := func(in intake.Channel) bool {
+			taken, refused, err := d.take(ctx, way{peer: peer, port: port}, in)
+			if err != nil {
+				d.refuse(refused, err)
+			}
+			return taken
+		}
+		port.Serve(ctx, take, func(cause error) { d.log.Error("cannot take a connection from QEMU", "cause", cause) })
 	})
 	return nil
 }

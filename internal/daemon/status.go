@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -33,14 +35,19 @@ type Status struct {
 	// LockedMemoryLimit is absent if the daemon has none.
 	LockedMemoryLimit *uint64 `json:"locked_memory_limit,omitempty"`
 	// Migrations has the live ones, and then the recent ones from the newest.
-	Migrations []report.Report `json:"migrations"`
+	Migrations    []report.Report `json:"migrations"`
+	MaxMigrations int             `json:"max_migrations"`
+	Disks         []Disk          `json:"disks,omitempty"`
+	// Redirect is absent if that is off.
+	Redirect []redirect.PeerStatus `json:"redirect,omitempty"`
 }
 
 func (d *Daemon) status() Status {
 	current, recent, _ := d.registry.reports()
 	status := Status{
 		Name: d.settings.Load().Name, Version: d.version, Draining: d.registry.isDraining(), PinnedBytes: d.budget.Used(),
-		Migrations: append(append([]report.Report{}, current...), recent...),
+		Migrations:    append(append([]report.Report{}, current...), recent...),
+		MaxMigrations: d.settings.Load().MaxMigrations, Disks: d.registry.liveDisks(), Redirect: d.redirect.Status(),
 	}
 	if limit := memlock.Limit(); limit != memlock.Unlimited {
 		status.LockedMemoryLimit = &limit
@@ -73,14 +80,14 @@ func (d *Daemon) serveStatus(listener net.Listener) {
 func ReadStatus(ctx context.Context, socketDir string) (status Status, err error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", filepath.Join(socketDir, controlSocket))
 	if errors.Is(err, os.ErrPermission) {
-		return status, fmt.Errorf("ask the daemon: %w; run this as root", err)
+		return status, advice.With(fmt.Errorf("ask the daemon: %w", err), "run this as root")
 	} else if err != nil {
-		return status, fmt.Errorf("the daemon does not answer: %w; start it with `systemctl start qrdma-proxy`, or pass its --socket-dir", err)
+		return status, advice.With(fmt.Errorf("the daemon does not answer: %w", err), "start it with `systemctl start qrdma-proxy`, or pass its --socket-dir")
 	}
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(controlTimeout))
 	if err := json.NewDecoder(conn).Decode(&status); err != nil {
-		return status, fmt.Errorf("read the daemon's status: %w", err)
+		return status, advice.With(fmt.Errorf("read the daemon's status: %w", err), "see whether its process is stopped, and `journalctl -u qrdma-proxy`")
 	}
 	return status, nil
 }

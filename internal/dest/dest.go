@@ -42,7 +42,9 @@ type Prober func(context.Context, ram.Request) ([]ram.Found, error)
 type Options struct {
 	Host host.Incoming
 	// Probe, if set, replaces [ram.Probe].
-	Probe   Prober
+	Probe Prober
+	// Vet, if set, may fail the migration once QEMU has all its channels, before any page is placed.
+	Vet     func() error
 	Budget  *placement.Budget
 	Tracker *report.Tracker
 	// Ended is called once everything is released. An error is a [handover.Verdict].
@@ -58,6 +60,7 @@ type Migration struct {
 	loop    *handover.Loop[*handover.Destination]
 	inbox   chan session.Incoming
 	memory  memory
+	capping capping // belongs to serve
 
 	// work ends, and workers is waited for, when the machine says to halt.
 	work    context.Context

@@ -90,6 +90,11 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 	if err != nil {
 		return nil, err
 	}
+	if m.Vet != nil {
+		if err := m.Vet(); err != nil {
+			return nil, err
+		}
+	}
 	table, err := m.memory.plan(ctx, request, found)
 	if err != nil {
 		return nil, err

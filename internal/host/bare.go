@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"net/netip"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
@@ -41,15 +40,10 @@ func Listening(network, address string) *BareDestination {
 	var pid proc.PID
 	if network == "unix" {
 		pid = proc.SocketFileOwner(address)
-	} else if addr, err := net.ResolveTCPAddr(network, address); err == nil && isLocal(addr.AddrPort().Addr()) {
+	} else if addr, err := net.ResolveTCPAddr(network, address); err == nil && proc.IsLocal(addr.AddrPort().Addr()) {
 		pid = proc.TCPListener(addr.AddrPort())
 	}
 	return &BareDestination{Traits{PID: pid, Held: pid.Has("S")}, intake.Dialer(network, address)}
-}
-
-func isLocal(addr netip.Addr) bool {
-	conn, err := net.ListenPacket("udp", netip.AddrPortFrom(addr, 0).String())
-	return err == nil && conn.Close() == nil
 }
 
 func (d *BareDestination) Traits() Traits                                        { return d.Known }

@@ -36,10 +36,12 @@ type Outgoing interface {
 }
 
 // Status is what a source QEMU has said of its migration. libvirt tells only
-// the limit on downtime, and a bare socket nothing.
+// the figures and the limits, and a bare socket nothing.
 type Status struct {
 	qmp.Progress
-	Limits qmp.Limits
+	// Limits are for the proxy to keep. QEMUBandwidth is a cap that QEMU keeps by itself, or 0.
+	Limits        qmp.Limits
+	QEMUBandwidth uint64
 	// StoppedAt is zero while the guest runs.
 	StoppedAt time.Time
 	// Throttling means that a stalled migration soon blocks QEMU's main loop.

@@ -10,7 +10,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
-	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/qmp"
 )
 
@@ -20,7 +19,7 @@ const settleTimeout = 10 * time.Second
 // Libvirt is what a migration asks of a [virt.Host].
 type Libvirt interface {
 	Domain(ctx context.Context, uuid string) (virt.Domain, error)
-	DowntimeLimit(context.Context, virt.Domain) (time.Duration, error)
+	FollowJob(context.Context, virt.Domain, func(virt.Job))
 	AwaitSettled(context.Context, virt.Domain) (virt.Domain, error)
 	DestroyIncoming(context.Context, virt.Domain) (bool, error)
 }
@@ -31,25 +30,25 @@ type LibvirtSource struct {
 	Libvirt Libvirt
 	Domain  virt.Domain
 
-	limit atomic.Int64
+	job atomic.Pointer[virt.Job]
 }
 
 func (*LibvirtSource) Control() handover.Control { return handover.Libvirt }
 
-// Follow keeps up with the downtime limit, which platforms raise as a migration goes on.
 func (s *LibvirtSource) Follow(ctx context.Context, _ Note) error {
-	for {
-		if limit, err := s.Libvirt.DowntimeLimit(ctx, s.Domain); err == nil {
-			s.limit.Store(int64(limit))
-		}
-		if notify.Sleep(ctx, time.Second) != nil {
-			return nil
-		}
-	}
+	s.Libvirt.FollowJob(ctx, s.Domain, func(job virt.Job) { s.job.Store(&job) })
+	return nil
 }
 
 func (s *LibvirtSource) Status() Status {
-	return Status{Limits: qmp.Limits{Downtime: time.Duration(s.limit.Load())}}
+	job := s.job.Load()
+	if job == nil {
+		return Status{}
+	}
+	return Status{
+		Progress: qmp.Progress{Pass: job.Pass, DirtyRate: job.DirtyRate, Remaining: job.Remaining},
+		Limits:   qmp.Limits{Downtime: job.DowntimeLimit}, QEMUBandwidth: job.Bandwidth,
+	}
 }
 
 func (s *LibvirtSource) Stopped(ctx context.Context) bool {

@@ -89,9 +89,15 @@ func (c *Channel) quieten(socket *net.UnixConn) {
 	}
 }
 
+// tcpConn is a [net.TCPConn], or a redirected connection that has one inside.
+type tcpConn interface {
+	net.Conn
+	SetLinger(int) error
+}
+
 // SetBuffer sets how much qemu can write without waiting. That needs the right to trace it.
 func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
-	if socket, isTCP := c.Conn.(*net.TCPConn); isTCP {
+	if socket, isTCP := c.Conn.(tcpConn); isTCP {
 		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
 		return qemu.SetTCPSendBuffer(socket, max(size, least))
 	}

@@ -41,6 +41,7 @@ type Port struct {
 	// Dial, if set, replaces a connection to the listener's address.
 	Dial func(context.Context) (net.Conn, error)
 
+	readers sync.WaitGroup
 	state   notify.Cond // guards pending
 	pending []*arrival  // in the order of their arrival
 }
@@ -52,8 +53,7 @@ type arrival struct{ multifd bool }
 // read side by side, because the main channel may speak last. trouble is told why one
 // cannot be accepted. Serve returns when the listener is closed, as the end of ctx does.
 func (p *Port) Serve(ctx context.Context, take func(Channel) bool, trouble func(error)) {
-	var readers sync.WaitGroup
-	defer readers.Wait()
+	defer p.Wait()
 	defer context.AfterFunc(ctx, func() { _ = p.Close() })()
 	for {
 		conn, err := p.Accept()
@@ -64,18 +64,26 @@ func (p *Port) Serve(ctx context.Context, take func(Channel) bool, trouble func(
 			_ = notify.Sleep(ctx, silenceInterval) // descriptors may come free
 			continue
 		}
-		a := new(arrival)
-		p.state.Update(func() { p.pending = append(p.pending, a) })
-		readers.Go(func() {
-			c := Channel{Conn: conn, keeper: p.Keeper}
-			taken := p.before(a, true) < maxPending && p.offer(ctx, a, &c, conn, take)
-			p.state.Update(func() { p.pending = slices.DeleteFunc(p.pending, func(other *arrival) bool { return other == a }) })
-			if !taken {
-				c.decline()
-			}
-		})
+		p.Add(ctx, conn, take)
 	}
 }
+
+// Add is Serve for one connection that has been accepted elsewhere.
+func (p *Port) Add(ctx context.Context, conn net.Conn, take func(Channel) bool) {
+	a := new(arrival)
+	p.state.Update(func() { p.pending = append(p.pending, a) })
+	p.readers.Go(func() {
+		c := Channel{Conn: conn, keeper: p.Keeper}
+		taken := p.before(a, true) < maxPending && p.offer(ctx, a, &c, conn, take)
+		p.state.Update(func() { p.pending = slices.DeleteFunc(p.pending, func(other *arrival) bool { return other == a }) })
+		if !taken {
+			c.decline()
+		}
+	})
+}
+
+// Wait returns once each connection has been taken or declined.
+func (p *Port) Wait() { p.readers.Wait() }
 
 // before counts the pending connections that came before a.
 func (p *Port) before(a *arrival, multifdToo bool) int {
@@ -114,6 +122,8 @@ func (p *Port) offer(ctx context.Context, a *arrival, c *Channel, conn net.Conn,
 				c.quieten(socket)
 			}
 			return p.offerMultifd(ctx, a, c, take)
+		case !local && !c.Silent: // libvirt may have connected, and only then handed the socket to QEMU
+			c.PID = proc.Peer(conn)
 		case c.PID == 0: // for a TCP peer this searches /proc, which multifd channels are spared
 			c.PID = peer()
 		}

@@ -3,6 +3,8 @@ package lane
 import (
 	"context"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
@@ -51,10 +53,14 @@ type Share struct {
 	cap    *Cap
 	turn   *semaphore.Weighted
 	credit int // bytes that are paid for; belongs to whoever has the turn
+	waited atomic.Int64
 }
 
 // Share returns a new claim.
 func (c *Cap) Share() *Share { return &Share{cap: c, turn: semaphore.NewWeighted(1)} }
+
+// Waited returns for how long the cap has held the share back.
+func (s *Share) Waited() time.Duration { return time.Duration(s.waited.Load()) }
 
 func (s *Share) limits() bool {
 	limiter, _ := s.cap.get()
@@ -78,7 +84,9 @@ func (s *Share) Take(ctx context.Context, n int) error {
 		portion := limiter.Burst() / 4
 		// current comes first, since WaitN would not wait under a deadline of ctx.
 		waiting, cancel := notify.Join(current, ctx)
+		began := time.Now()
 		err := limiter.WaitN(waiting, portion)
+		s.waited.Add(int64(time.Since(began)))
 		cancel(nil)
 		if ctx.Err() != nil {
 			return context.Cause(ctx)

@@ -109,6 +109,23 @@ func (k *Link) Held() {
 	k.heldAt = time.Now()
 }
 
+// Times say where a link's batches have waited so far.
+type Times struct {
+	// Capped is for how long this side's caps have held them back, and Carrying for how long the link and the peer have.
+	Capped, Carrying time.Duration
+	// PeerBusy means that the peer has had little time to spare of late.
+	PeerBusy bool
+	// HeldAt is when QEMU was last kept waiting for the link's sake.
+	HeldAt time.Time
+}
+
+// Times returns them.
+func (k *Link) Times() Times {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return Times{k.shares[0].Waited() + k.shares[1].Waited(), k.meter.carrying, k.meter.peerBusy >= busy, k.heldAt}
+}
+
 // Sustainable returns the rate of QEMU's stream, in bytes a second, that a last pass could be
 // counted on to keep up. It returns 0 if the present rate is no better than that.
 func (k *Link) Sustainable() float64 {

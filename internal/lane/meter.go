@@ -58,6 +58,8 @@ type meter struct {
 	// For how long it has been taken for slow, and for how long it has since looked otherwise.
 	trust, doubt time.Duration
 
+	carrying time.Duration // for how long, in all, batches have waited for the link
+
 	// The present epoch.
 	began, lastAck    time.Time
 	bytes             int
@@ -84,6 +86,7 @@ func (m *meter) note(last flight, weight int, base time.Duration, peerBusy uint8
 		from = m.lastAck
 	}
 	m.working += max(0, now.Sub(from))
+	m.carrying += max(0, now.Sub(from))
 	m.lastAck = now
 	m.reports++
 	m.reported += int(peerBusy)

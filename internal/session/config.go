@@ -17,9 +17,13 @@ import (
 
 // Config is one side's settings.
 type Config struct {
-	Host string
+	// Host is this host's name, and Aliases are what else its peers may call it.
+	Host    string
+	Aliases []string
 	// TLS is nil for no authentication.
 	TLS *tls.Config
+	// CheckOwn, if set, says why a peer would refuse this side's certificate.
+	CheckOwn func() error
 	// Authorize, if set, may refuse a source that is authenticated.
 	Authorize         func(*x509.Certificate) error
 	Transport         string

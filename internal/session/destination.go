@@ -9,7 +9,9 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -52,7 +54,7 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 }
 
 func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
-	w := rdmaproto.Welcome{Host: s.Config.Host, Session: s.id[:], Secret: s.secret, Compress: forcedCompression(s.Config.Compress)}
+	w := rdmaproto.Welcome{Host: s.Config.Host, Aliases: s.Config.Aliases, Session: s.id[:], Secret: s.secret, Compress: forcedCompression(s.Config.Compress)}
 	timeout := s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	if err := s.agree(s.Config.offer(), s.Hello.Offer, timeout); err != nil {
 		return w, err
@@ -65,6 +67,9 @@ func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 	w.Transport = s.Config.Transport
 	insists := w.Transport == RDMA || s.Hello.Transport == RDMA
 	switch {
+	case s.Hello.Disks: // QEMU would have sent those over TCP too
+		w.Transport = TCP
+		return w, nil
 	case w.Transport == TCP:
 		w.NoRDMA = "the destination's transport is tcp"
 	case s.Hello.Transport == TCP:
@@ -78,7 +83,7 @@ func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 		w.NoRDMA = err.Error()
 	}
 	if insists {
-		return w, fmt.Errorf("transport rdma is required, but cannot be used: %s", w.NoRDMA)
+		return w, advice.With(fmt.Errorf("transport rdma is required, but cannot be used: %s", w.NoRDMA), "mend that, or set transport: auto on both sides")
 	}
 	s.setTransport(TCP, w.NoRDMA)
 	return w, nil
@@ -91,6 +96,9 @@ func (s *Destination) start(control fabric.Conn) {
 		s.accepting.Go(s.acceptRDMA)
 	}
 }
+
+// Capped returns for how long this side's cap has held the session back.
+func (s *Destination) Capped() time.Duration { return s.inflow.Waited() }
 
 // Replies returns the lane that takes a channel's bytes back to the source.
 func (s *Destination) Replies(channel int) *lane.Lane { return s.accepted(tcpLane(channel)).lane }

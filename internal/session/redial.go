@@ -186,7 +186,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	stream, _, err := s.greet(ctx, rdmaproto.Hello{Offer: s.config.offer(), Join: s.join(d)})
+	stream, _, err := s.config.greet(ctx, s.address, rdmaproto.Hello{Offer: s.config.offer(), Join: s.join(d)})
 	if err == nil {
 		s.useTCP(d, stream)
 	}

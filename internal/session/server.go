@@ -41,7 +41,9 @@ type Server struct {
 	Config func() Config
 	// Admit decides on a session whose peer is authenticated.
 	Admit func(ctx context.Context, s *Destination) (Handler, error)
-	Log   *slog.Logger
+	// Answer, if set, answers the question of a peer that is authenticated.
+	Answer func(context.Context, rdmaproto.Hello) rdmaproto.Answer
+	Log    *slog.Logger
 
 	mu       sync.Mutex // guards sessions
 	sessions map[[rdmaproto.SessionSize]byte]*Destination
@@ -107,6 +109,8 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 	switch {
 	case hello.Join != nil:
 		err = srv.join(stream, hello.Join, welcome)
+	case hello.Ask:
+		err = srv.answer(ctx, config, stream, hello, welcome)
 	case serving.Err() != nil:
 		err = fmt.Errorf("it takes no more migrations: %w", context.Cause(serving))
 	default:
@@ -140,7 +144,7 @@ func readHello(c *caller, config *tls.Config) (net.Conn, rdmaproto.Hello, error)
 		}
 		return stream, hello, err
 	case first[0] == tlsHandshake:
-		refusal = "the source has certificates, and the destination runs with --insecure"
+		refusal = "the source has certificates, and the destination runs with --insecure; give both sides --tls-dir"
 	case first[0] == rdmaproto.Magic[0] && config != nil:
 		refusal = "the destination requires a certificate; give the source --tls-dir in place of --insecure"
 	default:
@@ -158,16 +162,38 @@ func linger(socket net.Conn) {
 	_, _ = io.CopyN(io.Discard, socket, rdmaproto.MaxGreeting)
 }
 
+// authorize returns who the peer is, for the log. Unlike the hello's host, that is not its own claim.
+func (c *Config) authorize(stream net.Conn) (who []any, err error) {
+	who = []any{"from", stream.RemoteAddr()}
+	secure, ok := stream.(*tls.Conn)
+	if !ok {
+		return who, nil
+	}
+	certificate := secure.ConnectionState().PeerCertificates[0]
+	if c.Authorize != nil {
+		err = c.Authorize(certificate)
+	}
+	return append(who, "certificate", Printable(certificate.Subject.String())), err
+}
+
+// answer is all of a connection that only asks.
+func (srv *Server) answer(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) error {
+	if _, err := config.authorize(stream); err != nil {
+		return err
+	}
+	w := rdmaproto.Welcome{Host: config.Host}
+	if srv.Answer != nil {
+		w.Answer = new(srv.Answer(ctx, hello))
+	}
+	_ = welcome(w) // a peer that has gone needs no answer
+	_ = stream.Close()
+	return nil
+}
+
 func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
-	who := []any{"from", stream.RemoteAddr()} // unlike the hello's host, not the peer's own claim
-	if secure, ok := stream.(*tls.Conn); ok {
-		certificate := secure.ConnectionState().PeerCertificates[0]
-		if config.Authorize != nil {
-			if err := config.Authorize(certificate); err != nil {
-				return nil, err
-			}
-		}
-		who = append(who, "certificate", Printable(certificate.Subject.String()))
+	who, err := config.authorize(stream)
+	if err != nil {
+		return nil, err
 	}
 	s := newDestination(config, hello, srv.Log)
 	w, err := s.negotiate(stream)

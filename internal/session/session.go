@@ -104,13 +104,20 @@ type Status struct {
 	Transport, Reason string
 	Encrypted         bool
 	Reconnects        int
+	// Outage is for how long the link has been down, or 0.
+	Outage time.Duration
 }
 
 // Status returns the session's current status.
 func (s *Session) Status() Status {
 	s.state.Lock()
 	defer s.state.Unlock()
-	return Status{s.transport, s.reason, s.EncryptsRDMA() || s.secure && s.transport == TCP && s.reason != fellBack, s.reconnects}
+	status := Status{Transport: s.transport, Reason: s.reason, Reconnects: s.reconnects}
+	status.Encrypted = s.EncryptsRDMA() || s.secure && s.transport == TCP && s.reason != fellBack
+	if s.outage {
+		status.Outage = max(time.Since(s.outageBegan), time.Millisecond)
+	}
+	return status
 }
 
 const fellBack = "RDMA failed during the migration"

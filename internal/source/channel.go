@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -25,6 +26,9 @@ type channel struct {
 	gate      *gate // the migration's, unless the channel can have no pages to place
 	pace      pacer
 	buffer    socketBuffer
+	// worked is how long the channel has spent between its reads, the last of which ended at readAt.
+	worked atomic.Int64
+	readAt time.Time
 
 	// The last page seen, and how often the stream has turned back.
 	lastBlock  int
@@ -107,9 +111,13 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if betweenRecords {
 		c.gate.leave()
 	}
+	if !c.readAt.IsZero() {
+		c.worked.Add(int64(time.Since(c.readAt)))
+	}
 	c.pace.rest(ctx, c.gate)
 	c.govern(ctx)
 	n, err := c.read(room)
+	c.readAt = time.Now()
 	c.pace.drained = n < len(room)
 	c.migration.governor.took(n)
 	c.fitBuffer(size)

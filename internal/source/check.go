@@ -28,8 +28,9 @@ const (
 // Link is what a check has found out about the way to a peer.
 type Link struct {
 	session.Status
-	// Host is what the peer calls itself.
-	Host string
+	// Host is what the peer calls itself, and Aliases are its other names.
+	Host    string
+	Aliases []string
 	// Block is how the peer has placed a block of shared memory.
 	Block rdmaproto.Block
 	// MaxPinned is what the peer would pin for one migration.
@@ -106,7 +107,7 @@ func (c *Check) agree() (err error) {
 		return errors.New("the peer's block table is malformed")
 	}
 	c.router.Expect(nil, 1, 0, 0, rdmaproto.CheckSize)
-	c.Status, c.Host = s.Status(), session.Printable(s.Welcome.Host)
+	c.Status, c.Host, c.Aliases = s.Status(), session.Printable(s.Welcome.Host), s.Welcome.Aliases
 	c.Block, c.MaxPinned, c.PortRate, c.Window = table.Blocks[0], table.MaxBytes, s.Rate, s.Window
 	return c.connect(1)
 }

@@ -78,12 +78,13 @@ func (cs *connections) identify(pid proc.PID) {
 // isLaterAttempt says whether QEMU made a connection after it had left this
 // migration. A short stream may be complete and closed before its multifd channels
 // are accepted, and to decline one of those would lose its pages. QEMU closes them
-// before the main one, which only a unix socket shows at once.
-func (cs *connections) isLaterAttempt(in intake.Channel) bool {
-	if cs.main == nil || !cs.main.HungUp() {
+// before the main one, which only a unix socket shows at once. Under libvirt, QEMU
+// waits for the return path, so its stream never ends that early.
+func (m *Migration) isLaterAttempt(in intake.Channel) bool {
+	if m.main == nil || !m.main.HungUp() {
 		return false
 	}
-	return in.Kind != stream.ChannelMultifd || in.Local && !in.HungUp()
+	return in.Kind != stream.ChannelMultifd || (in.Local || m.Host.Control() == handover.Libvirt) && !in.HungUp()
 }
 
 // expects says whether a connection can be one beside the main channel.

@@ -1,6 +1,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -79,20 +80,22 @@ func (m *Migration) staysPaused() bool {
 	return *n.runState != "running" && *n.runState != "suspended"
 }
 
-// passes returns QEMU's own figures, or else the stream's.
+// passes returns QEMU's own figures, or else the stream's. Those that come through libvirt lag behind.
 func (m *Migration) passes() (pass int, dirtyRate uint64) {
-	if status := m.Host.Status(); status.Pass > 0 {
+	status := m.Host.Status()
+	if status.Pass > 0 && m.Host.Control() == handover.QMP {
 		return status.Pass, status.DirtyRate
 	}
 	m.notices.mu.Lock()
 	defer m.notices.mu.Unlock()
-	return int(m.notices.pass.Load()), m.notices.dirtyRate
+	return max(status.Pass, int(m.notices.pass.Load())), cmp.Or(status.DirtyRate, m.notices.dirtyRate)
 }
 
 // announce keeps the peer, the session and the report up to date.
 func (m *Migration) announce(ctx context.Context) error {
 	m.Tracker.Follow(func(r *report.Report) { r.Pass, r.DirtyRate = m.passes() })
 	var sent rdmaproto.Progress
+	var ahead outlook
 	for {
 		now := time.Now()
 		select {
@@ -104,7 +107,8 @@ func (m *Migration) announce(ctx context.Context) error {
 		m.steer()
 		notice := rdmaproto.Progress{Postcopy: m.loop.Is((*handover.Source).PostcopyEntered), Switchover: m.limitWait(ctx)}
 		notice.Pass, notice.DirtyRate = m.passes()
-		notice.Paused = m.staysPaused()
+		m.lookAhead(&ahead)
+		notice.Paused, notice.Outlook = m.staysPaused(), ahead.latest
 		// While the link is down, notices must not pile up and block this loop.
 		due := notice != sent && m.session.Idle() || notice.Postcopy != sent.Postcopy
 		if due && m.session.Notify(ctx, notice) == nil {

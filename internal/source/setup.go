@@ -68,7 +68,7 @@ func (m *Migration) connect(ctx context.Context) error {
 		r := m.Tracker.Report()
 		m.Tracker.Restart(r.ID, r.Peer)
 	}
-	hello := rdmaproto.Hello{ID: m.Tracker.Report().ID, GuestUUID: m.qemu().UUID()}
+	hello := rdmaproto.Hello{ID: m.Tracker.Report().ID, GuestUUID: cmp.Or(m.GuestUUID, m.qemu().UUID()), Listener: m.Listener}
 	s, err := session.Dial(ctx, m.Session, m.Peer, hello, m.log)
 	if err != nil {
 		return err

@@ -15,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -39,6 +40,10 @@ type Options struct {
 	// Peer is the HOST:PORT of the destination proxy.
 	Peer string
 	Host host.Outgoing
+	// GuestUUID names the domain to the peer, in place of QEMU's -uuid.
+	GuestUUID string
+	// Listener is what QEMU has dialled, if its connections were redirected.
+	Listener netip.AddrPort
 	// Port is where QEMU's connections come from, if it can make more than one.
 	Port *intake.Port
 	// Stripes, if set, is over how many lanes the pages of a single channel go.

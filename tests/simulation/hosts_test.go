@@ -307,6 +307,6 @@ func (h *hosts) checkMoved() {
 	}
 }
 
-func (libvirt) DowntimeLimit(context.Context, virt.Domain) (time.Duration, error) {
-	return 300 * time.Millisecond, nil
+func (libvirt) FollowJob(_ context.Context, _ virt.Domain, report func(virt.Job)) {
+	report(virt.Job{DowntimeLimit: 300 * time.Millisecond})
 }

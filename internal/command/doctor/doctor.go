@@ -3,15 +3,16 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"time"
+	"strings"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/qrdma/qrdma-proxy/internal/certs"
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
@@ -45,6 +46,12 @@ func (f *Findings) add(check, result string, detail any, remedy string) {
 	*f = append(*f, Finding{check, result, fmt.Sprint(detail), remedy})
 }
 
+// fail takes the remedy that comes with an error, or else the fallback.
+func (f *Findings) fail(check string, err error, fallback string) {
+	cause, remedy := advice.Split(err)
+	f.add(check, Fail, cause, cmp.Or(remedy, fallback))
+}
+
 // Failed says whether any check has failed.
 func (f Findings) Failed() bool {
 	return slices.ContainsFunc(f, func(one Finding) bool { return one.Result == Fail })
@@ -53,31 +60,48 @@ func (f Findings) Failed() bool {
 // Host checks this host.
 func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.devices(c)
-	f.certificates(c)
+	f.certificates(ctx, c)
 	f.libvirt(ctx, c)
-	f.daemon(ctx, c)
+	f.redirect(c, f.daemon(ctx, c))
 	f.rightToWrite(c)
 	return f
 }
 
 // Migration checks what the migration of one domain to a peer needs.
 func Migration(ctx context.Context, c *config.Config, domain string, peer config.Peer) (f Findings) {
-	memory, err := libvirtOf(c).Memory(ctx, domain)
+	memory, err := c.Libvirt().Memory(ctx, domain)
 	if errors.Is(err, virt.ErrNoDomain) {
 		f.add("domain "+domain, Fail, err, "`virsh list` shows the domains that can be migrated")
 		return f
 	} else if err != nil {
-		f.add("libvirt", Fail, err, libvirtRemedy)
+		f.fail("libvirt", err, libvirtRemedy)
 		return f
 	}
-	f.memory(memory)
-	f.disks(ctx, c, domain)
-	f.daemon(ctx, c)
+	f = slices.Concat(Domain(ctx, c, memory), Daemon(ctx, c))
 	link, reached := f.reach(ctx, c, peer)
 	if reached && memory.Shared && link.Transport == session.RDMA && !link.Encrypted && link.MaxPinned < memory.Size {
 		f.add("peer "+peer.Name, Warn, fmt.Sprintf("it pins at most %s of the guest's %s at a time", humanize.IBytes(link.MaxPinned), humanize.IBytes(memory.Size)),
 			"raise max-pinned or LimitMEMLOCK there, unless that is meant")
 	}
+	return f
+}
+
+// Domain checks whether a domain can be migrated, and how.
+func Domain(ctx context.Context, c *config.Config, memory virt.Memory) (f Findings) {
+	f.memory(memory)
+	f.disks(ctx, c, memory.Domain)
+	return f
+}
+
+// Daemon checks this host's daemon.
+func Daemon(ctx context.Context, c *config.Config) (f Findings) {
+	f.daemon(ctx, c)
+	return f
+}
+
+// Destination checks the way to a peer.
+func Destination(ctx context.Context, c *config.Config, peer config.Peer) (f Findings) {
+	f.reach(ctx, c, peer)
 	return f
 }
 
@@ -92,42 +116,16 @@ func (f *Findings) lockedMemory(c *config.Config, who string, limit uint64, reme
 	}
 }
 
-func (f *Findings) certificates(c *config.Config) {
-	const notice, remedy = 30 * 24 * time.Hour, "make certificates with `qrdma-proxy certs`, copy this host's folder to tls-dir, and reload"
-	if c.Insecure {
-		f.add("certificates", Warn, "insecure is set, so whoever reaches the port can write to an incoming guest", remedy)
-		return
-	}
-	for _, role := range []certs.Role{certs.Server, certs.Client} {
-		check := string(role) + " certificate"
-		identity, err := certs.Load(c.TLSDir, role)
-		if err == nil {
-			err = identity.Check()
-		}
-		if err != nil {
-			f.add(check, Fail, err, remedy)
-		} else if end := identity.Leaf().NotAfter; time.Until(end) < notice {
-			f.add(check, Warn, "it expires on "+end.Format(time.DateOnly), remedy)
-		} else {
-			f.ok(check, "for %v, until %s", certs.Names(identity.Leaf()), end.Format(time.DateOnly))
-		}
-	}
-}
-
-const libvirtRemedy = "start libvirtd or virtqemud, run this as root, or set libvirt-socket"
-
-func libvirtOf(c *config.Config) virt.Host {
-	return virt.Host{Socket: c.LibvirtSocket, RunDir: c.LibvirtRunDir}
-}
+const libvirtRemedy = "see whether `virsh -c qemu:///system list` works, and libvirt's log"
 
 func (f *Findings) libvirt(ctx context.Context, c *config.Config) {
-	version, err := libvirtOf(c).Version(ctx)
+	version, err := c.Libvirt().Version(ctx)
 	var domains []virt.Memory
 	if err == nil {
-		domains, err = libvirtOf(c).Memories(ctx)
+		domains, err = c.Libvirt().Memories(ctx)
 	}
 	if err != nil {
-		f.add("libvirt", Fail, err, libvirtRemedy+"; send and receive work without libvirt")
+		f.fail("libvirt", err, libvirtRemedy)
 		return
 	}
 	f.ok("libvirt", "version %s, QEMU runs as %s", version, virt.QEMUUser())
@@ -140,7 +138,7 @@ func (f *Findings) libvirt(ctx context.Context, c *config.Config) {
 func (f *Findings) disks(ctx context.Context, c *config.Config, domain string) {
 	check := "domain " + domain
 	remedy := fmt.Sprintf("resume it once with `virsh resume %s`; you may suspend it again before you migrate it", domain)
-	aborts, err := libvirtOf(c).AbortsIfMigrated(ctx, domain)
+	aborts, err := c.Libvirt().AbortsIfMigrated(ctx, domain)
 	if err != nil {
 		f.add(check, Warn, "its disks cannot be checked: "+err.Error(), "if it arrived paused and has not run since, "+remedy)
 	} else if aborts {
@@ -148,13 +146,14 @@ func (f *Findings) disks(ctx context.Context, c *config.Config, domain string) {
 	}
 }
 
-func (f *Findings) daemon(ctx context.Context, c *config.Config) {
+// daemon returns its status, or nil if it does not answer.
+func (f *Findings) daemon(ctx context.Context, c *config.Config) *daemon.Status {
 	status, err := daemon.ReadStatus(ctx, c.SocketDir)
 	switch {
 	case err != nil:
-		f.add("daemon", Fail, err, "`journalctl -u qrdma-proxy` says why it does not run; send and receive work without it")
+		f.fail("daemon", err, "`journalctl -u qrdma-proxy` says why it does not run")
 		f.lockedMemory(c, "this process", memlock.Limit(), "run `ulimit -l unlimited` first; the packaged service has no limit")
-		return
+		return nil
 	case status.Draining:
 		f.add("daemon", Fail, "it is shutting down", "wait for it to come back")
 	default:
@@ -165,4 +164,29 @@ func (f *Findings) daemon(ctx context.Context, c *config.Config) {
 		limit = *status.LockedMemoryLimit
 	}
 	f.lockedMemory(c, "the daemon", limit, "set LimitMEMLOCK=infinity in its unit, and restart it")
+	return &status
+}
+
+func (f *Findings) redirect(c *config.Config, status *daemon.Status) {
+	if !c.Redirect || status == nil {
+		return
+	}
+	if ports := virt.MigrationPorts(); ports != c.RedirectPorts.String() {
+		f.add("redirect", Warn, fmt.Sprintf("libvirt's migration ports are %s, and redirect-ports are %v", ports, c.RedirectPorts),
+			"set redirect-ports to the range in qemu.conf, on all hosts")
+	}
+	if len(status.Redirect) == 0 {
+		f.add("redirect", Warn, "the daemon redirects nothing", "list the other hosts in peers, and run `systemctl reload qrdma-proxy`")
+	}
+	for _, p := range status.Redirect {
+		switch check := "redirect to " + p.Peer; {
+		case p.Trouble != "":
+			cause, remedy, _ := strings.Cut(p.Trouble, "; ")
+			f.add(check, Warn, cause, cmp.Or(remedy, "run `qrdma-proxy doctor` there"))
+		case !p.Redirected:
+			f.add(check, Warn, "it has no address that is neither link-local nor another host's too", "give it one in peers")
+		default:
+			f.ok(check, "for %v", p.Addresses)
+		}
+	}
 }

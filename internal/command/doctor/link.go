@@ -5,15 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -52,24 +53,26 @@ const rateTime = 750 * time.Millisecond
 func (f *Findings) reach(ctx context.Context, c *config.Config, peer config.Peer) (link source.Link, reached bool) {
 	check := "peer " + peer.Name
 	client, err := c.Client()
-	if err == nil {
-		err = source.WithCheck(ctx, client(peer.Address), peer.Address, func(c *source.Check) error {
-			_, err := c.Rate(1, false, 0)
-			link = c.Link
-			return err
-		})
-	}
 	if err != nil {
-		remedy := "run `qrdma-proxy doctor` there"
-		if !errors.As(err, new(*fabric.Rejected)) {
-			remedy += ", and open its TCP port in the firewall"
-		}
-		f.add(check, Fail, err, remedy)
+		f.fail(check, err, "mend this host's settings first")
 		return link, false
 	}
-	if _, unlisted := c.PeerNamed(peer.Name); unlisted == nil && !strings.EqualFold(link.Host, peer.Name) {
-		f.add(check, Fail, fmt.Sprintf("it calls itself %q, so its QEMU cannot listen on %s", link.Host, daemon.SocketPath(c, peer.Name)),
-			"use one name for it: in peers here, and as name there")
+	settings := client(peer.Address)
+	// A lane whose large packets get lost would otherwise be dialled again and again.
+	settings.ResumeTimeout, settings.ResumeTimeoutIsDefault = 0, false
+	err = source.WithCheck(ctx, settings, peer.Address, func(c *source.Check) error {
+		_, err := c.Rate(1, false, 0)
+		link = c.Link
+		if err != nil && ctx.Err() == nil {
+			return advice.With(fmt.Errorf("small messages cross, and pages do not: %w", err), "%s", session.MTURemedy)
+		}
+		return err
+	})
+	if err != nil {
+		f.fail(check, err, "run `qrdma-proxy doctor` there, and read its daemon's log")
+		return link, false
+	}
+	if !f.sameName(c, peer, link) {
 		return link, false
 	}
 	f.ok(check, "%s, encrypted: %t, round trip %v", link.Transport, link.Encrypted, link.RoundTrip.Round(10*time.Microsecond))
@@ -79,6 +82,21 @@ func (f *Findings) reach(ctx context.Context, c *config.Config, peer config.Peer
 		f.add(check, Warn, "pages are staged there: "+session.Printable(link.Block.Reason), "raise max-pinned or LimitMEMLOCK there")
 	}
 	return link, true
+}
+
+// sameName checks that a configured peer knows itself by this host's name for it, which is part of its socket's path.
+func (f *Findings) sameName(c *config.Config, peer config.Peer, link source.Link) (usable bool) {
+	i := slices.IndexFunc(c.Peers, func(p config.Peer) bool { return strings.EqualFold(p.Name, peer.Name) })
+	if i < 0 || slices.ContainsFunc(append(link.Aliases, link.Host), func(name string) bool { return strings.EqualFold(name, peer.Name) }) {
+		return true
+	}
+	result := Fail
+	if c.Redirect { // that needs no socket
+		result = Warn
+	}
+	f.add("peer "+peer.Name, result, fmt.Sprintf("it calls itself %q, so its QEMU cannot listen on %s", link.Host, daemon.SocketPath(c, c.Peers[i].Name)),
+		"use one name for it: in peers here, and as name or in peers there")
+	return c.Redirect
 }
 
 // Peer proves and measures the way to a peer, and says what would limit a migration. It returns

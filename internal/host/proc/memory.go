@@ -60,3 +60,20 @@ func (p PID) Mentions(text string) (found, known bool) {
 	}
 	return false, false
 }
+
+// FreeHugeMemory returns the bytes of this host's huge pages that are neither used nor reserved.
+func FreeHugeMemory() (free uint64) {
+	pools, _ := filepath.Glob("/sys/kernel/mm/hugepages/hugepages-*kB")
+	for _, pool := range pools {
+		count := func(name string) (n uint64) {
+			text, _ := os.ReadFile(filepath.Join(pool, name))
+			_, _ = fmt.Sscan(string(text), &n)
+			return n
+		}
+		var kibibytes uint64
+		_, _ = fmt.Sscanf(filepath.Base(pool), "hugepages-%dkB", &kibibytes)
+		pages := count("free_hugepages")
+		free += (pages - min(pages, count("resv_hugepages"))) * kibibytes << 10
+	}
+	return free
+}

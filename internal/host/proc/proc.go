@@ -34,7 +34,7 @@ func (p PID) IsQEMU() bool {
 }
 
 func isQEMUName(name string) bool {
-	return strings.Contains(name, "qemu") || strings.Contains(name, "kvm")
+	return name != "virtqemud" && (strings.Contains(name, "qemu") || strings.Contains(name, "kvm"))
 }
 
 func (p PID) option(name string) (args []string, index int) {
@@ -49,8 +49,15 @@ func (p PID) Has(option string) bool {
 }
 
 // UUID returns QEMU's -uuid, or "".
-func (p PID) UUID() string {
-	if args, i := p.option("uuid"); i > 0 && i+1 < len(args) {
+func (p PID) UUID() string { return p.value("uuid") }
+
+// RunsDomain says whether QEMU's -name is the one that libvirt gives the named domain.
+func (p PID) RunsDomain(name string) bool {
+	return strings.HasPrefix(p.value("name")+",", "guest="+strings.ReplaceAll(name, ",", ",,")+",")
+}
+
+func (p PID) value(option string) string {
+	if args, i := p.option(option); i > 0 && i+1 < len(args) {
 		return args[i+1]
 	}
 	return ""
@@ -59,6 +66,17 @@ func (p PID) UUID() string {
 func (p PID) proc() procfs.Proc {
 	process, _ := procfs.NewProc(int(p)) // what is asked of one that has gone fails
 	return process
+}
+
+// Resident returns the process's memory, swapped out or not, or 0 if that cannot be read.
+func (p PID) Resident() uint64 {
+	status, _ := p.proc().NewStatus()
+	return status.VmRSS + status.VmSwap
+}
+
+// IsLibvirt says whether the program is named as libvirt's daemons are.
+func (p PID) IsLibvirt() bool {
+	return slices.Contains([]string{"libvirtd", "virtqemud"}, filepath.Base(p.Arguments()[0]))
 }
 
 // QEMUAncestor returns the nearest ancestor of this process that is a QEMU.

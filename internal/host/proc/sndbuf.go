@@ -19,9 +19,9 @@ func (p PID) SetUnixSendBuffer(fd, size int) error {
 }
 
 // SetTCPSendBuffer is that for a local TCP connection.
-func (p PID) SetTCPSendBuffer(conn *net.TCPConn, size int) error {
-	near, far := conn.LocalAddr().(*net.TCPAddr).AddrPort(), conn.RemoteAddr().(*net.TCPAddr).AddrPort()
-	return p.setSendBuffer(tcpInode(far, near), size)
+func (p PID) SetTCPSendBuffer(conn net.Conn, size int) error {
+	near, far := ends(conn)
+	return p.setSendBuffer(connectedInode(tcpSockets(), far, near), size)
 }
 
 func (p PID) setSendBuffer(inode string, size int) error {

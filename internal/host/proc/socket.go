@@ -1,36 +1,32 @@
 package proc
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
 // Peer returns the process that made the other end of a local connection.
 func Peer(conn net.Conn) (p PID) {
-	switch conn := conn.(type) {
-	case *net.UnixConn:
-		if raw, err := conn.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) {
-				if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-					p = PID(cred.Pid)
-				}
-			})
-		}
-	case *net.TCPConn:
-		near, far := conn.LocalAddr().(*net.TCPAddr).AddrPort(), conn.RemoteAddr().(*net.TCPAddr).AddrPort()
-		if inode := tcpInode(far, near); inode != "" {
-			p = owner(inode)
-		} else if near.Addr() == far.Addr() || far.Addr().IsLoopback() {
-			p = owner(tcpInode(far, netip.AddrPort{})) // not accepted yet
-		}
+	socket, isSocket := conn.(syscall.Conn)
+	if !isSocket {
+		return 0
+	}
+	if _, isTCP := conn.LocalAddr().(*net.TCPAddr); isTCP {
+		return tcpPeer(conn)
+	}
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				p = PID(cred.Pid)
+			}
+		})
 	}
 	return p
 }
@@ -46,9 +42,6 @@ func UnixListener(path string) PID {
 	return Peer(conn)
 }
 
-// TCPListener returns the process that listens on a local address.
-func TCPListener(addr netip.AddrPort) PID { return owner(tcpInode(addr, netip.AddrPort{})) }
-
 // SocketFileOwner returns the process that listens on path, without connecting.
 func SocketFileOwner(path string) PID {
 	const listening = "00010000"
@@ -63,44 +56,6 @@ func SocketFileOwner(path string) PID {
 		return 0
 	}
 	return owner(inodes[0])
-}
-
-// tcpInode finds a socket by its addresses, or a listener if remote is invalid.
-func tcpInode(local, remote netip.AddrPort) string {
-	const listening = "0A"
-	same := func(a, b netip.AddrPort) bool {
-		return a.Port() == b.Port() && a.Addr().Unmap() == b.Addr().Unmap().WithZone("")
-	}
-	for _, name := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
-		table, _ := os.ReadFile(name)
-		for line := range strings.Lines(string(table)) {
-			f := strings.Fields(line)
-			if len(f) < 10 || f[9] == "0" {
-				continue
-			}
-			bound := parseAddr(f[1])
-			anywhere := bound.Addr().IsUnspecified() && bound.Port() == local.Port()
-			if remote.IsValid() && same(bound, local) && same(parseAddr(f[2]), remote) ||
-				!remote.IsValid() && f[3] == listening && (anywhere || same(bound, local)) {
-				return f[9]
-			}
-		}
-	}
-	return ""
-}
-
-// parseAddr reads an address that the kernel prints as words in host order.
-func parseAddr(text string) netip.AddrPort {
-	var raw []byte
-	var port uint16
-	if _, err := fmt.Sscanf(text, "%x:%x", &raw, &port); err != nil {
-		return netip.AddrPort{}
-	}
-	for i := 0; i+4 <= len(raw); i += 4 {
-		binary.NativeEndian.PutUint32(raw[i:], binary.BigEndian.Uint32(raw[i:]))
-	}
-	addr, _ := netip.AddrFromSlice(raw)
-	return netip.AddrPortFrom(addr, port)
 }
 
 // owner returns a process that has the socket open, a QEMU if there is one.

@@ -27,11 +27,7 @@ const firstSafeQEMU = 10
 func (h Host) AbortsIfMigrated(ctx context.Context, name string) (bool, error) {
 	var description libvirtxml.Domain
 	var installed uint64
-	err := h.ask(ctx, func(l *libvirt.Libvirt) error {
-		domain, err := l.DomainLookupByName(name)
-		if err != nil {
-			return err
-		}
+	err := h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error {
 		text, err := l.DomainGetXMLDesc(domain, 0)
 		if err != nil {
 			return err

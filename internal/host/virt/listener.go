@@ -29,18 +29,45 @@ type Listener struct {
 }
 
 // FindListener returns the socket that a process has bound to one of the paths.
-func FindListener(pid proc.PID, paths []string) (*Listener, error) {
+func FindListener(pid proc.PID, paths []string) (found *Listener, err error) {
+	err = findListening(pid, func(socket int, name unix.Sockaddr) (bool, error) {
+		if addr, local := name.(*unix.SockaddrUnix); !local || !slices.Contains(paths, addr.Name) {
+			return false, nil
+		}
+		inode, err := unix.IoctlRetInt(socket, siocUnixFile)
+		if err == nil {
+			found = &Listener{pid, os.NewFile(uintptr(inode), "migration socket")}
+		}
+		return true, err
+	})
+	return found, err
+}
+
+// findListening shows matches a copy of each listening socket of a process, until it returns true.
+func findListening(pid proc.PID, matches func(socket int, name unix.Sockaddr) (bool, error)) error {
 	process := pid.Open()
 	defer process.Close()
+	look := func(fd int) (bool, error) {
+		socket, err := process.Duplicate(fd)
+		if err != nil {
+			return false, err
+		}
+		defer unix.Close(socket)
+		if listening, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_ACCEPTCONN); listening == 0 {
+			return false, nil
+		}
+		name, _ := unix.Getsockname(socket)
+		return matches(socket, name)
+	}
 	dir := fmt.Sprintf("/proc/%d/fd/", pid)
 	entries, err := os.ReadDir(dir)
 	for i := 0; i < len(entries) && err == nil; i++ {
 		var target string
-		var file *os.File
 		if target, err = os.Readlink(dir + entries[i].Name()); strings.HasPrefix(target, "socket:") {
+			var found bool
 			fd, _ := strconv.Atoi(entries[i].Name())
-			if file, err = openIfListening(process, fd, paths); file != nil {
-				return &Listener{pid, file}, nil
+			if found, err = look(fd); found && err == nil {
+				return nil
 			}
 		}
 		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EBADF) { // closed meanwhile
@@ -48,27 +75,9 @@ func FindListener(pid proc.PID, paths []string) (*Listener, error) {
 		}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("reach QEMU's socket: %w; the daemon needs CAP_SYS_PTRACE, CAP_DAC_OVERRIDE and CAP_NET_ADMIN", err)
+		return fmt.Errorf("reach QEMU's socket: %w; the daemon needs CAP_SYS_PTRACE, CAP_DAC_OVERRIDE and CAP_NET_ADMIN", err)
 	}
-	return nil, ErrNotListening
-}
-
-func openIfListening(process *proc.Process, fd int, paths []string) (*os.File, error) {
-	socket, err := process.Duplicate(fd)
-	if err != nil {
-		return nil, err
-	}
-	defer unix.Close(socket)
-	listening, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_ACCEPTCONN)
-	name, _ := unix.Getsockname(socket)
-	if addr, local := name.(*unix.SockaddrUnix); listening == 0 || !local || !slices.Contains(paths, addr.Name) {
-		return nil, nil
-	}
-	inode, err := unix.IoctlRetInt(socket, siocUnixFile)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(inode), "migration socket"), nil
+	return ErrNotListening
 }
 
 // Dial connects to the QEMU, and to no other process.

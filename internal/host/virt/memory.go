@@ -13,6 +13,10 @@ import (
 type Memory struct {
 	Domain string
 	Size   uint64
+	// Resident is how much of that the host has given it.
+	Resident uint64
+	// Defined means that the domain outlives its QEMU.
+	Defined bool
 	// Shared means that some of it is shared memory, which a NIC can write.
 	Shared bool
 	// PrivateFile means that some of it is a private mapping of a file, which is relayed.
@@ -28,12 +32,8 @@ type Memory struct {
 
 // Memory describes the named domain.
 func (h Host) Memory(ctx context.Context, name string) (memory Memory, err error) {
-	err = h.ask(ctx, func(l *libvirt.Libvirt) error {
-		domain, err := l.DomainLookupByName(name)
-		if err != nil {
-			return err
-		}
-		memory, err = describe(l, domain)
+	err = h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error {
+		memory, err = h.describe(l, domain)
 		return err
 	})
 	return memory, err
@@ -44,7 +44,7 @@ func (h Host) Memories(ctx context.Context) (all []Memory, err error) {
 	err = h.ask(ctx, func(l *libvirt.Libvirt) error {
 		domains, _, err := l.ConnectListAllDomains(1, libvirt.ConnectListDomainsActive)
 		for _, domain := range domains {
-			if memory, err := describe(l, domain); err == nil {
+			if memory, err := h.describe(l, domain); err == nil {
 				all = append(all, memory)
 			} else if !libvirt.IsNotFound(err) && !errors.Is(err, ErrNoDomain) {
 				return err
@@ -55,7 +55,7 @@ func (h Host) Memories(ctx context.Context) (all []Memory, err error) {
 	return all, err
 }
 
-func describe(l *libvirt.Libvirt, domain libvirt.Domain) (Memory, error) {
+func (h Host) describe(l *libvirt.Libvirt, domain libvirt.Domain) (Memory, error) {
 	text, err := l.DomainGetXMLDesc(domain, 0)
 	if err != nil {
 		return Memory{}, err
@@ -67,7 +67,13 @@ func describe(l *libvirt.Libvirt, domain libvirt.Domain) (Memory, error) {
 	if d.ID == nil || d.Memory == nil {
 		return Memory{}, ErrNoDomain
 	}
-	return memoryOf(d), nil
+	m := memoryOf(d)
+	defined, err := l.DomainIsPersistent(domain)
+	m.Defined, m.Resident = defined == 1, m.Size
+	if !m.Immediate && !m.Shared {
+		m.Resident = min(m.Size, cmp.Or(h.pidOf(d.Name).Resident(), m.Size))
+	}
+	return m, err
 }
 
 // memoryOf follows libvirt's choice of a backend for each NUMA cell.

@@ -20,6 +20,7 @@ import (
 	"github.com/digitalocean/go-libvirt"
 	"github.com/digitalocean/go-libvirt/socket/dialers"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
@@ -40,10 +41,15 @@ type Host struct {
 func (h Host) dial(ctx context.Context) (net.Conn, error) {
 	var dialer net.Dialer
 	conn, err := dialer.DialContext(ctx, "unix", cmp.Or(h.Socket, "/run/libvirt/virtqemud-sock"))
-	if err != nil && h.Socket == "" {
+	if err != nil && !errors.Is(err, os.ErrPermission) && h.Socket == "" {
 		conn, err = dialer.DialContext(ctx, "unix", "/run/libvirt/libvirt-sock")
 	}
-	return conn, err
+	if errors.Is(err, os.ErrPermission) {
+		return nil, advice.With(err, "run this as root")
+	} else if err != nil {
+		return nil, advice.With(err, "start libvirtd or virtqemud, or set libvirt-socket")
+	}
+	return conn, nil
 }
 
 // call runs do on a connection, which the end of ctx breaks: go-libvirt has no timeouts.
@@ -69,9 +75,21 @@ func (h Host) call(ctx context.Context, do func(*libvirt.Libvirt) error) error {
 }
 
 func (h Host) ask(ctx context.Context, do func(*libvirt.Libvirt) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, fmt.Errorf("libvirt did not answer within %v", callTimeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, advice.With(fmt.Errorf("libvirt did not answer within %v", callTimeout),
+		"see whether `virsh list` hangs too, and libvirt's log"))
 	defer cancel()
 	return h.call(ctx, do)
+}
+
+// askDomain is ask about the named domain.
+func (h Host) askDomain(ctx context.Context, name string, do func(*libvirt.Libvirt, libvirt.Domain) error) error {
+	return h.ask(ctx, func(l *libvirt.Libvirt) error {
+		domain, err := l.DomainLookupByName(name)
+		if err != nil {
+			return err
+		}
+		return do(l, domain)
+	})
 }
 
 // Version returns libvirt's version.
@@ -105,18 +123,40 @@ type Domain struct {
 }
 
 // Domain looks up an active domain by its UUID.
-func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
+func (h Host) Domain(ctx context.Context, uuid string) (Domain, error) {
 	raw, err := hex.DecodeString(strings.ReplaceAll(uuid, "-", ""))
 	if err != nil || len(raw) != libvirt.UUIDBuflen {
-		return d, ErrNoDomain
+		return Domain{}, ErrNoDomain
 	}
+	return h.lookUp(ctx, func(l *libvirt.Libvirt) (libvirt.Domain, error) { return l.DomainLookupByUUID(libvirt.UUID(raw)) })
+}
+
+// DomainOf looks up the domain that a process runs. It goes by libvirt's pid files, since a
+// process can claim any command line, and QEMU's -uuid need not be the domain's.
+func (h Host) DomainOf(ctx context.Context, pid proc.PID) (Domain, error) {
+	files, _ := os.ReadDir(h.RunDir)
+	for _, file := range files {
+		if name, isPID := strings.CutSuffix(file.Name(), ".pid"); isPID && pid != 0 && h.pidOf(name) == pid && pid.RunsDomain(name) {
+			return h.lookUp(ctx, func(l *libvirt.Libvirt) (libvirt.Domain, error) { return l.DomainLookupByName(name) })
+		}
+	}
+	return Domain{}, ErrNoDomain
+}
+
+func (h Host) pidOf(name string) proc.PID {
+	text, _ := os.ReadFile(filepath.Join(h.RunDir, name+".pid"))
+	pid, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+	return proc.PID(pid)
+}
+
+func (h Host) lookUp(ctx context.Context, find func(*libvirt.Libvirt) (libvirt.Domain, error)) (d Domain, err error) {
 	if err := h.ask(ctx, func(l *libvirt.Libvirt) error {
-		domain, err := l.DomainLookupByUUID(libvirt.UUID(raw))
+		domain, err := find(l)
 		if err != nil {
 			return err
 		}
 		state, reason, err := l.DomainGetState(domain, 0)
-		d = Domain{Name: domain.Name, UUID: uuid, Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning), handle: domain}
+		d = Domain{Name: domain.Name, UUID: uuidText(domain.UUID), Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning), handle: domain}
 		if err == nil && state == int32(libvirt.DomainShutoff) {
 			return ErrNoDomain
 		}
@@ -124,22 +164,14 @@ func (h Host) Domain(ctx context.Context, uuid string) (d Domain, err error) {
 	}); err != nil {
 		return d, err
 	}
-	text, err := os.ReadFile(filepath.Join(h.RunDir, d.Name+".pid"))
-	pid, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-	if d.PID = proc.PID(pid); err != nil || !strings.EqualFold(d.PID.UUID(), uuid) {
+	if d.PID = h.pidOf(d.Name); !d.PID.RunsDomain(d.Name) {
 		return d, fmt.Errorf("the process of domain %q cannot be found through %s; the daemon needs the host's pid namespace, and libvirt-run-dir must be libvirt's", d.Name, h.RunDir)
 	}
 	return d, nil
 }
 
-// DowntimeLimit returns for how long a migration may stop the domain.
-func (h Host) DowntimeLimit(ctx context.Context, d Domain) (limit time.Duration, err error) {
-	err = h.ask(ctx, func(l *libvirt.Libvirt) error {
-		milliseconds, err := l.DomainMigrateGetMaxDowntime(d.handle, 0)
-		limit = time.Duration(milliseconds) * time.Millisecond
-		return err
-	})
-	return limit, err
+func uuidText(u libvirt.UUID) string {
+	return fmt.Sprintf("%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
 }
 
 // AwaitSettled returns a domain once libvirt no longer holds it for a migration, or

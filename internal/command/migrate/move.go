@@ -1,0 +1,201 @@
+// Package migrate has libvirt move domains through the daemon: one, or all of a host's.
+package migrate
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/url"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+)
+
+const pollInterval = 200 * time.Millisecond
+
+var errNotConverging = errors.New("the guest dirties memory faster than that is sent")
+
+// CheckOptions refuses those that contradict each other.
+func CheckOptions(c *config.Config) error {
+	copies := c.CopyStorageAll || c.CopyStorageInc
+	switch {
+	case c.CopyStorageAll && c.CopyStorageInc:
+		return config.Errorf("give either --copy-storage-all or --copy-storage-inc")
+	case c.TimeoutPostcopy && c.Timeout == 0:
+		return config.Errorf("--timeout-postcopy needs --timeout")
+	case copies && c.RequireEncryption && !c.Redirect:
+		return config.Errorf("require-encryption is set, and disks would cross in the clear; set redirect: true, so that the daemon carries them")
+	}
+	return nil
+}
+
+// Move is one try to migrate a domain.
+type Move struct {
+	config  config.Config
+	libvirt virt.Host
+	domain  string
+	peer    config.Peer
+	log     *slog.Logger
+	// stopsIfStuck aborts a migration that is not converging.
+	stopsIfStuck bool
+
+	own    *report.Tracker // stands in until the daemon has a report
+	latest atomic.Pointer[report.Report]
+}
+
+// NewMove returns a move that begins now, with the options in c.
+func NewMove(c *config.Config, domain string, peer config.Peer, log *slog.Logger) *Move {
+	m := &Move{config: *c, libvirt: c.Libvirt(), domain: domain, peer: peer, log: log.With("domain", domain)}
+	m.own = report.NewTracker("", report.Source, peer.Name, domain)
+	m.latest.Store(new(m.own.Report()))
+	return m
+}
+
+// Report returns how the move stands. Any goroutine may call it.
+func (m *Move) Report() report.Report { return *m.latest.Load() }
+
+// Refuse ends a move that has not been run.
+func (m *Move) Refuse(cause error) {
+	m.own.End(cause)
+	m.latest.Store(new(m.own.Report()))
+}
+
+// Run returns when libvirt has ended the job, which the end of ctx aborts.
+func (m *Move) Run(ctx context.Context) error {
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	watching, stop := context.WithCancel(context.Background())
+	var watcher sync.WaitGroup
+	watcher.Go(func() { m.watch(watching, abort) })
+	err := m.libvirt.Migrate(ctx, m.describe(ctx))
+	stop()
+	watcher.Wait()
+
+	m.own.End(err)
+	final := m.look()
+	for tries := 0; final.Status == report.Running && tries < 100; tries++ { // the daemon ends a moment after libvirt
+		time.Sleep(50 * time.Millisecond)
+		final = m.look()
+	}
+	switch {
+	case err == nil && final.ID == "":
+		m.log.Warn("the daemon has not carried this migration, so QEMU has made it alone; the daemon's log says why")
+	case err == nil:
+	case ctx.Err() != nil && !errors.Is(err, virt.ErrUnsettled):
+		err = fmt.Errorf("aborted: %w", context.Cause(ctx))
+	case final.Error != "" && final.Error != err.Error():
+		err = fmt.Errorf("%w; the daemon says: %s", err, final.Error)
+	}
+	if errors.Is(err, virt.ErrUnsettled) {
+		err = handover.Verdict{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain here only if the peer does not have it"}
+	}
+	final.SetResult(err) // libvirt has the last word
+	m.latest.Store(&final)
+	return err
+}
+
+func (m *Move) describe(ctx context.Context) virt.Migration {
+	c := &m.config
+	d := virt.Migration{
+		Domain: m.domain, Destination: cmp.Or(c.DestinationURI, m.peer.LibvirtURI, uri("qemu+ssh", m.peer.Host(), "/system")),
+		Channels: cmp.Or(c.Channels, host.DefaultChannels()), Bandwidth: c.Bandwidth, Downtime: c.Downtime,
+		AutoConverge: c.AutoConverge, Postcopy: c.Postcopy || c.TimeoutPostcopy, Persistent: c.Persistent, UndefineSource: c.UndefineSource,
+		CopyStorageAll: c.CopyStorageAll, CopyStorageInc: c.CopyStorageInc, Unsafe: c.Unsafe,
+	}
+	if d.Postcopy { // most QEMUs do not have both postcopy and multifd
+		d.Channels = cmp.Or(c.Channels, 1)
+	}
+	// The redirect takes the disks too, and a confined QEMU needs no rule for it.
+	if address, redirected := m.redirected(ctx); redirected {
+		d.URI = uri("tcp", address, "")
+		return d
+	}
+	d.URI = uri("unix", "", daemon.SocketPath(c, m.peer.Name))
+	if c.CopyStorageAll || c.CopyStorageInc {
+		d.DisksURI = uri("tcp", m.peer.Host(), "")
+	}
+	return d
+}
+
+func uri(scheme, host, path string) string {
+	if strings.Contains(host, ":") {
+		host = "[" + host + "]"
+	}
+	return (&url.URL{Scheme: scheme, Host: host, Path: path}).String()
+}
+
+// redirected returns the peer's address, if the daemon takes the connections to that.
+func (m *Move) redirected(ctx context.Context) (address string, is bool) {
+	status, _ := daemon.ReadStatus(ctx, m.config.SocketDir)
+	for _, peer := range status.Redirect {
+		if peer.Peer != m.peer.Name || !peer.Redirected {
+			continue
+		}
+		for _, addr := range m.peer.Resolve(ctx) {
+			if slices.Contains(peer.Addresses, addr) {
+				return addr.String(), true
+			}
+		}
+	}
+	return "", false
+}
+
+// look returns the daemon's report of this migration, or the move's own if there is none.
+func (m *Move) look() report.Report {
+	own := m.own.Report()
+	status, _ := daemon.ReadStatus(context.Background(), m.config.SocketDir)
+	for _, r := range status.Migrations {
+		if r.Role == own.Role && r.Guest == own.Guest && r.Peer == own.Peer && r.Started.After(own.Started) {
+			return r
+		}
+	}
+	return own
+}
+
+// watch keeps the report up to date, and steps in as the options say.
+func (m *Move) watch(ctx context.Context, abort context.CancelCauseFunc) {
+	c, began, steppedIn := &m.config, time.Now(), false
+	for notify.Sleep(ctx, pollInterval) == nil {
+		r := m.look()
+		if r.ID == "" && (c.CopyStorageAll || c.CopyStorageInc) { // libvirt copies the disks first
+			if job, err := m.libvirt.Job(ctx, m.domain); err == nil && job.DiskRemaining > 0 {
+				r.RemainingBytes = &job.DiskRemaining
+			}
+		}
+		m.latest.Store(&r)
+		// A step that fails, as it does before the job has begun, is tried again.
+		switch late := c.Timeout > 0 && time.Since(began) > c.Timeout; {
+		case steppedIn:
+		case late && c.TimeoutPostcopy:
+			steppedIn = r.ID != "" && m.step(ctx, m.libvirt.StartPostcopy, "the timeout has passed, so the migration switches to postcopy")
+		case r.NotConverging && c.Postcopy && !c.TimeoutPostcopy:
+			steppedIn = m.step(ctx, m.libvirt.StartPostcopy, "the migration is not converging, so it switches to postcopy")
+		case late:
+			// Suspended before its job has begun, a domain would stay so.
+			job, _ := m.libvirt.Job(ctx, m.domain)
+			steppedIn = job.Active && m.step(ctx, m.libvirt.Suspend, "the timeout has passed, so the guest is suspended until it has arrived")
+		case r.NotConverging && m.stopsIfStuck:
+			abort(errNotConverging)
+		}
+	}
+}
+
+func (m *Move) step(ctx context.Context, do func(context.Context, string) error, news string) (done bool) {
+	if do(ctx, m.domain) != nil {
+		return false
+	}
+	m.log.Warn(news)
+	return true
+}

@@ -1,0 +1,157 @@
+// Package tunnel carries one connection between two QEMUs, that of a disk's copy, in a session of
+// its own. So it is authenticated, encrypted, compressed and capped as a migration is, and outlives
+// a broken link.
+package tunnel
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"sync/atomic"
+
+	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/session"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+)
+
+const maxRead = 256 << 10
+
+// Conn is a connection to a QEMU.
+type Conn interface {
+	net.Conn
+	CloseWrite() error
+}
+
+// end is one side's QEMU, and the sink of its lane.
+type end struct {
+	conn  Conn
+	bytes *atomic.Uint64 // in both directions
+}
+
+// Bytes never fails: if QEMU has gone, the reading side says so.
+func (e end) Bytes(p []byte) error {
+	e.bytes.Add(uint64(len(p)))
+	_, _ = e.conn.Write(p)
+	return nil
+}
+
+func (e end) EOF() error {
+	_ = e.conn.CloseWrite()
+	return nil
+}
+
+func (end) Pages(*rdmaproto.Frame, int) error { return errors.New("the peer sent pages for a disk") }
+
+// pump returns once the peer has all that QEMU has sent, and its end.
+func (e end) pump(ctx context.Context, to *lane.Lane) error {
+	defer context.AfterFunc(ctx, func() { _ = e.conn.Close() })()
+	buffer := make([]byte, maxRead)
+	for {
+		n, ended := e.conn.Read(buffer[:min(maxRead, to.BatchSize())])
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		e.bytes.Add(uint64(n))
+		batch := to.NewBatch()
+		batch.AddCopy(buffer[:n])
+		if ended != nil {
+			batch.AddEOF()
+		}
+		if err := to.Send(ctx, batch); err != nil {
+			return err
+		}
+		if ended != nil {
+			return to.Drain(ctx)
+		}
+	}
+}
+
+// Source is the end at the QEMU that has connected.
+type Source struct{ session *session.Source }
+
+// Dial has the daemon at address connect to the NBD server that hello names.
+func Dial(ctx context.Context, config session.Config, address string, hello rdmaproto.Hello, log *slog.Logger) (Source, error) {
+	config.Transport, hello.Disks = session.TCP, true
+	s, err := session.Dial(ctx, config, address, hello, log)
+	return Source{s}, err
+}
+
+// Run returns once QEMU has closed conn, or the session has failed. It closes conn.
+func (t Source) Run(ctx context.Context, conn Conn, bytes *atomic.Uint64) error {
+	s := t.session
+	defer s.Close()
+	defer conn.Close() // first, since it may be blocking the sink
+	ctx, cancel := notify.Join(ctx, s.Context())
+	defer cancel(nil)
+	qemu := end{conn, bytes}
+	lanes, err := s.Connect(ctx, 0, qemu)
+	if err == nil {
+		err = qemu.pump(ctx, lanes.Rest)
+	}
+	if err != nil {
+		s.Abort(rdmaproto.Failure{Cause: err.Error()})
+		return err
+	}
+	s.ExpectEnd()
+	_ = s.Notify(ctx, rdmaproto.Done{}) // all has arrived, whether or not this does
+	return nil
+}
+
+// Destination is the end at the NBD server, and the handler of its session.
+type Destination struct {
+	end
+	session *session.Destination
+	ended   func(error)
+
+	life   context.Context
+	finish context.CancelCauseFunc
+}
+
+var errDone = errors.New("the source is done")
+
+// New takes over conn. ended is called once everything is released.
+func New(s *session.Destination, conn Conn, bytes *atomic.Uint64, ended func(error)) *Destination {
+	t := &Destination{end: end{conn, bytes}, session: s, ended: ended}
+	t.life, t.finish = context.WithCancelCause(s.Context())
+	return t
+}
+
+// Describe implements [session.Handler].
+func (*Destination) Describe(*rdmaproto.Welcome) {}
+
+// Sink implements [session.Handler].
+func (t *Destination) Sink(channel int) lane.Sink {
+	if channel != 0 {
+		return lane.Discard
+	}
+	return t.end
+}
+
+// Handle implements [session.Handler].
+func (t *Destination) Handle(in session.Incoming) {
+	if in.Type == (rdmaproto.Done{}).Type() {
+		t.session.ExpectEnd()
+		t.finish(errDone)
+	}
+}
+
+// Run implements [session.Handler].
+func (t *Destination) Run(ctx context.Context) {
+	ctx, cancel := notify.Join(ctx, t.life)
+	defer cancel(nil)
+	if err := t.pump(ctx, t.session.Replies(0)); err != nil {
+		cancel(err)
+	}
+	<-ctx.Done()
+	err := context.Cause(ctx)
+	if errors.Is(err, errDone) {
+		err = nil
+	} else {
+		t.session.Abort(rdmaproto.Failure{Cause: err.Error()})
+	}
+	_ = t.conn.Close()
+	t.session.Close()
+	t.ended(err)
+}
