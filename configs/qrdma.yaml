@@ -2,7 +2,7 @@
 #
 # A flag (--transport tcp) overrides a variable (QRDMA_TRANSPORT=tcp), which overrides
 # this file. `systemctl reload qrdma-proxy` applies changes to the migrations to come;
-# listen, socket-dir and metrics-listen need a restart.
+# listen, socket-dir, state-dir and metrics-listen need a restart.
 #
 # A line such as "#verify: false" shows the default, unless the text above it says
 # "for example".
@@ -15,18 +15,22 @@
 # Where peers connect.
 listen: "[::]:49300"
 
-# The hosts to migrate to. Each gets the socket /run/qrdma/NAME/sock:
-#
-#   virsh migrate --live vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
-#
-# The list may include this host, so one file serves a whole cluster. A peer's
-# certificate must have the host of its address, which defaults to NAME:49300. Only
-# `qrdma-proxy migrate` uses libvirt-uri. There are none by default; for example:
+# The hosts to migrate to. The list may include this host, so one file serves a whole
+# cluster. A peer's certificate must have the host of its address, which defaults to
+# NAME:49300. Only `qrdma-proxy migrate` and `evacuate` use libvirt-uri. There are none
+# by default; for example:
 #peers:
 #  - name: hosta
 #  - name: hostb
 #    address: hostb.example.org:49300
 #    libvirt-uri: qemu+tls://hostb.example.org/system
+
+# Carry libvirt's migrations to the peers, whoever starts them. Without this, each
+# migration must name the daemon's socket: --migrateuri unix:///run/qrdma/PEER/sock.
+#redirect: false
+
+# libvirt's migration ports, as migration_port_min and migration_port_max in qemu.conf.
+#redirect-ports: 49152-49215
 
 # --- Security ---
 
@@ -119,7 +123,10 @@ socket-dir: /run/qrdma
 # Where libvirt keeps its QEMUs' pid files.
 #libvirt-run-dir: /run/libvirt/qemu
 
-# --- Logs and metrics ---
+# --- History, logs and metrics ---
+
+# Where the history is kept. The default is the unit's StateDirectory; for example:
+#state-dir: /var/lib/qrdma
 
 # debug, info, warn or error.
 #log-level: info

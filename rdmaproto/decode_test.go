@@ -24,7 +24,7 @@ func TestBothSidesReachTheSameAgreement(t *testing.T) {
 		features []string
 		refusal  string
 	}{
-		"the same release":            {peer: rdmaproto.NewOffer("verify"), features: []string{"resume", "verify", "postcopy", "stripes", "compress", "parts", "pipeline"}},
+		"the same release":            {peer: rdmaproto.NewOffer("verify"), features: []string{"resume", "verify", "postcopy", "stripes", "compress", "parts", "pipeline", "wide", "encrypt", "redirect"}},
 		"no features":                 {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1}},
 		"a later release":             {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 9, Features: []string{"warp", "resume"}}, features: []string{"resume"}},
 		"an unknown required feature": {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1, Features: []string{"warp"}, Requires: []string{"warp"}}, refusal: `"warp"`},

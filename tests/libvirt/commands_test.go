@@ -61,7 +61,7 @@ func TestTheMigrateCommandChecksFirst(t *testing.T) {
 		t.Helper()
 		a.start(lab.Binary, "migrate", domain, peer).Expect(code, parts...)
 	}
-	refused(2, g.name, "hostd", `did you mean "host`)
+	refused(2, g.name, "hostaa", `did you mean "hostb"`)
 	refused(2, g.name, a.name, "is this host")
 	refused(1, "absent", b.name, "no such domain", "virsh list")
 	b.serve("name: other")

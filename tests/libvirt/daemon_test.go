@@ -23,12 +23,15 @@ func (h *host) configFile() string { return filepath.Join(h.dir, h.name+".yaml")
 func (h *host) tlsDir() string     { return filepath.Join(h.dir, "pki", h.name) }
 
 // metricsAddress is the host's own, even where the hosts share a network.
-func (h *host) metricsAddress() string { return strings.Replace(h.address(), ":49300", ":49299", 1) }
+func (h *host) metricsAddress() string { return h.ip() + ":49299" }
+
+const redirectOn = "redirect: true"
 
 // configure writes the config file. Each setting is a line that replaces the usual
 // one of its key, or removes it if it has no value.
 func (h *host) configure(settings ...string) {
 	h.t.Helper()
+	h.redirects = h.redirects || slices.Contains(settings, redirectOn)
 	lines := map[string]string{}
 	for _, line := range append([]string{
 		"listen: " + h.address(), "metrics-listen: " + h.metricsAddress(), "tls-dir: " + h.tlsDir(), "transport: tcp",

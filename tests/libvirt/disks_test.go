@@ -1,6 +1,8 @@
 package libvirt_test
 
 import (
+	"bytes"
+	"crypto/rand"
 	"fmt"
 	"os"
 	"strings"
@@ -10,6 +12,36 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
+
+// localDisk is an image of noise that one host has. The other has a blank one at the same path.
+type localDisk struct {
+	path, xml string
+	content   []byte
+}
+
+const diskSize = 4 * MiB
+
+func (h *host) newDisk(device string) localDisk {
+	h.t.Helper()
+	d := localDisk{path: "/var/lib/libvirt/" + device + ".img", content: make([]byte, diskSize)}
+	d.xml = fmt.Sprintf("<disk type='file'><driver type='raw'/><source file='%s'/><target dev='%s' bus='virtio'/></disk>", d.path, device)
+	rand.Read(d.content)
+	lab.Check(h.t, os.WriteFile(h.path(d.path), d.content, 0o644))
+	d.blank(h.peer)
+	return d
+}
+
+func (d localDisk) blank(h *host) {
+	h.t.Helper()
+	lab.Check(h.t, os.WriteFile(h.path(d.path), make([]byte, diskSize), 0o644))
+}
+
+func (d localDisk) isOn(h *host) {
+	h.t.Helper()
+	if copied, _ := os.ReadFile(h.path(d.path)); !bytes.Equal(copied, d.content) {
+		h.t.Errorf("%s on %s has other content", d.path, h.name)
+	}
+}
 
 // sharedDisk returns the XML of a disk whose image both hosts see.
 func (h *host) sharedDisk(options string) string {

@@ -231,8 +231,11 @@ func (g *guest) runsOn(h *host) {
 func (g *guest) startMigration(options ...string) *lab.Process {
 	h := g.on
 	h.t.Helper()
-	return h.start(append([]string{"virsh", "migrate", "--live", g.name, h.peer.libvirtURI(),
-		"--migrateuri", "unix:///run/qrdma/" + h.peer.name + "/sock"}, options...)...)
+	command := []string{"virsh", "migrate", "--live", g.name, h.peer.libvirtURI()}
+	if !h.redirects {
+		command = append(command, "--migrateuri", "unix:///run/qrdma/"+h.peer.name+"/sock")
+	}
+	return h.start(append(command, options...)...)
 }
 
 // startSlowly starts a migration that stays in its first pass until hurry.

@@ -75,13 +75,15 @@ type host struct {
 	// dir is for the test's files. Both hosts see it, and it has their certificates.
 	dir    string
 	daemon *lab.Process
+	// redirects means that the host's settings have redirect on, so that virsh gets no URI.
+	redirects bool
 }
 
 // idleHosts returns the hosts with certificates, and without daemons.
 func idleHosts(t *testing.T) (a, b *host) {
 	t.Helper()
 	lab.NeedRoot(t)
-	for _, program := range []string{"libvirtd", "virsh", "qemu-system-x86_64", "ip"} {
+	for _, program := range []string{"libvirtd", "virsh", "qemu-system-x86_64", "ip", "nft"} {
 		lab.NeedProgram(t, program)
 	}
 	inits, err := hostsUp()
@@ -98,6 +100,9 @@ func idleHosts(t *testing.T) (a, b *host) {
 		t.Cleanup(func() {
 			_ = h.libvirt.Disconnect()
 			_ = os.RemoveAll(h.path("/run/qrdma"))
+			if h.redirects { // a killed daemon leaves its leases and its guard
+				h.run("nft", "flush", "ruleset")
+			}
 		})
 		h.configure()
 	}
@@ -169,11 +174,11 @@ func (h *host) run(command ...string) string {
 	return p.Output()
 }
 
-// listen listens on a free port of the host's loopback.
-func (h *host) listen() (listener net.Listener) {
+// listen listens on an address of the host.
+func (h *host) listen(address string) (listener net.Listener) {
 	h.t.Helper()
 	var err error
-	entered := h.enter(func() { listener, err = net.Listen("tcp", "127.0.0.1:0") })
+	entered := h.enter(func() { listener, err = net.Listen("tcp", address) })
 	lab.Check(h.t, errors.Join(entered, err))
 	return listener
 }
@@ -184,10 +189,12 @@ func (h *host) dial(address string) (conn net.Conn, err error) {
 	return conn, errors.Join(entered, err)
 }
 
-// address is where the host's daemon takes peers.
-func (h *host) address() string {
-	return map[string]string{"hosta": "192.0.2.1", "hostb": "192.0.2.2"}[h.name] + ":49300"
+func (h *host) ip() string {
+	return map[string]string{"hosta": "192.0.2.1", "hostb": "192.0.2.2"}[h.name]
 }
+
+// address is where the host's daemon takes peers.
+func (h *host) address() string { return h.ip() + ":49300" }
 
 func (h *host) libvirtURI() string { return "qemu+tcp://" + h.name + "/system" }
 
@@ -195,7 +202,7 @@ func (h *host) libvirtURI() string { return "qemu+tcp://" + h.name + "/system" }
 // that fails on cue.
 func (h *host) wire(settings ...string) *lab.Wire {
 	h.t.Helper()
-	w := lab.Splice(h.t, h.listen(), func() (net.Conn, error) { return h.dial(h.peer.address()) })
+	w := lab.Splice(h.t, h.listen("127.0.0.1:0"), func() (net.Conn, error) { return h.dial(h.peer.address()) })
 	settings = append(settings, "tls-dir:", "insecure: true")
 	h.peer.serve(settings...)
 	h.serve(append(settings, fmt.Sprintf("peers: [{name: %s, address: %q, libvirt-uri: %q}]", h.peer.name, w.Address, h.peer.libvirtURI()))...)

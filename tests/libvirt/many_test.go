@@ -14,8 +14,24 @@ import (
 // ways alternates between the plain stream and multifd.
 func ways(n int) []string { return [][]string{nil, {"--parallel"}}[n%2] }
 
-func TestSixEqualGuestsAtOnceKeepTheirOwnRAM(t *testing.T) {
-	a, b := hosts(t)
+// bySocketAndByRedirect runs a test with each way to the daemon. CI has time for the redirect.
+func bySocketAndByRedirect(t *testing.T, test func(t *testing.T, a, b *host)) {
+	t.Run("by the socket", func(t *testing.T) {
+		if os.Getenv("QRDMA_SOAK") == "" {
+			lab.Long(t)
+		}
+		a, b := hosts(t)
+		test(t, a, b)
+	})
+	t.Run("by the redirect", func(t *testing.T) {
+		a, b := hosts(t, redirectOn)
+		test(t, a, b)
+	})
+}
+
+func TestSixEqualGuestsAtOnceKeepTheirOwnRAM(t *testing.T) { bySocketAndByRedirect(t, sixAtOnce) }
+
+func sixAtOnce(t *testing.T, a, b *host) {
 	var guests []*guest
 	for range 6 {
 		guests = append(guests, a.boot(spec{}))
@@ -92,10 +108,11 @@ func TestALateRefusalEndsAParallelMigration(t *testing.T) {
 }
 
 // TestSoak makes as many migrations as QRDMA_SOAK says, and aborts half of them.
-func TestSoak(t *testing.T) {
+func TestSoak(t *testing.T) { bySocketAndByRedirect(t, soak) }
+
+func soak(t *testing.T, a, b *host) {
 	count, err := strconv.Atoi(cmp.Or(os.Getenv("QRDMA_SOAK"), "6"))
 	lab.Check(t, err)
-	a, b := hosts(t)
 	g := a.boot(spec{})
 	g.migrate()
 	first := map[*host]holdings{a: a.holdings(), b: b.holdings()}

@@ -171,16 +171,22 @@ func TestAnIdleDaemonSleeps(t *testing.T) {
 // ask opens a session as the host's daemon would, and returns the peer's refusal.
 func (h *host) ask(uuid string) string {
 	h.t.Helper()
+	return h.refusalOf(rdmaproto.Hello{GuestUUID: uuid})
+}
+
+func (h *host) refusalOf(hello rdmaproto.Hello) string {
+	h.t.Helper()
+	hello.ID = report.NewID()
 	c := config.Config{Name: h.name, TLSDir: h.tlsDir(), Transport: session.TCP}
 	client, err := c.Client()
 	lab.Check(h.t, err)
 	address := h.peer.name + ":49300"
 	settings := client(address)
 	settings.Dial = func(context.Context, string) (net.Conn, error) { return h.dial(h.peer.address()) }
-	s, err := session.Dial(h.t.Context(), settings, address, rdmaproto.Hello{ID: report.NewID(), GuestUUID: uuid}, slog.New(slog.DiscardHandler))
+	s, err := session.Dial(h.t.Context(), settings, address, hello, slog.New(slog.DiscardHandler))
 	if err == nil {
 		s.Close()
-		h.t.Fatalf("a session for %q was admitted", uuid)
+		h.t.Fatalf("a session for %+v was admitted", hello)
 	}
 	return err.Error()
 }

@@ -1,8 +1,6 @@
 package libvirt_test
 
 import (
-	"bytes"
-	"crypto/rand"
 	"io"
 	"os"
 	"path/filepath"
@@ -96,8 +94,9 @@ func TestAPrivateMappingOfAFileIsRelayed(t *testing.T) {
 	g.relayed(g.migrate("--parallel"), "private mapping of a file")
 }
 
-func TestQEMUsOwnTLSIsRelayed(t *testing.T) {
-	a, b := hosts(t)
+func TestQEMUsOwnTLSIsRelayed(t *testing.T) { bySocketAndByRedirect(t, withQEMUsTLS) }
+
+func withQEMUsTLS(t *testing.T, a, b *host) {
 	for _, h := range []*host{a, b} { // QEMU takes the same certificates as the daemon
 		files, _ := filepath.Glob(h.tlsDir() + "/*.pem")
 		h.run(append([]string{"install", "-m", "644", "-t", "/etc/libvirt/pki"}, files...)...)
@@ -112,17 +111,11 @@ func TestQEMUsOwnTLSIsRelayed(t *testing.T) {
 }
 
 func TestDisksAreCopiedBesideTheRAM(t *testing.T) {
-	const disk = "/var/lib/libvirt/disk.img"
 	a, b := hosts(t)
-	content := make([]byte, 4*MiB)
-	rand.Read(content)
-	lab.Check(t, os.WriteFile(a.path(disk), content, 0o644))
-	lab.Check(t, os.WriteFile(b.path(disk), make([]byte, len(content)), 0o644))
-	g := a.boot(spec{devices: "<disk type='file'><driver type='raw'/><source file='" + disk + "'/><target dev='vda' bus='virtio'/></disk>"})
+	disk := a.newDisk("vda")
+	g := a.boot(spec{devices: disk.xml})
 	g.placedDirectly(g.migrate("--copy-storage-all", "--disks-uri", "tcp://hostb"))
-	if copied, _ := os.ReadFile(b.path(disk)); !bytes.Equal(copied, content) {
-		t.Error("the disks differ")
-	}
+	disk.isOn(b)
 }
 
 func TestASecondTrySucceedsAfterAnAbort(t *testing.T) {
@@ -181,19 +174,24 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 		name string
 		do   func(*guest, *lab.Wire)
 		// crowded means that the daemons are at their limit, which must not hold up a recovery.
-		crowded bool
-		backing string
+		crowded           bool
+		backing, redirect string
 	}{
-		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }, true, plain},
-		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }, false, memfd},
-		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }, false, memfd},
+		{"of the link", func(_ *guest, w *lab.Wire) { w.Reset() }, true, plain, "redirect:"},
+		{"by a daemon's restart", func(g *guest, _ *lab.Wire) { g.on.peer.restart() }, false, memfd, "redirect:"},
+		{"by domjobabort", func(g *guest, _ *lab.Wire) { g.on.run("virsh", "domjobabort", g.name, "--postcopy") }, false, memfd, "redirect:"},
+		{"of the link, under the redirect", func(_ *guest, w *lab.Wire) { w.Reset() }, false, plain, redirectOn},
+		{"by a daemon's restart, under the redirect", func(g *guest, _ *lab.Wire) { g.on.restart() }, false, plain, redirectOn},
 	} {
 		t.Run(cut.name, func(t *testing.T) {
 			if !cut.crowded { // CI has time for one
 				lab.Long(t)
 			}
 			a, b := idleHosts(t)
-			wire := a.wire("resume-timeout: 0", "max-migrations: 1")
+			wire := a.wire("resume-timeout: 0", "max-migrations: 1", cut.redirect)
+			if a.redirects {
+				a.awaitRedirect(b.ip())
+			}
 			g := a.boot(spec{backing: cut.backing, more: asRoot})
 			virsh := g.startPostcopy()
 			cut.do(g, wire)
