@@ -18,12 +18,15 @@ const (
 	ListenerNone  Listener = "none"
 )
 
-// Answer is what a daemon tells a peer that asks. With a Listener in the hello, it has
-// Listener and Reason only.
+// Answer is what a daemon tells a peer that asks. A hello with a Listener gets Listener and
+// Reason, one with an ID gets DowntimeMS, and any other gets the remaining fields.
 type Answer struct {
 	Listener Listener `json:"listener,omitempty"`
 	// Reason says why the listener is plain.
 	Reason string `json:"reason,omitempty"`
+
+	// DowntimeMS is that of the migration with the ID, once it has ended.
+	DowntimeMS *int64 `json:"downtime_ms,omitempty"`
 
 	// Addresses are all by which another host may reach this one.
 	Addresses []netip.Addr `json:"addresses,omitempty"`

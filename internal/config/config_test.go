@@ -205,7 +205,7 @@ func TestAMistakeNamesItsPlaceAndTheRemedy(t *testing.T) {
 		{file: "peers: [{address: a}]"}:                "a peer has no name",
 		{file: "peers: [../etc]"}:                      `"../etc" is not a name`,
 		{file: "peers: [control.sock]"}:                "ends in .sock",
-		{file: "peers: [a=tcp://b:1]"}:                 "address of a:",
+		{file: "peers: [a=http://b:1]"}:                 "address of a:",
 		{file: "socket-dir: run"}:                      "not an absolute path",
 		{file: "socket-mode: 4755"}:                    "not an octal mode",
 		{file: "rdma-ports: 9-1"}:                      "not a range of ports",
@@ -318,9 +318,9 @@ func TestHowAFileWasSavedMakesNoDifference(t *testing.T) {
 }
 
 func TestPeersAreFoundByName(t *testing.T) {
-	c := given{flags: "--peer HOSTB --peers hosta,hostb=192.0.2.2"}.mustLoad(t)
+	c := given{flags: "--peer HOSTB --peers hosta=203.0.113.1,hostb=203.0.113.2"}.mustLoad(t)
 	address, _ := c.PeerAddress()
-	same(t, address, "192.0.2.2:49300")
+	same(t, address, "203.0.113.2:49300")
 	_, err := c.PeerNamed("hotsb")
 	refused(t, err, `did you mean "hostb"?`)
 	_, err = defaults().PeerNamed("hostb")

@@ -15,7 +15,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// answer tells a peer what listens at an address, or how this host stands.
+// answer tells a peer what listens at an address, what downtime a migration had, or how this host stands.
 func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.Answer {
 	s := d.settings.Load()
 	if hello.Listener.IsValid() {
@@ -24,6 +24,9 @@ func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.An
 			return rdmaproto.Answer{Listener: rdmaproto.ListenerPlain, Reason: err.Error()}
 		}
 		return rdmaproto.Answer{Listener: listener}
+	}
+	if hello.ID != "" {
+		return rdmaproto.Answer{DowntimeMS: d.registry.awaitEnd(ctx, hello.ID).DowntimeMS}
 	}
 	answer := d.survey.of(s)
 	answer.Draining, answer.Room = d.registry.isDraining(), d.registry.roomFor(hello.Host, s.MaxMigrations)

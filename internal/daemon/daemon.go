@@ -7,7 +7,6 @@ import (
 	"errors"
 	"log/slog"
 	"net"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 
@@ -71,7 +70,7 @@ func (d *Daemon) listen(s *settings) error {
 	d.keepHistory(s.stateFile("history.json"))
 	d.redirect = redirect.Redirect{
 		Ask: func(ctx context.Context, peer config.Peer) (rdmaproto.Answer, error) {
-			return d.settings.Load().ask(ctx, peer, netip.AddrPort{})
+			return d.settings.Load().ask(ctx, peer, rdmaproto.Hello{})
 		},
 		Carrying: d.registry.sendsTo, Take: d.takeOver, AddressFile: s.stateFile("addresses.json"), Log: d.log,
 	}

@@ -5,14 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
@@ -66,24 +67,22 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 	m.outgoing.Take(in)
 	d.workers.Go(func() {
 		defer m.abort(nil)
-		d.record(m, d.runOutgoing(ctx, m, s.libvirt, domain))
+		result := m.outgoing.Run(ctx)
+		if result == nil {
+			d.askDowntime(s, peer, m)
+		}
+		d.record(m, result)
 	})
 	return m, nil
 }
 
-// runOutgoing adds the downtime to the report, which libvirt tells a moment after the domain has gone.
-func (d *Daemon) runOutgoing(ctx context.Context, m *live, libvirt virt.Host, domain virt.Domain) error {
-	const lateness = time.Second
-	listening, stop := context.WithCancel(d.migrations)
-	defer stop()
-	downtime := make(chan *int64, 1)
-	d.workers.Go(func() { downtime <- libvirt.AwaitDowntime(listening, domain) })
-	err := m.outgoing.Run(ctx)
-	if err == nil {
-		defer time.AfterFunc(lateness, stop).Stop()
-		m.setDowntime(<-downtime)
+// askDowntime gets the downtime from the destination. A domain that was not defined here is gone
+// by now, and libvirt's figures with it.
+func (d *Daemon) askDowntime(s *settings, peer config.Peer, m *live) {
+	if m.outgoing.PeerHas(rdmaproto.FeatureRedirect) {
+		answer, _ := s.ask(d.migrations, peer, rdmaproto.Hello{ID: m.tracker.Report().ID})
+		m.setDowntime(answer.DowntimeMS)
 	}
-	return err
 }
 
 // domainOf proves that the writer is the domain that it claims to be. Otherwise a

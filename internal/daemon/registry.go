@@ -206,6 +206,20 @@ func (r *registry) end(m *live, final report.Report) {
 	})
 }
 
+// awaitEnd returns the last report of an incoming migration, or an empty one.
+func (r *registry) awaitEnd(ctx context.Context, id string) report.Report {
+	is := func(one report.Report) bool { return one.ID == id && one.Role == report.Destination }
+	r.state.Lock()
+	defer r.state.Unlock()
+	_ = r.state.Await(ctx, func() bool {
+		return !slices.ContainsFunc(r.live, func(m *live) bool { return is(m.tracker.Report()) })
+	})
+	if i := slices.IndexFunc(r.recent, is); i >= 0 {
+		return r.recent[i]
+	}
+	return report.Report{}
+}
+
 // outgoing returns the latest migration of a QEMU to a peer, or nil.
 func (r *registry) outgoing(qemu proc.PID, peer string) *live {
 	r.state.Lock()

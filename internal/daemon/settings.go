@@ -3,7 +3,6 @@ package daemon
 import (
 	"cmp"
 	"context"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -53,8 +52,8 @@ func (s *settings) peer(name string) (config.Peer, bool) {
 	return config.Peer{}, false
 }
 
-func (s *settings) ask(ctx context.Context, peer config.Peer, listener netip.AddrPort) (rdmaproto.Answer, error) {
-	return session.Ask(ctx, s.client(peer.Address), peer.Address, listener)
+func (s *settings) ask(ctx context.Context, peer config.Peer, question rdmaproto.Hello) (rdmaproto.Answer, error) {
+	return session.Ask(ctx, s.client(peer.Address), peer.Address, question)
 }
 
 func (s *settings) redirect() redirect.Settings {

@@ -22,7 +22,7 @@ func (d *Daemon) takeOver(name string, conns []*redirect.Conn) {
 	answer, err := rdmaproto.Answer{}, errors.New("the address is no longer a peer's")
 	peer, listed := s.peer(name)
 	if listed {
-		answer, err = s.ask(d.migrations, peer, conns[0].Dialled)
+		answer, err = s.ask(d.migrations, peer, rdmaproto.Hello{Listener: conns[0].Dialled})
 	}
 	for _, conn := range conns {
 		switch {

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"strings"
 	"syscall"
@@ -22,12 +21,11 @@ import (
 // ErrNoAnswers means that a peer is no daemon, or one of a release that takes no questions.
 var ErrNoAnswers = errors.New("it is not a daemon that takes questions")
 
-// Ask asks the daemon at address what listens at an address of its host or, if that is
-// not valid, how it stands.
-func Ask(ctx context.Context, config Config, address string, listener netip.AddrPort) (rdmaproto.Answer, error) {
+// Ask puts a question to the daemon at address. [rdmaproto.Answer] has the fields of the hello that make one.
+func Ask(ctx context.Context, config Config, address string, hello rdmaproto.Hello) (rdmaproto.Answer, error) {
 	const askTimeout = 3 * time.Second // a QEMU may be waiting
 	// The requirement keeps an older peer from opening a session.
-	hello := rdmaproto.Hello{Offer: rdmaproto.NewOffer(rdmaproto.FeatureRedirect), Ask: true, Host: config.Host, Listener: listener}
+	hello.Offer, hello.Ask, hello.Host = rdmaproto.NewOffer(rdmaproto.FeatureRedirect), true, config.Host
 	stream, welcome, err := config.greetWithin(ctx, askTimeout, address, hello)
 	if err == nil {
 		_ = stream.Close()

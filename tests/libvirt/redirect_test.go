@@ -1,8 +1,6 @@
 package libvirt_test
 
 import (
-	"io"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -163,31 +161,6 @@ func TestAPeerCannotReachADeviceOfTheIncomingDomain(t *testing.T) {
 	g.runsOn(b)
 }
 
-// converse has a server on the peer speak first, as NBD does, and echo until the client's end.
-func (h *host) converse(server net.Listener) {
-	t := h.t
-	t.Helper()
-	_, port, _ := net.SplitHostPort(server.Addr().String())
-	client, err := h.dial(net.JoinHostPort(h.peer.ip(), port))
-	lab.Check(t, err)
-	defer client.Close()
-	lab.Check(t, client.SetDeadline(time.Now().Add(lab.Patience)))
-	lab.Check(t, server.(*net.TCPListener).SetDeadline(time.Now().Add(lab.Patience)))
-	served, err := server.Accept()
-	lab.Check(t, err)
-	go func() {
-		defer served.Close()
-		_, _ = io.WriteString(served, "hello "+served.RemoteAddr().(*net.TCPAddr).IP.String()+" ")
-		_, _ = io.Copy(served, served)
-	}()
-	_, err = io.WriteString(client, "QEVM")
-	lab.Check(t, err)
-	lab.Check(t, client.(*net.TCPConn).CloseWrite())
-	if got, err := io.ReadAll(client); err != nil || string(got) != "hello "+h.ip()+" QEVM" {
-		t.Errorf("the client got %q, %v", got, err)
-	}
-}
-
 func TestTheRedirectLeavesOtherTrafficAndOtherRulesAlone(t *testing.T) {
 	a, b := idleHosts(t)
 	a.run("nft", "add table inet own; add chain inet own out { type filter hook output priority 0; }; add rule inet own out tcp dport 9 drop")
@@ -196,15 +169,24 @@ func TestTheRedirectLeavesOtherTrafficAndOtherRulesAlone(t *testing.T) {
 	a.serve(redirectOn)
 
 	t.Log("a service on a migration port is reached at once, and soon without the daemon")
-	service := b.listen(":49200")
-	defer service.Close()
-	a.converse(service)
+	// The server speaks first, as NBD does, and the client begins as QEMU does.
+	b.start(lab.NeedProgram(t, "socat"), "-d", "-d", "TCP4-LISTEN:49200,fork,reuseaddr", "SYSTEM:echo $SOCAT_PEERADDR; cat").AwaitLog("listening")
+	converse := func() {
+		t.Helper()
+		if got := a.run("sh", "-c", "printf QEVM | socat -t 60 - TCP4:hostb:49200"); got != a.ip()+"\nQEVM" {
+			t.Errorf("the client got %q", got)
+		}
+	}
+	converse()
 	lab.Eventually(t, "the port to be let by", func() bool {
 		return strings.Contains(a.run("nft", "list", "set", "inet", "qrdma", "others4"), "49200")
 	})
 	a.daemon.Signal(syscall.SIGSTOP)
-	a.converse(service)
+	converse()
 	a.daemon.Signal(syscall.SIGCONT)
+	if strings.Contains(a.daemon.Log(), "WARN") {
+		t.Error("the daemon has taken the service for a migration")
+	}
 
 	a.daemon.Signal(syscall.SIGTERM)
 	a.daemon.Expect(0)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -107,7 +106,7 @@ func (e *Evacuation) ask(ctx context.Context, peer config.Peer) (rdmaproto.Answe
 	if err != nil {
 		return rdmaproto.Answer{}, err
 	}
-	return session.Ask(ctx, client(peer.Address), peer.Address, netip.AddrPort{})
+	return session.Ask(ctx, client(peer.Address), peer.Address, rdmaproto.Hello{})
 }
 
 // discover plans for the active domains that are new. The largest go first, since they are the hardest to fit.

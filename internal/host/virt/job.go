@@ -94,29 +94,7 @@ func (h Host) FollowJob(ctx context.Context, d Domain, report func(Job)) {
 	}
 }
 
-// AwaitDowntime returns for how many milliseconds the domain stood still, once it has left this
-// host. It returns nil if ctx ends first. Only an event tells that, since a domain that was not
-// defined here is gone by then, and its job with it.
-func (h Host) AwaitDowntime(ctx context.Context, d Domain) (downtime *int64) {
-	_ = h.call(ctx, func(l *libvirt.Libvirt) error {
-		listening, stop := context.WithCancel(ctx)
-		defer stop()
-		events, err := l.SubscribeEvents(listening, libvirt.DomainEventIDJobCompleted, nil)
-		if err != nil {
-			return err
-		}
-		for event := range events { // to their end, or the library's goroutine would be left blocked
-			if job, ok := event.(*libvirt.DomainEventCallbackJobCompletedMsg); ok && job.Dom.UUID == d.handle.UUID {
-				downtime = statsOf(job.Params).downtime()
-				stop()
-			}
-		}
-		return nil
-	})
-	return downtime
-}
-
-// ArrivalDowntime is that figure for a domain that has come to this host.
+// ArrivalDowntime returns for how many milliseconds a domain that has come to this host stood still, or nil.
 func (h Host) ArrivalDowntime(ctx context.Context, d Domain) (downtime *int64) {
 	_ = h.ask(ctx, func(l *libvirt.Libvirt) error {
 		_, params, err := l.DomainGetJobStats(d.handle, libvirt.DomainJobStatsCompleted|libvirt.DomainJobStatsKeepCompleted)
