@@ -34,6 +34,7 @@ contents:
   - {src: configs, dst: /usr/share/qrdma-proxy, type: tree}
   - {src: man/*, dst: /usr/share/man/man1/}
   - {src: doc, dst: /usr/share/doc/qrdma-proxy, type: tree}
+  - {src: ../../qrdma-proxy, dst: /usr/share/doc/qrdma-proxy/configs, type: symlink}
   - {src: LICENSE, dst: /usr/share/doc/qrdma-proxy/copyright, packager: deb}
   - {src: LICENSE, dst: /usr/share/licenses/qrdma-proxy/LICENSE, type: license, packager: rpm}
   - {src: completion.bash, dst: /usr/share/bash-completion/completions/qrdma-proxy}

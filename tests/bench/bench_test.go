@@ -25,9 +25,12 @@ func BenchmarkMigration(b *testing.B) {
 	for _, s := range scenes {
 		b.Run(s.name, func(b *testing.B) {
 			var results results
-			if s.link.rdma && os.Getenv("RDMA_ADDR") == "" {
+			switch {
+			case s.guest.copies > 0:
+				results = s.drain(b)
+			case s.link.rdma && os.Getenv("RDMA_ADDR") == "":
 				results = s.runInVM(b)
-			} else {
+			default:
 				results = s.run(b)
 			}
 			if *saveFile != "" {

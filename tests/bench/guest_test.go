@@ -24,6 +24,8 @@ type guest struct {
 	// work makes it a real guest with that load, which is paused unless it is busy.
 	work string
 	busy bool
+	// copies makes it that many libvirt domains, which leave their host together.
+	copies int
 	// readsOnArrival makes it the guest of readerImage.
 	readsOnArrival bool
 	// downtimeLimit is in milliseconds.

@@ -48,11 +48,15 @@ func (kind linkKind) open(t testing.TB) link {
 		return kind.openRDMA(t)
 	}
 	l := newNamespaces(t, kind.roundTrip)
-	burst := max(128<<10, kind.megabits*400) // 3 ms, and two of the kernel's large packets at least
-	for _, side := range [][]string{l.source, l.destination} {
-		runOn(t, side, "tc qdisc add dev eth0 root tbf rate %dmbit burst %d latency 20ms", kind.megabits, burst)
-	}
+	kind.shape(t, l.source)
+	kind.shape(t, l.destination)
 	return l
+}
+
+// shape limits what one side sends.
+func (kind linkKind) shape(t testing.TB, side []string) {
+	burst := max(128<<10, kind.megabits*400) // 3 ms, and two of the kernel's large packets at least
+	runOn(t, side, "tc qdisc add dev eth0 root tbf rate %dmbit burst %d latency 20ms", kind.megabits, burst)
 }
 
 // openRDMA gives each side a Soft-RoCE device. The lab's kernel has netem, which keeps what waits.

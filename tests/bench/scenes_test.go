@@ -128,6 +128,9 @@ func faults(name, title string, link linkKind) scene {
 var scenes = []scene{
 	atAGigabit("shared", false),
 	atAGigabit("private", true),
+	slow("drain", guest{size: gib, work: "redis", copies: 6}, shaped(1000), []contender{evacuate, virshLoop}, []row{
+		ratio("six real guests under libvirt, 1 Gbit/s", totalTime, "evacuate", "virsh-loop", 0.5),
+	}),
 	quick("real-2500", realGuest("redis", false), shaped(2500),
 		[]contender{proxiesByQMP(2), proxies(8, "--delta-memory", "0").named("proxy-8"), qemuZstd}, []row{
 			ratio("real guest, 2.5 Gbit/s", totalTime, "proxy-qmp", "zstd", 0.8),

@@ -80,7 +80,7 @@ func TestTheManualHasEveryKeyWithItsDefaultAndItsCommands(t *testing.T) {
 		}
 	}
 	for key := range link {
-		if got := strings.Join(slices.DeleteFunc(takers[key], func(name string) bool { return name == "migrate" }), ", "); got != "demo, doctor, receive, send, serve" {
+		if got := strings.Join(slices.DeleteFunc(takers[key], func(name string) bool { return name == "migrate" || name == "evacuate" }), ", "); got != "demo, doctor, receive, send, serve" {
 			t.Errorf("%s is a flag of %s", key, got)
 		}
 	}
@@ -89,12 +89,13 @@ func TestTheManualHasEveryKeyWithItsDefaultAndItsCommands(t *testing.T) {
 func TestTheManualHasEveryJSONField(t *testing.T) {
 	for heading, value := range map[string]any{
 		"The report": report.Report{}, "A block": report.Block{}, "`status --json`": daemon.Status{}, "`doctor --json`": doctor.Finding{},
-		"The `link` of `doctor --peer`": doctor.Link{},
+		"The `link` of `doctor --peer`": doctor.Link{}, "`evacuate --json`": migrate.Domain{},
 	} {
 		var names []string
 		for field := range reflect.TypeOf(value).Fields() {
-			name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-			names = append(names, name)
+			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); field.IsExported() {
+				names = append(names, name)
+			}
 		}
 		sameNames(t, heading, table(t, heading), names)
 	}

@@ -87,6 +87,11 @@ func TestAFreshClone(t *testing.T) {
 		lab.Contains(t, query("--configfiles"), "/etc/qrdma/qrdma.yaml")
 		lab.Contains(t, query("--requires"), "libc.so.6(GLIBC_2.", "libibverbs.so.1", "librdmacm.so.1")
 	})
+	t.Run("builds a deb whose docs have no dead link", func(t *testing.T) {
+		root := t.TempDir()
+		lab.Run(t, lab.NeedProgram(t, "dpkg-deb"), "--extract", deb, root)
+		checkLinks(t, root+"/usr/share/doc/qrdma-proxy")
+	})
 	t.Run("builds a deb that installs, runs and goes away", func(t *testing.T) {
 		lab.NeedRoot(t)
 		for _, program := range []string{"dpkg", "man", "zsh", "fish"} {
@@ -97,19 +102,32 @@ func TestAFreshClone(t *testing.T) {
 		lab.Contains(t, p.Output(), append(inBothPackages, "QRDMA-PROXY-SERVE(1)", "--max-migrations", "fish: receive")...)
 	})
 	t.Run("builds a deb whose service migrates over RDMA under systemd", func(t *testing.T) {
-		lab.NeedRoot(t)
-		p := slow(t, "/", lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--timeout", "1700", "--", script("run-under-systemd"), deb)
-		lab.Contains(t, p.Output(), "Seccomp:\t2", "qrdma-keeper", "msg=reloaded", "msg=draining", "Result=success")
-		var status daemon.Status
-		lab.Check(t, json.Unmarshal([]byte(regexp.MustCompile(`(?m)^\{.*`).FindString(p.Output())), &status))
-		if len(status.Migrations) != 2 {
-			t.Fatalf("the guest has not gone there and back:\n%s", p.Output())
-		}
-		for _, r := range status.Migrations {
+		for _, r := range underSystemd(t, deb, "rdma") {
 			// That is more than systemd's default limit on locked memory.
-			if t.Logf("%+v", r); r.Status != report.Completed || r.BytesRDMA == 0 || r.PeakPinnedBytes < 32*lab.MiB {
-				t.Errorf("as the %s, the daemon has not used RDMA on the whole guest", r.Role)
+			if r.BytesRDMA == 0 || r.PeakPinnedBytes < 32*lab.MiB {
+				t.Errorf("the daemon has not used RDMA on the whole guest: %+v", r)
 			}
 		}
 	})
+	t.Run("builds a deb whose service redirects under systemd", func(t *testing.T) {
+		underSystemd(t, deb, "redirect", "nft_chain_nat", "nft_redir", "nft_reject_inet", "nft_ct")
+	})
+}
+
+// underSystemd returns the reports of the packaged service, once it has taken a guest and sent it back.
+func underSystemd(t *testing.T, deb, way string, modules ...string) []report.Report {
+	t.Helper()
+	lab.NeedRoot(t)
+	command := []string{lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--timeout", "1700"}
+	for _, module := range modules {
+		command = append(command, "--module", module)
+	}
+	output := slow(t, "/", append(command, "--", script("run-under-systemd"), deb, way)...).Output()
+	lab.Contains(t, output, "Seccomp:\t2", "qrdma-keeper", "msg=reloaded", "msg=draining", "Result=success", "history.json")
+	var status daemon.Status
+	lab.Check(t, json.Unmarshal([]byte(regexp.MustCompile(`(?m)^\{.*`).FindString(output)), &status))
+	if all := status.Migrations; len(all) != 2 || all[0].Status != report.Completed || all[1].Status != report.Completed {
+		t.Fatalf("the guest has not gone there and back:\n%s", output)
+	}
+	return status.Migrations
 }
