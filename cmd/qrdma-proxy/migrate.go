@@ -23,7 +23,7 @@ func newMigrate() *cobra.Command {
 daemon. Ctrl-C aborts the job. The migration is peer-to-peer, so this host's libvirt
 must be able to reach the peer's.`,
 		Args: cobra.ExactArgs(2),
-	}, config.DefaultFile, migrateOne, []string{"destination-uri"}, config.MoveKeys))
+	}, config.DefaultFile, migrateOne, config.MoveKeys))
 }
 
 // likeVirsh lets a command take virsh's other names for its flags, and those of virsh's

@@ -205,7 +205,7 @@ func TestAMistakeNamesItsPlaceAndTheRemedy(t *testing.T) {
 		{file: "peers: [{address: a}]"}:                "a peer has no name",
 		{file: "peers: [../etc]"}:                      `"../etc" is not a name`,
 		{file: "peers: [control.sock]"}:                "ends in .sock",
-		{file: "peers: [a=http://b:1]"}:                 "address of a:",
+		{file: "peers: [a=http://b:1]"}:                "address of a:",
 		{file: "socket-dir: run"}:                      "not an absolute path",
 		{file: "socket-mode: 4755"}:                    "not an octal mode",
 		{file: "rdma-ports: 9-1"}:                      "not a range of ports",

@@ -30,7 +30,7 @@ var (
 		"libvirt-socket", "libvirt-run-dir", "state-dir", "redirect", "redirect-ports",
 	}
 	MoveKeys = []string{
-		"channels", "bandwidth", "downtime", "auto-converge", "postcopy", "timeout", "timeout-postcopy",
+		"destination-uri", "channels", "bandwidth", "downtime", "auto-converge", "postcopy", "timeout", "timeout-postcopy",
 		"copy-storage-all", "copy-storage-inc", "unsafe", "persistent", "undefine-source",
 		"json", "socket-dir", "libvirt-socket", "tls-dir", "insecure",
 	}

@@ -26,11 +26,11 @@ func TestEveryUsualSpellingOfAnAddressWorks(t *testing.T) {
 func TestAHostFindsItselfAmongItsPeers(t *testing.T) {
 	for peer, own := range map[string]bool{
 		"HostA=203.0.113.99":             true,
-		"hosta.example.org=127.0.0.1":  true,
-		"127.0.0.1":                    true,
-		"storage=127.0.0.1":            true,
+		"hosta.example.org=127.0.0.1":    true,
+		"127.0.0.1":                      true,
+		"storage=127.0.0.1":              true,
 		"hosta.example.net=203.0.113.99": false, // a host of another domain
-		"beside=127.0.0.1:49301":       false, // another daemon on this host
+		"beside=127.0.0.1:49301":         false, // another daemon on this host
 		"hostb=203.0.113.99":             false,
 	} {
 		cluster := given{flags: "--name hosta --peers " + peer}.mustLoad(t).Cluster(t.Context())

@@ -12,7 +12,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-// helpers are for the faults below, which run in a folder with pki/hosta, pki/hostb and other/hosta.
+// helpers are for the faults below, which run in a folder with pki/hosta to pki/hostc, and other/hosta.
 const helpers = `set -e
 ip link set lo up
 replace() { printf '%b\n' "$2" >"$(basename "$1")" && mount --bind "$(basename "$1")" "$1"; }
@@ -54,7 +54,7 @@ func TestEachFailureHasItsOwnCauseAndRemedy(t *testing.T) {
 		{"a wrong name", "", "", "--peer alias", peer, `not "alias"`, "one of those names"},
 		{"a source that is not allowed", "", "--tls-dir pki/hostb --allowed-peers hostc", "", peer, "allowed-peers", "add one of those names"},
 		{"transports that differ", "", "", "--transport rdma", peer, "the destination's transport is tcp", "transport: auto"},
-		{"another host's certificates", "cp pki/hostb/* pki/hosta", "", "", server, `dial this host as "hosta"`, "this host's own folder"},
+		{"another host's certificates", "cp pki/hostc/* pki/hosta", "", "", server, `dial this host as "hosta"`, "this host's own folder"},
 		{"no client usage", "reissue 9 extendedKeyUsage=serverAuth", "", "", client, "not for a TLS client", "clientAuth"},
 		{"no client usage, at the peer", "reissue 9 extendedKeyUsage=serverAuth", "", "", peer, "not for a TLS client", "clientAuth"},
 		{"an expired certificate", "reissue -1 " + clientUse, "", "", client, "expired on", "--renew"},
@@ -67,7 +67,7 @@ func TestEachFailureHasItsOwnCauseAndRemedy(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			dir := lab.TempDir(t, "")
-			lab.Run(t, lab.Binary, "certs", "--out", dir+"/pki", "hosta", "hostb")
+			lab.Run(t, lab.Binary, "certs", "--out", dir+"/pki", "hosta", "hostb", "hostc")
 			lab.Run(t, lab.Binary, "certs", "--out", dir+"/other", "hosta")
 			common := fmt.Sprintf("--config /dev/null --transport tcp --libvirt-socket %s/absent --socket-dir %[1]s/run", dir)
 			serve := fmt.Sprintf("cd %s\n%s%s\nexec %s serve --name hostb %s %s", dir, helpers, c.fault, lab.Binary, common, cmp.Or(c.daemon, "--tls-dir pki/hostb"))

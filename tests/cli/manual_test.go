@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
+	"github.com/qrdma/qrdma-proxy/internal/command/migrate"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/report"
