@@ -80,7 +80,8 @@ func (m *Migration) limitedBy(o *outlook, now sample) string {
 	}
 	o.worked = worked
 	// QEMU keeps to its own cap in bursts of 100 ms, so one more or less falls into an interval.
-	qemuCap := float64(m.Host.Status().QEMUBandwidth)
+	status := m.Host.Status()
+	qemuCap := float64(cmp.Or(status.QEMUBandwidth, status.Limits.Bandwidth))
 	atQEMUCap := qemuCap > 0 && !now.settled && float64(now.sent-o.sent) > 0.7*qemuCap*elapsed.Seconds()
 	linkFull := mostly(link.Carrying - before.Carrying)
 	switch {

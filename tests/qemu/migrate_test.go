@@ -134,7 +134,7 @@ func TestTheComparisonCatchesADroppedPage(t *testing.T) {
 			data[i+len(aim)-2] = 0x10 // it lands in the next page
 		}
 	})
-	lab.Completed(t, channels(1).StartSender(t, wire.Address, "--qmp", from.QMP), receiver)
+	lab.Completed(t, channels(1).StartSender(t, wire.Address, "--qmp", from.QMP, "--compress", "off"), receiver)
 	lab.Contains(t, lab.Difference(t, from, to, lab.RAM(t, from)), "pages differ, the first at 0x2000000")
 }
 
@@ -294,7 +294,7 @@ func TestATerminalShowsProgressAndASummary(t *testing.T) {
 	from, to := prolonged(t, lab.Guest{}), lab.Guest{}.Await(t)
 	receiver, address := lab.Proxies{}.StartReceiver(t, "--qmp", to.QMP)
 	terminal := lab.Start(t, lab.NeedProgram(t, "script"), "-qec", fmt.Sprintf("%s send --insecure --peer %s --qmp %s", lab.Binary, address, from.QMP), os.DevNull)
-	bar := regexp.MustCompile(`\[#+ *\] \d+ MiB  [\d.]+ MiB/s  pass \d+  dirtying [\d.]+ [KM]iB/s`)
+	bar := regexp.MustCompile(`\[#+ *\] \d+ MiB  [\d.]+ MiB/s  pass \d+  not converging.*\n.*placing, .* left, dirtying [\d.]+ [KM]iB/s, limited by cap`)
 	lab.Eventually(t, "a progress bar", func() bool { return bar.MatchString(terminal.Output()) })
 	from.Converge()
 	terminal.Expect(0)

@@ -182,7 +182,8 @@ func TestVerifyCoversPrivateMemory(t *testing.T) {
 						next[i]++
 					}
 				})
-				s.sender = p.StartSender(t, s.wire.Address, "--qmp", s.from.QMP)
+				// A loaded machine would have the pages compressed, and the wire would not find the mark.
+				s.sender = p.StartSender(t, s.wire.Address, "--qmp", s.from.QMP, "--compress", "off")
 				s.staysAtTheSource("guest memory differs from what was sent")
 			})
 		}
