@@ -35,6 +35,7 @@ type Channel struct {
 
 	keeper *keeper.Keeper
 	kept   bool
+	farEnd proc.FarEnd
 }
 
 func (c *Channel) identify() error {
@@ -99,7 +100,10 @@ type tcpConn interface {
 func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
 	if socket, isTCP := c.Conn.(tcpConn); isTCP {
 		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
-		return qemu.SetTCPSendBuffer(socket, max(size, least))
+		if c.farEnd == (proc.FarEnd{}) {
+			c.farEnd = proc.FarEndOf(socket)
+		}
+		return qemu.SetTCPSendBuffer(c.farEnd, max(size, least))
 	}
 	err = errors.ErrUnsupported
 	if c.Local {

@@ -26,6 +26,8 @@ type Shared struct {
 	Workers *shrink.Pool
 	// A link carries both ways at once, so each has the whole of a cap.
 	Outflow, Inflow Cap
+
+	links atomic.Int32 // that share the workers
 }
 
 // NewShared returns it with a cap in bytes a second, or 0 for none.
@@ -53,6 +55,7 @@ type Link struct {
 
 	compress string
 	workers  *shrink.Pool
+	links    *atomic.Int32
 	shares   [2]*Share
 	table    atomic.Pointer[shrink.Table]
 
@@ -74,9 +77,11 @@ type Link struct {
 
 // NewLink returns the link of a migration that compresses in that way.
 func NewLink(shared *Shared, compress string) *Link {
-	k := &Link{compress: compress, workers: shared.Workers, Unchanged: new(atomic.Uint64), Saved: new(atomic.Uint64)}
+	k := &Link{compress: compress, workers: shared.Workers, links: &shared.links, Unchanged: new(atomic.Uint64), Saved: new(atomic.Uint64)}
 	k.shares = [...]*Share{k.Cap.Share(), shared.Outflow.Share()}
 	k.life, k.end = context.WithCancel(context.Background())
+	k.links.Add(1)
+	context.AfterFunc(k.life, func() { k.links.Add(-1) })
 	k.meter.fastEnough = func() float64 { return k.workers.Capacity(shrink.Fast) }
 	k.Steer(20*time.Millisecond, false)
 	return k

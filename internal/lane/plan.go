@@ -55,7 +55,9 @@ func (k *Link) codecFor(b *Batch) rdmaproto.Codec {
 	held := time.Since(k.heldAt) < heldFor
 	size := float64(b.size)
 	// On a link that strong compression alone can fill, other work on the host is no reason for less.
-	affordable := k.workers.Capacity(shrink.Strong)*k.ratios.recent > k.meter.rate*saturation || k.workers.HasSpare()
+	// The daemon's other migrations need their share of the workers, though.
+	share := k.workers.Capacity(shrink.Strong) / float64(max(1, k.links.Load()))
+	affordable := share*k.ratios.recent > k.meter.rate*saturation || k.workers.HasSpare()
 	switch {
 	case (held || lasts > size/k.workers.Speed(shrink.Strong)) && k.meter.peerBusy < busy && affordable:
 		return rdmaproto.CodecZstd

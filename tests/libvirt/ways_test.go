@@ -196,7 +196,8 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 			virsh := g.startPostcopy()
 			cut.do(g, wire)
 			virsh.Expect(1)
-			if r := a.ended(g); !r.OutcomeUnknown || !strings.Contains(r.Error, "--postcopy-resume") {
+			lab.Eventually(t, "the migration to end", func() bool { return a.latest(g).Status != report.Running })
+			if r := a.latest(g); !r.OutcomeUnknown || !strings.Contains(r.Error, "--postcopy-resume") {
 				t.Errorf("the report does not say what to do: %+v", r)
 			}
 			lab.Eventually(t, "both QEMUs to notice", func() bool {

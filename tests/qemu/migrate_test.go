@@ -294,7 +294,7 @@ func TestATerminalShowsProgressAndASummary(t *testing.T) {
 	from, to := prolonged(t, lab.Guest{}), lab.Guest{}.Await(t)
 	receiver, address := lab.Proxies{}.StartReceiver(t, "--qmp", to.QMP)
 	terminal := lab.Start(t, lab.NeedProgram(t, "script"), "-qec", fmt.Sprintf("%s send --insecure --peer %s --qmp %s", lab.Binary, address, from.QMP), os.DevNull)
-	bar := regexp.MustCompile(`\[#+ *\] \d+ MiB  [\d.]+ MiB/s  pass \d+  not converging.*\n.*placing, .* left, dirtying [\d.]+ [KM]iB/s, limited by cap`)
+	bar := regexp.MustCompile(`\[#+ *\]  \d+ MiB  [\d.]+ MiB/s  pass \d+  not converging.*\n.*placing, .* left, dirtying [\d.]+ [KM]iB/s, limited by cap`)
 	lab.Eventually(t, "a progress bar", func() bool { return bar.MatchString(terminal.Output()) })
 	from.Converge()
 	terminal.Expect(0)

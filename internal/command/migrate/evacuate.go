@@ -288,6 +288,7 @@ func (e *Evacuation) start(ctx context.Context, g *guest, results chan<- result)
 		options.Persistent, options.UndefineSource = true, true
 	}
 	move := NewMove(&options, g.Name, g.target.Peer, e.Log)
+	move.atOnce = options.Concurrency
 	move.stopsIfStuck = !g.AutoConverge && !options.Postcopy && options.Timeout == 0
 	g.move, g.Status, g.Reason = move, Running, ""
 	g.Tries++

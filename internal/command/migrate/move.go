@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -50,6 +51,8 @@ type Move struct {
 	log     *slog.Logger
 	// stopsIfStuck aborts a migration that is not converging.
 	stopsIfStuck bool
+	// atOnce is how many migrations share this host's cores.
+	atOnce int
 
 	own    *report.Tracker // stands in until the daemon has a report
 	latest atomic.Pointer[report.Report]
@@ -57,7 +60,7 @@ type Move struct {
 
 // NewMove returns a move that begins now, with the options in c.
 func NewMove(c *config.Config, domain string, peer config.Peer, log *slog.Logger) *Move {
-	m := &Move{config: *c, libvirt: c.Libvirt(), domain: domain, peer: peer, log: log.With("domain", domain)}
+	m := &Move{config: *c, libvirt: c.Libvirt(), domain: domain, peer: peer, atOnce: 1, log: log.With("domain", domain)}
 	m.own = report.NewTracker("", report.Source, peer.Name, domain)
 	m.latest.Store(new(m.own.Report()))
 	return m
@@ -106,11 +109,18 @@ func (m *Move) Run(ctx context.Context) error {
 	return err
 }
 
+// channelsFor gives each of some migrations its share of half the cores. Where that is a single
+// one, multifd only costs: the daemon spreads one channel over several connections too, and the
+// migration thread of QEMU 7.2 spins while it waits for a multifd channel.
+func channelsFor(migrations int) int {
+	return max(1, min(runtime.NumCPU()/2/migrations, host.DefaultChannels()))
+}
+
 func (m *Move) describe(ctx context.Context) virt.Migration {
 	c := &m.config
 	d := virt.Migration{
 		Domain: m.domain, Destination: cmp.Or(c.DestinationURI, m.peer.LibvirtURI, uri("qemu+ssh", m.peer.Host(), "/system")),
-		Channels: cmp.Or(c.Channels, host.DefaultChannels()), Bandwidth: c.Bandwidth, Downtime: c.Downtime,
+		Channels: cmp.Or(c.Channels, channelsFor(m.atOnce)), Bandwidth: c.Bandwidth, Downtime: c.Downtime,
 		AutoConverge: c.AutoConverge, Postcopy: c.Postcopy || c.TimeoutPostcopy, Persistent: c.Persistent, UndefineSource: c.UndefineSource,
 		CopyStorageAll: c.CopyStorageAll, CopyStorageInc: c.CopyStorageInc, Unsafe: c.Unsafe,
 	}

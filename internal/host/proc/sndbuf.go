@@ -18,10 +18,18 @@ func (p PID) SetUnixSendBuffer(fd, size int) error {
 	return p.setSendBuffer(fmt.Sprint(inode), size)
 }
 
-// SetTCPSendBuffer is that for a local TCP connection.
-func (p PID) SetTCPSendBuffer(conn net.Conn, size int) error {
+// FarEnd is the other socket of a local TCP connection.
+type FarEnd struct{ inode string }
+
+// FarEndOf reads the kernel's whole table of connections, so its result is worth keeping.
+func FarEndOf(conn net.Conn) FarEnd {
 	near, far := ends(conn)
-	return p.setSendBuffer(connectedInode(tcpSockets(), far, near), size)
+	return FarEnd{connectedInode(tcpSockets(), far, near)}
+}
+
+// SetTCPSendBuffer is [PID.SetUnixSendBuffer] for such a socket.
+func (p PID) SetTCPSendBuffer(socket FarEnd, size int) error {
+	return p.setSendBuffer(socket.inode, size)
 }
 
 func (p PID) setSendBuffer(inode string, size int) error {
