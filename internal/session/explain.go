@@ -41,9 +41,10 @@ func explainDial(err, timeout error) error {
 	return err
 }
 
-// explainSilence is for a connection that was made, and on which no greeting has come in time.
-// What TCP has seen tells a peer that is stuck from a path that loses large packets.
-func explainSilence(socket net.Conn, timeout error) error {
+const largePacketsLost = "it takes the connection, but large packets get lost on the way"
+
+// tcpInfo returns zeros for what is not an open TCP socket.
+func tcpInfo(socket net.Conn) *unix.TCPInfo {
 	info := new(unix.TCPInfo)
 	if conn, isSocket := socket.(*net.TCPConn); isSocket {
 		if raw, err := conn.SyscallConn(); err == nil {
@@ -54,15 +55,22 @@ func explainSilence(socket net.Conn, timeout error) error {
 			})
 		}
 	}
-	if info.Unacked > 0 || info.Rcv_ooopack > 0 {
-		return advice.With(fmt.Errorf("%w: it takes the connection, but large packets get lost on the way", timeout), MTURemedy)
+	return info
+}
+
+// explainSilence is for a connection that was made, and on which no greeting has come in time.
+// What TCP has seen tells a peer that is stuck from a path that loses large packets.
+func explainSilence(socket net.Conn, timeout error) error {
+	if info := tcpInfo(socket); info.Unacked > 0 || info.Rcv_ooopack > 0 {
+		return advice.With(fmt.Errorf("%w: %s", timeout, largePacketsLost), MTURemedy)
 	}
 	return advice.With(fmt.Errorf("%w, although it has taken the connection and the greeting", timeout),
 		"see that what listens there is a qrdma-proxy, and that it is not stopped or overloaded")
 }
 
 // explainGreeting is for an exchange of greetings that has failed.
-func (c *Config) explainGreeting(err error) error {
+func (c *Config) explainGreeting(socket net.Conn, err error) error {
+	const manyRetries = 3
 	var notTLS tls.RecordHeaderError
 	var remote *net.OpError
 	if errors.As(err, &notTLS) && string(notTLS.RecordHeader[:4]) == rdmaproto.Magic {
@@ -82,6 +90,8 @@ func (c *Config) explainGreeting(err error) error {
 		}
 		return advice.With(fmt.Errorf("it refused this side's certificate (%w), which is valid by this side's files", err),
 			"its log says why: its ca-cert.pem lacks this side's CA, its ca-crl.pem revokes the certificate, or its clock is wrong")
+	case closedByPeer(err) && tcpInfo(socket).Total_retrans >= manyRetries: // its time limit has come before this side's
+		return advice.With(errors.New(largePacketsLost), MTURemedy)
 	case closedByPeer(err):
 		return advice.With(errors.New("it hung up during the handshake"), "check that it is a qrdma-proxy, and its log")
 	}

@@ -76,7 +76,7 @@ func (c *Config) greetWithin(parent context.Context, limit time.Duration, addres
 	case !stop():
 		err = cmp.Or(context.Cause(parent), <-silence)
 	case err != nil:
-		err = c.explainGreeting(err)
+		err = c.explainGreeting(socket, err)
 	case welcome.Refusal != "":
 		err = refusal(Printable(welcome.Refusal))
 	}

@@ -9,7 +9,6 @@ import (
 	"github.com/digitalocean/go-libvirt"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/migrate"
-	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
@@ -29,16 +28,6 @@ func summaryOf(t *testing.T, evacuation *lab.Process, code int) map[string]migra
 		domains[d.Name] = d
 	}
 	return domains
-}
-
-func (h *host) running() (n int) {
-	h.t.Helper()
-	for _, r := range h.status().Migrations {
-		if r.Status == report.Running {
-			n++
-		}
-	}
-	return n
 }
 
 func TestEvacuateMovesSixGuestsUnderACap(t *testing.T) {
