@@ -5,8 +5,9 @@ import "time"
 const (
 	// The least window lets one small batch cross while the last is being acknowledged.
 	minWindow, maxWindow = 64 << 10, 32 << 20
-	// No RDMA link is so slow that this takes long, and small batches would cost it many wake-ups.
-	rdmaWindow = 3 << 20
+	// Small batches would cost RDMA many wake-ups, so its least window is larger. But a queue that
+	// outlasts the device's retries breaks the connection, so that is bounded by time too.
+	rdmaWindow, rdmaWindowTime = 3 << 20, 50 * time.Millisecond
 	// A tight window leaves a batch next to no time in the queue.
 	tightWindow, tightBudget = 256 << 10, 250 * time.Microsecond
 )

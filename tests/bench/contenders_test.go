@@ -132,6 +132,13 @@ func overQEMUsRDMA(t *trial) func() {
 	const firstPort = 20000 // QEMU cannot tell which port it was given
 	uri := "rdma:" + net.JoinHostPort(t.link.host, strconv.Itoa(firstPort+t.to.PID()%10000))
 	t.to.Do("migrate-incoming", lab.Args{"uri": uri})
+	// After an rdma: migration, QEMU refuses multifd until it has begun one of another kind.
+	t.Cleanup(func() {
+		t.from.Do("cont", nil)
+		t.from.SetCapabilities(false, "rdma-pin-all")
+		_ = t.from.Try("migrate", lab.Args{"uri": "unix:" + t.to.Path("absent")}, nil)
+		t.from.AwaitMigration("failed")
+	})
 	return t.migrateTo(uri)
 }
 
