@@ -151,7 +151,7 @@ func (k *Link) delivered(last flight, weight int, peerBusy uint8, now time.Time)
 	defer k.mu.Unlock()
 	c := conditions{budget: time.Duration(k.budget.Load()), least: minWindow}
 	if k.RDMA.Load() && !k.isCapped() {
-		c.least = max(minWindow, int(min(rdmaWindow, k.meter.rate*rdmaWindowTime.Seconds())))
+		c.least = max(minWindow, int(min(rdmaWindow, k.meter.rate*(k.roundTrip.base+rdmaWindowTime).Seconds())))
 	}
 	if last.asked {
 		k.roundTrip.note(last.since, now, last.window <= minWindow, c.budget)

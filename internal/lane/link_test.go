@@ -81,6 +81,21 @@ func TestTheWindowFollowsALinkThatChanges(t *testing.T) {
 	})
 }
 
+// A device gives a connection up after about half a second without an acknowledgement.
+func TestASlowRDMALinkHasAShortQueueToo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const rate = 3e6
+		p, k := &path{rate: rate, roundTrip: ms}, NewLink(NewShared(0), Off)
+		k.RDMA.Store(true)
+		l := newSending(t, k, p, New(Discard))
+		var feeding sync.WaitGroup
+		defer feeding.Wait()
+		feeding.Go(func() { feed(t, l, noise(), 2*time.Second) })
+		time.Sleep(500 * ms)
+		checkFullAndShort(t, p, rate, 100*ms)
+	})
+}
+
 func TestTheQueueStaysShortWhenPagesStopShrinking(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const rate = 12.5e6
