@@ -118,7 +118,7 @@ func TestAFreshClone(t *testing.T) {
 func underSystemd(t *testing.T, deb, way string, modules ...string) []report.Report {
 	t.Helper()
 	lab.NeedRoot(t)
-	command := []string{lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--timeout", "1700"}
+	command := []string{lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--cpus", "1", "--timeout", "1700"}
 	for _, module := range modules {
 		command = append(command, "--module", module)
 	}
