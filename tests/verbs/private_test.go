@@ -32,14 +32,20 @@ func TestVerbsPrivateMemoryIsStaged(t *testing.T) {
 			if c.long {
 				lab.Long(t)
 			}
-			p, received := d.proxies("--verify"), d.meter(t)
+			p := d.proxies("--verify")
+			if os.Getenv("RDMA_VM") != "siw" { // that has no counters
+				received := d.meter(t)
+				defer func() { between(t, "bytes that the device has received", received(), dataSize, 1<<40) }()
+			}
 			p.Send = []string{"--channels", c.channels}
 			_, r := p.Migrate(t, running(t, lab.Guest{Backend: private}))
 			lab.Placed(t, r, "ram", rdmaproto.Staged, "it is private memory, which no NIC can write")
 			lab.MostlyDirect(t, r)
 			between(t, "bytes written", r.BytesRDMA, 0, 0)
 			between(t, "bytes pinned", r.PeakPinnedBytes, 0, 0)
-			between(t, "bytes that the device has received", received(), max(dataSize, r.BytesDirect), 1<<40)
+			if r.Transport != "rdma" {
+				t.Errorf("the transport is %s", r.Transport)
+			}
 			t.Log(summary(r))
 		})
 	}

@@ -156,7 +156,8 @@ func (e *endpoint) Reject(reason string) error {
 	var data [148]byte
 	copy(data[:], reason)
 	rc, errno := C.rdma_reject(e.id, unsafe.Pointer(&data), C.uint8_t(len(data)))
-	return check("rdma_reject", rc != 0 && !errors.Is(errno, unix.EINVAL), errno) // that means that the peer has given up
+	gaveUp := errors.Is(errno, unix.EINVAL) || errors.Is(errno, unix.ECONNRESET) // the second is iWARP's
+	return check("rdma_reject", rc != 0 && !gaveUp, errno)
 }
 
 func (e *endpoint) Disconnect() error {

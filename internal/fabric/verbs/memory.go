@@ -8,6 +8,7 @@ import "C"
 type protectionDomain struct{ pd *C.struct_ibv_pd }
 
 func (d device) NewProtectionDomain() (ProtectionDomain, error) {
+	d.avoidBadOffset() // every queue has a domain first
 	pd, errno := C.ibv_alloc_pd(d.context)
 	if pd == nil {
 		return nil, check("ibv_alloc_pd", true, errno)
