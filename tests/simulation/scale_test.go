@@ -255,7 +255,6 @@ func withHoles(s nic.Settings) nic.Settings {
 
 // TestModelFillsTheLink has small guests, unless `make bench` asks for those of docs/performance.md.
 func TestModelFillsTheLink(t *testing.T) {
-	const maxRegions = 32768
 	for _, c := range []struct {
 		name  string
 		pass  firstPass
@@ -273,7 +272,7 @@ func TestModelFillsTheLink(t *testing.T) {
 			if *fullSize {
 				c.pass.size = c.full
 			}
-			r := c.pass.run(t)
+			r, maxRegions := c.pass.run(t), int(min(32768, c.pass.size/(2*mib)))
 			if r.share < c.least || r.far.PeakRegions >= maxRegions || !c.pass.private && r.written < r.data*9/10 {
 				t.Error("the link is not filled")
 			}
