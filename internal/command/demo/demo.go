@@ -71,18 +71,21 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 	var qemus errgroup.Group
 	defer func() {
 		stop(nil)
-		_ = qemus.Wait() // both were killed
+		_ = qemus.Wait() // both were killed, and the helper has ended
 	}()
 
 	d.Say("Starting a guest that keeps rewriting and checking its memory, and a second QEMU to receive it.")
 	loader := fmt.Sprint("loader,file=sample,force-raw=on,addr=", testguest.Base+load.Hot)
-	qemus.Go(func() error { return d.runQEMU(ctx, stop, program, "source", "-device", loader) })
+	qemus.Go(func() error {
+		return d.runQEMU(ctx, stop, program, "source", "-device", loader, "-qmp", "unix:helper.qmp,server=on,wait=off")
+	})
 	qemus.Go(func() error { return d.runQEMU(ctx, stop, program, "destination", "-incoming", "defer") })
 	if err := d.awaitGuest(ctx, "source"); err != nil {
 		return err
 	}
 	d.Config.MaxBandwidth = cmp.Or(d.Config.MaxBandwidth, linkRate)
 	d.Say(fmt.Sprintf("Migrating it through two proxies, over a link that is capped at %d Mbit/s.", d.Config.MaxBandwidth*8/1e6))
+	qemus.Go(func() error { return d.helpIfStuck(ctx) })
 	if err := d.migrate(ctx); err != nil {
 		return err
 	}
@@ -176,6 +179,22 @@ func (d *Demo) migrate(ctx context.Context) error {
 		return err
 	}
 	return group.Wait()
+}
+
+// helpIfStuck lets the demo end on a host that is too slow for the guest, such as an emulated one.
+func (d *Demo) helpIfStuck(ctx context.Context) error {
+	for !d.Tracker.Report().NotConverging {
+		if err := notify.Sleep(ctx, time.Second); err != nil {
+			return err
+		}
+	}
+	d.Say("This host cannot keep up with the guest, so the demo allows a longer downtime.")
+	monitor, err := qmp.Dial(ctx, d.path("helper.qmp"))
+	if err != nil {
+		return err
+	}
+	defer monitor.Close()
+	return monitor.Execute(ctx, "migrate-set-parameters", map[string]any{"downtime-limit": time.Minute.Milliseconds()}, nil)
 }
 
 // compare checks the memory that the guest does not check itself.
