@@ -58,13 +58,17 @@ type hold struct {
 
 var regionLine = regexp.MustCompile(` mrlen (\d+) pdn (\d+) pid (\d+) `)
 
+// ringSize is that of a lane's ring for staged pages.
+const ringSize = 4 * MiB
+
 // watchHold returns a function that gives a proxy's hold. Its first call must come while
 // the lanes are connected, since their message buffers, which may go a little after the
-// seal, are told from guest memory by their size.
-func (d device) watchHold(t *testing.T, proxy *lab.Process) func() hold {
+// seal, are told from guest memory by their size. So are the rings, where pages are staged.
+func (d device) watchHold(t *testing.T, proxy *lab.Process, stages bool) func() hold {
 	var bufferSize uint64
 	domains := map[string]bool{}
 	return func() (h hold) {
+		var rings uint64
 		for _, region := range regionLine.FindAllStringSubmatch(sh(t, "rdma resource show mr dev %s", d.name), -1) {
 			size, _ := strconv.ParseUint(region[1], 10, 64)
 			bufferSize = cmp.Or(bufferSize, size) // a lane connects before anything else is registered
@@ -75,7 +79,11 @@ func (d device) watchHold(t *testing.T, proxy *lab.Process) func() hold {
 			if _, err := os.Stat(fmt.Sprintf("/proc/%d/task/%s", proxy.PID(), thread)); err == nil {
 				domains[domain] = true
 			}
-			if domains[domain] && size != bufferSize {
+			switch {
+			case !domains[domain] || size == bufferSize:
+			case stages && size == ringSize:
+				rings += size
+			default:
 				h.regions++
 			}
 		}
@@ -88,7 +96,7 @@ func (d device) watchHold(t *testing.T, proxy *lab.Process) func() hold {
 
 		// No number of this guest's chunks makes a whole number of buffers.
 		bufferPages := (bufferSize + page - 1) / page
-		h.pinned = proxy.Memory("VmPin")%(bufferPages*page) != 0
+		h.pinned = (proxy.Memory("VmPin")-rings)%(bufferPages*page) != 0
 		return h
 	}
 }
@@ -129,7 +137,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			from.Do("migrate-start-postcopy", nil)
 
 			var before, after hold
-			look := d.watchHold(t, receiver)
+			look := d.watchHold(t, receiver, c.placement != rdmaproto.Pinned)
 			seal.Do(t, func() { before = look() })
 			sealed.Do(t, func() {
 				// The proxy gets no time to make up for what it has left until after its answer.
@@ -155,7 +163,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			if (before.regions > 0) != shared || (before.mappings > 0) != shared || before.pinned != pinned {
 				t.Errorf("before the seal, the destination proxy held %+v", before)
 			}
-			if shared {
+			if pinned { // on-demand paging writes only dense chunks, and so slow a stream shows few of them whole
 				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
 			}
 			t.Log(summary(r))

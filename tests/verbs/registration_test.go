@@ -113,7 +113,7 @@ func TestVerbsMaxPinned(t *testing.T) {
 	d := labDevice(t)
 	lab.Long(t)
 	eachSize(t, 32*MiB, func(t *testing.T, size int) {
-		const budget, buffers = 16 * MiB, 3 * 1200 << 10 // three lanes' message buffers
+		const budget, buffers = 16 * MiB, 3*300<<10 + 2*ringSize // three lanes' messages, and two rings
 		p := d.proxies()
 		p.Receive = []string{"--max-pinned", "16MiB"}
 		from := full(t, lab.Guest{Size: size, Backend: prealloc})
