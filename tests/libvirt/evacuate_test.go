@@ -72,6 +72,7 @@ func TestEvacuateMovesSixGuestsUnderACap(t *testing.T) {
 }
 
 func TestEvacuateStopsCleanlyAndASecondRunCarriesOn(t *testing.T) {
+	lab.Long(t)
 	a, b := hosts(t)
 	guests := []*guest{a.boot(spec{}), a.boot(spec{})}
 	disk := a.newDisk("vda")

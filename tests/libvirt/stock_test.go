@@ -42,6 +42,7 @@ func placedPrivately(t *testing.T, r report.Report) {
 
 // QEMU runs as libvirt's user here, so the daemon writes to another user's process.
 func TestADomainOfVirtInstallIsPlacedDirectly(t *testing.T) {
+	lab.Long(t)
 	a, _ := hosts(t)
 	g := a.boot(a.stock())
 	for _, way := range [][]string{nil, {"--parallel"}} {

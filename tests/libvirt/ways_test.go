@@ -111,6 +111,7 @@ func withQEMUsTLS(t *testing.T, a, b *host) {
 }
 
 func TestDisksAreCopiedBesideTheRAM(t *testing.T) {
+	lab.Long(t)
 	a, b := hosts(t)
 	disk := a.newDisk("vda")
 	g := a.boot(spec{devices: disk.xml})
@@ -162,6 +163,7 @@ func (g *guest) placedUntilPostcopy(r report.Report) {
 }
 
 func TestSharedMemoryIsPlacedDirectlyUntilPostcopy(t *testing.T) {
+	lab.Long(t)
 	a, _ := hosts(t)
 	g := a.boot(spec{more: asRoot})
 	virsh := g.startPostcopy()
