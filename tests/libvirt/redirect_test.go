@@ -203,6 +203,7 @@ func TestAFlushedRuleSetIsMendedAndBreaksNoMigration(t *testing.T) {
 	virsh := g.startSlowly("--parallel")
 	a.run("nft", "flush", "ruleset")
 	a.awaitRedirect(b.ip())
+	lab.Contains(t, a.run("nft", "list", "ruleset"), "redirect to :1002") // which no user could take over
 	g.hurry()
 	g.placedDirectly(g.arrives(virsh))
 }

@@ -129,6 +129,9 @@ func TestTheUnitHasNoCapabilityToSpare(t *testing.T) {
 	h, all := startHosts(t), unitCapabilities(t)
 	h.serve(t, "a", all)
 	for i, capability := range all {
+		if capability == "CAP_NET_BIND_SERVICE" { // it is for the redirect's port, which tests/libvirt checks
+			continue
+		}
 		t.Run("without "+capability, func(t *testing.T) {
 			p := h.serve(t, "b", slices.Delete(slices.Clone(all), i, i+1))
 			if !p.Exited() && h.migrate(t, "a", "b").Wait() == 0 {
