@@ -14,6 +14,8 @@ import (
 // records. A seal waits until all are idle, and keeps them so while it works on their
 // outboxes. The zero value is a gate through which nothing is placed.
 type gate struct {
+	twins twins
+
 	state   notify.Cond // guards the fields below
 	members int         // the channels that place pages; 0 once they are sealed
 	idle    int
@@ -71,6 +73,7 @@ func (g *gate) sync(ctx context.Context, main bool, marks []lane.Mark) ([]lane.M
 
 // pass lets the multifd channels go on from a sync point.
 func (g *gate) pass() {
+	g.twins.forget()
 	g.state.Update(func() {
 		g.arrived, g.epoch = 0, g.epoch+1
 		g.passed, g.marks = g.marks, nil

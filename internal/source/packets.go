@@ -92,6 +92,10 @@ func (c *channel) placePacket(ctx context.Context, packet stream.Packet) error {
 			}
 			page := c.ring.unread()[:pageSize]
 			r.Kind, r.Raw, r.Data = stream.Page, page, page
+			if isEdge := i == 0 || i == packet.Normal-1; isEdge && c.gate.twins.seen(edge{r.Block, r.Offset, i > 0}) {
+				c.ring.consume(pageSize)
+				continue
+			}
 		}
 		if err := c.place(ctx, r); err != nil {
 			return err
