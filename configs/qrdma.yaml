@@ -29,8 +29,9 @@ listen: "[::]:49300"
 # migration must name the daemon's socket: --migrateuri unix:///run/qrdma/PEER/sock.
 #redirect: false
 
-# libvirt's migration ports, as migration_port_min and migration_port_max in qemu.conf.
-#redirect-ports: 49152-49215
+# libvirt's migration ports. The default is migration_port_min to migration_port_max
+# of /etc/libvirt/qemu.conf, read at each start and reload; for example:
+#redirect-ports: 50000-50063
 
 # --- Security ---
 
@@ -40,12 +41,15 @@ listen: "[::]:49300"
 # No certificates: whoever reaches the port can fill a QEMU that waits for a guest.
 #insecure: false
 
-# Take guests only from sources whose certificate has one of these names. By default
-# any certificate of the CA will do; for example:
+# Take guests only from sources whose certificate has one of these names. The default
+# is the hosts in peers. With "*", or with no peers, any certificate of the CA will do;
+# for example:
 #allowed-peers: [hostb, "*.example.org"]
 
-# Encrypt guest memory on RDMA too. The CPUs then copy each page. TCP is always encrypted.
-#require-encryption: false
+# A guest is encrypted, on RDMA too, or it stays. false on both hosts trusts the network:
+# the NIC then writes guest memory in place, and a migration that the daemon cannot
+# carry is left to plain QEMU. With insecure, the default is false.
+#require-encryption: true
 
 # --- The link ---
 

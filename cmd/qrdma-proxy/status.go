@@ -37,12 +37,18 @@ func newStatus() *cobra.Command {
 		if fault == nil || errors.Is(fault, fs.ErrNotExist) {
 			return strictly(cmd, args)
 		}
-		_ = flags.Set("socket-dir", config.SocketDirDespite(flags, config.DefaultFile))
+		// Only a fault in the file is passed over: what the user has just typed must be right.
+		valid := config.Despite(flags, config.DefaultFile)
 		_ = flags.Set("config", os.DevNull)
-		if _, err := config.Load(flags, ""); err == nil { // otherwise the fault is in a flag or a variable
-			fmt.Fprintf(screen, "qrdma-proxy: going on despite the config file: %s\n", shorten(fault.Error()))
+		if _, err := config.Load(flags, ""); err != nil {
+			return failure{err}
 		}
-		return strictly(cmd, args)
+		screen.configure(valid)
+		fmt.Fprintf(screen, "qrdma-proxy: going on despite the config file: %s\n", shorten(fault.Error()))
+		if err := status(interruptible(), invocation{Config: valid}); err != nil {
+			return failure{err}
+		}
+		return nil
 	}
 	return cmd
 }

@@ -10,7 +10,6 @@ import (
 	"log/slog"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -18,6 +17,7 @@ import (
 	"github.com/spf13/viper"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -100,7 +100,7 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 	for _, name := range names {
 		switch k := keyNamed(name); k.shape {
 		case toggle:
-			flags.VarPF(new(toggleFlag), name, "", k.usage).NoOptDefVal = "true"
+			flags.VarPF(new(toggleFlag(cmp.Or(k.fallback, "false"))), name, "", k.usage).NoOptDefVal = "true"
 		case list:
 			flags.StringSlice(name, nil, k.usage)
 		default:
@@ -109,16 +109,19 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 	}
 }
 
-// toggleFlag takes the same words as the file does, as in --verify=no.
-type toggleFlag bool
+// toggleFlag takes the same words as the file does, as in --verify=no. It keeps the
+// text, since an empty one stands for the default and not for false.
+type toggleFlag string
 
 func (f *toggleFlag) Type() string     { return "bool" }
 func (f *toggleFlag) IsBoolFlag() bool { return true }
-func (f *toggleFlag) String() string   { return strconv.FormatBool(bool(*f)) }
+func (f *toggleFlag) String() string   { return string(*f) }
 
-func (f *toggleFlag) Set(text string) error {
-	on, err := parseBool(text)
-	*f = toggleFlag(on)
+func (f *toggleFlag) Set(text string) (err error) {
+	*f = toggleFlag(text)
+	if text != "" {
+		_, err = parseBool(text)
+	}
 	return err
 }
 
@@ -146,74 +149,111 @@ func checkVariables() error {
 
 // Load reads the settings. Unless a file is named, it reads defaultFile if that exists.
 func Load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
+	c, fault := load(flags, defaultFile)
+	if fault != nil {
+		return nil, Error{fault}
+	}
+	return c, nil
+}
+
+// Despite returns the settings even where [Load] refuses them. Each valid entry applies, and each
+// faulty one has its default. A list loses only its faulty items, and a file that is not YAML counts as empty.
+func Despite(flags *pflag.FlagSet, defaultFile string) *Config {
+	c, _ := load(flags, defaultFile)
+	return c
+}
+
+// load applies all that is valid, and returns the first fault as well.
+func load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 	named, _ := flags.GetString("config")
 	named = cmp.Or(named, os.Getenv(envName("config")))
 	c := &Config{File: cmp.Or(named, defaultFile), Name: shortHostName()}
-	f, err := readFile(c.File)
-	if named == "" && errors.Is(err, fs.ErrNotExist) {
-		c.File, err = "", nil
-	}
-	if err = cmp.Or(err, checkVariables()); err != nil {
-		return nil, Error{err}
+	f, fault := readFile(c.File)
+	if named == "" && errors.Is(fault, fs.ErrNotExist) {
+		c.File, fault = "", nil
 	}
 
 	v := viper.New()
 	v.SetEnvPrefix("qrdma")
 	v.SetEnvKeyReplacer(strings.NewReplacer("-", "_"))
 	v.AutomaticEnv()
-	if err := errors.Join(v.BindPFlags(flags), v.MergeConfigMap(f.values)); err != nil {
-		return nil, err
-	}
-	from := origins{flags, f}
+	fault = cmp.Or(fault, checkVariables(), v.BindPFlags(flags), v.MergeConfigMap(f.values))
+	from := origins{flags, f, v}
 	for _, k := range keys {
-		v.SetDefault(k.name, k.fallback)
-		if err := k.apply(c, v.Get(k.name)); err != nil {
+		if err := k.apply(c, from.value(k.name)); err != nil {
 			_, where := from.of(k.name)
-			return nil, Errorf("%s: %w", where, err)
+			fault = cmp.Or(fault, fmt.Errorf("%s: %w", where, err))
 		}
 	}
-	// An empty value is the default, wherever it is given.
-	rank, _ := from.of("resume-timeout")
-	c.ResumeTimeoutIsDefault = rank == 0 || strings.TrimSpace(v.GetString("resume-timeout")) == ""
-	return c, cmp.Or(from.settleSecurity(c), c.checkRedirect())
+	c.ResumeTimeoutIsDefault = !from.gives("resume-timeout")
+	return c, cmp.Or(fault, from.settleSecurity(c), c.settleRedirectPorts())
 }
 
-// SocketDirDespite returns the socket-dir of settings that [Load] refuses, as far as it can be told.
-func SocketDirDespite(flags *pflag.FlagSet, defaultFile string) string {
-	named, _ := flags.GetString("config")
-	given := os.Getenv(envName("socket-dir"))
-	if flags.Changed("socket-dir") {
-		given, _ = flags.GetString("socket-dir")
-	}
-	return cmp.Or(given, salvage(cmp.Or(named, os.Getenv(envName("config")), defaultFile), "socket-dir"), keyNamed("socket-dir").fallback)
-}
-
-// origins tells where each value has come from.
+// origins tells each value, and where it has come from.
 type origins struct {
-	flags *pflag.FlagSet
-	file  file
+	flags  *pflag.FlagSet
+	file   file
+	merged *viper.Viper
 }
+
+// value returns what the strongest source gives for a key, or "".
+func (o origins) value(name string) any {
+	if rank, _ := o.of(name); rank == 0 {
+		return ""
+	}
+	// viper would turn a toggle's text into false unless Go spells true that way.
+	if o.flags.Changed(name) && keyNamed(name).shape == toggle {
+		return o.flags.Lookup(name).Value.String()
+	}
+	return o.merged.Get(name)
+}
+
+// gives says whether a key is set. An empty value is the default, wherever it is given.
+func (o origins) gives(name string) bool { return strings.TrimSpace(fmt.Sprint(o.value(name))) != "" }
 
 // of returns the precedence of a key's source, and how to name it.
 func (o origins) of(name string) (rank int, where string) {
-	switch line, inFile := o.file.lines[name]; {
+	_, inFile := o.file.values[name]
+	switch {
 	case o.flags.Changed(name):
 		return 3, "--" + name
 	case os.Getenv(envName(name)) != "":
 		return 2, envName(name)
 	case inFile:
-		return 1, fmt.Sprintf("%s:%d: %s", o.file.path, line, name)
+		return 1, fmt.Sprintf("%s:%d: %s", o.file.path, o.file.lines[name], name)
 	}
 	return 0, name
 }
 
 // settleSecurity lets the stronger source decide between certificates and none.
-func (o origins) settleSecurity(c *Config) error {
+// If neither is stronger, certificates hold.
+func (o origins) settleSecurity(c *Config) (err error) {
 	insecure, whereInsecure := o.of("insecure")
 	certified, whereCertified := o.of("tls-dir")
 	if c.Insecure && insecure == certified {
-		return Errorf("%s and %s contradict each other; give only one", whereInsecure, whereCertified)
+		err = fmt.Errorf("%s and %s contradict each other; give only one", whereInsecure, whereCertified)
 	}
 	c.Insecure = c.Insecure && insecure > certified
-	return nil
+	if c.Insecure && !o.gives("require-encryption") {
+		c.RequireEncryption = false
+	}
+	return err
+}
+
+// settleRedirectPorts takes libvirt's range unless another is given. A faulty range
+// in qemu.conf matters only to the redirect, so it stops nothing else.
+func (c *Config) settleRedirectPorts() (err error) {
+	if c.RedirectPorts != (Ports{}) {
+		return nil
+	}
+	c.RedirectPorts, err = parsePorts(virt.MigrationPorts())
+	if err == nil {
+		return nil
+	}
+	c.RedirectPorts, _ = parsePorts(virt.DefaultPortMin + "-" + virt.DefaultPortMax)
+	if !c.Redirect {
+		return nil
+	}
+	return fmt.Errorf("%s gives the migration ports %s, which is no range; set both migration_port_min and migration_port_max there",
+		virt.ConfFile, virt.MigrationPorts())
 }

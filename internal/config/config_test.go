@@ -17,13 +17,15 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // given is what a user has set, and where. Flags and variables are split at spaces.
-type given struct{ flags, env, file string }
+type given struct{ flags, env, file, qemuConf string }
 
-func (g given) load(t *testing.T) (*Config, error) {
+// setUp returns the arguments for Load.
+func (g given) setUp(t *testing.T) (*pflag.FlagSet, string) {
 	t.Helper()
 	for _, name := range append(Keys(), "config") {
 		t.Setenv(envName(name), "")
@@ -38,7 +40,16 @@ func (g given) load(t *testing.T) (*Config, error) {
 	if err := errors.Join(flags.Parse(strings.Fields(g.flags)), os.WriteFile(file, []byte(g.file), 0o600)); err != nil {
 		t.Fatal(err)
 	}
-	c, err := Load(flags, file)
+	virt.ConfFile = filepath.Join(t.TempDir(), "qemu.conf")
+	if err := os.WriteFile(virt.ConfFile, []byte(g.qemuConf), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return flags, file
+}
+
+func (g given) load(t *testing.T) (*Config, error) {
+	t.Helper()
+	c, err := Load(g.setUp(t))
 	if err == nil {
 		c.File = ""
 	}
@@ -100,7 +111,7 @@ func TestAFileOfVersion1KeepsItsMeaning(t *testing.T) {
 
 func defaults() *Config {
 	return &Config{
-		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", Transport: "auto", ResumeTimeout: 5 * time.Minute, ResumeTimeoutIsDefault: true,
+		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", RequireEncryption: true, Transport: "auto", ResumeTimeout: 5 * time.Minute, ResumeTimeoutIsDefault: true,
 		Pinning: rdmaproto.Pinning{Registration: "auto"}, RDMA: rdma.Provider{FirstPort: 49301, LastPort: 49555, Completion: "auto"},
 		Compress: "auto", LogFormat: "text", Listen: "[::]:49300", SocketDir: "/run/qrdma", SocketMode: 0o600, MaxMigrations: 16, LibvirtRunDir: "/run/libvirt/qemu",
 		RedirectPorts: Ports{49152, 49215}, Concurrency: 2,
@@ -113,7 +124,7 @@ func TestWhatIsMissingOrEmptyHasItsDefault(t *testing.T) {
 		"only comments": {file: "---\n# none\n"},
 		"bare keys":     {file: strings.Join(Keys(), ":\n") + ":\n"},
 		"empty texts":   {file: strings.Join(Keys(), ": ''\n") + ": ''\n"},
-		"empty flags":   {flags: "--listen= --tls-dir= --socket-mode= --name= --peers= --resume-timeout="},
+		"empty flags":   {flags: "--listen= --tls-dir= --socket-mode= --name= --peers= --resume-timeout= --require-encryption= --verify="},
 	} {
 		t.Run(name, func(t *testing.T) { same(t, g.mustLoad(t), defaults()) })
 	}
@@ -137,10 +148,10 @@ func TestAFlagBeatsAVariableWhichBeatsTheFile(t *testing.T) {
 		given
 		want []any
 	}{
-		"all three":         {given{flags, env, file}, []any{1, []string{"a", "b"}, false, []Peer{{"x", "h:1", ""}}}},
-		"variable and file": {given{"", env, file}, []any{2, []string{"c", "d"}, true, []Peer{{"y", "h:2", ""}, {"z", "z:49300", ""}}}},
-		"the file":          {given{"", "", file}, []any{3, []string{"e"}, false, []Peer{{"w", "w:49300", ""}}}},
-		"one key from each": {given{"--verify", "QRDMA_DEVICE=c", file}, []any{3, []string{"c"}, true, []Peer{{"w", "w:49300", ""}}}},
+		"all three":         {given{flags, env, file, ""}, []any{1, []string{"a", "b"}, false, []Peer{{"x", "h:1", ""}}}},
+		"variable and file": {given{"", env, file, ""}, []any{2, []string{"c", "d"}, true, []Peer{{"y", "h:2", ""}, {"z", "z:49300", ""}}}},
+		"the file":          {given{"", "", file, ""}, []any{3, []string{"e"}, false, []Peer{{"w", "w:49300", ""}}}},
+		"one key from each": {given{"--verify", "QRDMA_DEVICE=c", file, ""}, []any{3, []string{"c"}, true, []Peer{{"w", "w:49300", ""}}}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got := c.mustLoad(t)
@@ -161,6 +172,60 @@ func TestTheStrongerSourceDecidesOnCertificates(t *testing.T) {
 	}
 }
 
+func TestEncryptionIsRequiredUnlessItIsTurnedOff(t *testing.T) {
+	for g, required := range map[given]bool{
+		{}:                                    true,
+		{flags: "--require-encryption=false"}: false,
+		{flags: "--require-encryption=yes", env: "QRDMA_REQUIRE_ENCRYPTION=0"}: true,
+		{flags: "--require-encryption=", file: "require-encryption: no"}:       true,
+		{env: "QRDMA_REQUIRE_ENCRYPTION=off"}:                                  false,
+		{file: "require-encryption: false"}:                                    false,
+		{flags: "--insecure"}:                                                  false,
+		{flags: "--insecure --require-encryption="}:                            false,
+		{file: "insecure: true\nrequire-encryption: ''"}:                       false,
+		{flags: "--tls-dir /pki", file: "insecure: true"}:                      true,
+	} {
+		if got := g.mustLoad(t).RequireEncryption; got != required {
+			t.Errorf("%+v gives %v", g, got)
+		}
+	}
+	for _, g := range []given{{flags: "--insecure --require-encryption"}, {flags: "--insecure", file: "require-encryption: true"}} {
+		_, err := g.mustLoad(t).Server()
+		refused(t, err, "cannot go with insecure")
+	}
+}
+
+func TestTheRedirectsPortsAreLibvirtsUnlessTheyAreGiven(t *testing.T) {
+	const moved = "migration_port_min = 50000\nmigration_port_max = 50009\n"
+	same(t, given{qemuConf: moved}.mustLoad(t).RedirectPorts, Ports{50000, 50009})
+	same(t, given{qemuConf: moved, file: "redirect-ports: 7-9"}.mustLoad(t).RedirectPorts, Ports{7, 9})
+	same(t, given{qemuConf: "migration_port_min = 50000"}.mustLoad(t), defaults())
+	given{flags: "--redirect --peers hostb:49200"}.mustLoad(t)
+}
+
+func TestDespiteAFaultAllThatIsValidApplies(t *testing.T) {
+	const valid = "redirect: true\nsocket-dir: /run/other\n"
+	for faulty, meant := range map[given]given{
+		{file: "tranport: tcp\n" + valid}: {file: valid},
+		{file: valid + "redirect: false"}: {file: valid},
+		{file: "name: a/b\nchunk-size: 100K\ndelta-memory: x\nsocket-mode: 9\ntos: [1]\n" + valid}: {file: valid},
+		{file: "require-encryption: flase\nredirect-ports: 9-1\n" + valid}:                         {file: valid},
+		{file: "insecure: true\ntls-dir: /pki"}:                                                    {file: "tls-dir: /pki"},
+		{file: "peers: [a, ../b, {name: c, adress: d}, [e], A, f]"}:                                {file: "peers: [a, c, f]"},
+		{file: "rdma-address: [x, [y], 192.0.2.1]"}:                                                {file: "rdma-address: 192.0.2.1"},
+		{env: "QRDMA_TRANSPORT=tpc", file: valid}:                                                  {file: valid},
+		{flags: "--verify", env: "QRDMA_TOS=4", file: valid + "\t["}:                               {flags: "--verify --tos 4"},
+	} {
+		t.Run(faulty.file, func(t *testing.T) {
+			_, err := faulty.load(t)
+			refused(t, err, "")
+			got := Despite(faulty.setUp(t))
+			got.File = ""
+			same(t, got, meant.mustLoad(t))
+		})
+	}
+}
+
 func TestTheFileThatIsRead(t *testing.T) {
 	other, gone := "testdata/v1.yaml", filepath.Join(t.TempDir(), "gone.yaml")
 	same(t, given{env: "QRDMA_CONFIG=" + other, file: "tos: 1"}.mustLoad(t).RDMA.TypeOfService, 104)
@@ -177,45 +242,49 @@ func TestTheFileThatIsRead(t *testing.T) {
 
 func TestAMistakeNamesItsPlaceAndTheRemedy(t *testing.T) {
 	for g, want := range map[given]string{
-		{file: "name: a\ntranport: tcp"}:               `qrdma.yaml:2: unknown key "tranport"; did you mean "transport"?`,
-		{file: "tls_dir: /pki"}:                        `unknown key "tls_dir"; did you mean "tls-dir"?`,
-		{file: "MaxPinned: 4G"}:                        `unknown key "MaxPinned"; did you mean "max-pinned"?`,
-		{file: "peers:\n- name: a\n  adress: b"}:       `qrdma.yaml:3: unknown key "adress"; did you mean "address"?`,
-		{env: "QRDMA_REQUIRE_ENCRYPTON=1"}:             "unknown variable QRDMA_REQUIRE_ENCRYPTON; did you mean QRDMA_REQUIRE_ENCRYPTION?",
-		{env: "QRDMA_tls_dir=/pki"}:                    "did you mean QRDMA_TLS_DIR?",
-		{file: "\n\ntransport: rmda"}:                  `qrdma.yaml:3: transport: "rmda" is not one of auto, rdma, tcp; did you mean "rdma"?`,
-		{env: "QRDMA_TRANSPORT=tpc"}:                   `QRDMA_TRANSPORT: "tpc" is not one of auto, rdma, tcp; did you mean "tcp"?`,
-		{flags: "--log-level debgu"}:                   `--log-level: "debgu" is not one of`,
-		{file: "insecure: ture"}:                       `did you mean "true"?`,
-		{file: "tos: 1\nTOS: 2"}:                       "qrdma.yaml:2: tos is set on line 1 already",
-		{file: "tos: 1\n---\ntos: 2"}:                  "qrdma.yaml:3: tos is set on line 1 already",
-		{file: "tos: 256"}:                             `tos: "256" is not a number from 0 to 255`,
-		{file: "tos: [1]"}:                             "tos takes a single value",
-		{file: "transport = tcp"}:                      "qrdma.yaml:1: expected lines such as",
-		{file: "listen: [::]:49300"}:                   "quote a value",
-		{file: "allowed-peers: *.example.org"}:         "quote a value",
-		{file: "peers:\n\t- a"}:                        "indent with spaces",
-		{file: "```yaml\ntos: 1\n```"}:                 "Markdown fence",
-		{file: "tls-dir: /cl\xe9s"}:                    "qrdma.yaml:1: tls-dir is not UTF-8 text",
-		{file: "listen: 49300"}:                        "did you mean :49300?",
-		{file: "listen: a:65536"}:                      "is not HOST:PORT",
-		{file: "metrics-listen: localhost"}:            "is not HOST:PORT",
-		{file: "peers:\n  name: a"}:                    `peers takes a list`,
-		{file: "peers: [a, A]"}:                        `peer "A" is listed twice`,
-		{file: "peers: [{address: a}]"}:                "a peer has no name",
-		{file: "peers: [../etc]"}:                      `"../etc" is not a name`,
-		{file: "peers: [control.sock]"}:                "ends in .sock",
-		{file: "peers: [a=http://b:1]"}:                "address of a:",
-		{file: "socket-dir: run"}:                      "not an absolute path",
-		{file: "socket-mode: 4755"}:                    "not an octal mode",
-		{file: "rdma-ports: 9-1"}:                      "not a range of ports",
-		{file: "rdma-address: hostb"}:                  "not an IP address",
-		{file: "allowed-peers: ['[a']"}:                "not a name or a pattern",
-		{file: "chunk-size: 100K"}:                     "try 64K",
-		{flags: "--to stdio"}:                          "not one of unix:PATH, tcp:HOST:PORT",
-		{flags: "--from /run/sock"}:                    "not one of unix:PATH, tcp:HOST:PORT, stdio",
-		{flags: "--insecure --tls-dir /pki"}:           "--insecure and --tls-dir contradict each other",
-		{file: "insecure: true\ntls-dir: /etc/qrdma/"}: "qrdma.yaml:2: tls-dir contradict each other",
+		{file: "name: a\ntranport: tcp"}:                              `qrdma.yaml:2: unknown key "tranport"; did you mean "transport"?`,
+		{file: "tls_dir: /pki"}:                                       `unknown key "tls_dir"; did you mean "tls-dir"?`,
+		{file: "MaxPinned: 4G"}:                                       `unknown key "MaxPinned"; did you mean "max-pinned"?`,
+		{file: "peers:\n- name: a\n  adress: b"}:                      `qrdma.yaml:3: unknown key "adress"; did you mean "address"?`,
+		{env: "QRDMA_REQUIRE_ENCRYPTON=1"}:                            "unknown variable QRDMA_REQUIRE_ENCRYPTON; did you mean QRDMA_REQUIRE_ENCRYPTION?",
+		{env: "QRDMA_tls_dir=/pki"}:                                   "did you mean QRDMA_TLS_DIR?",
+		{file: "\n\ntransport: rmda"}:                                 `qrdma.yaml:3: transport: "rmda" is not one of auto, rdma, tcp; did you mean "rdma"?`,
+		{env: "QRDMA_TRANSPORT=tpc"}:                                  `QRDMA_TRANSPORT: "tpc" is not one of auto, rdma, tcp; did you mean "tcp"?`,
+		{flags: "--log-level debgu"}:                                  `--log-level: "debgu" is not one of`,
+		{file: "insecure: ture"}:                                      `did you mean "true"?`,
+		{file: "tos: 1\nTOS: 2"}:                                      "qrdma.yaml:2: tos is set on line 1 already",
+		{file: "tos: 1\n---\ntos: 2"}:                                 "qrdma.yaml:3: tos is set on line 1 already",
+		{file: "tos: 256"}:                                            `tos: "256" is not a number from 0 to 255`,
+		{file: "tos: [1]"}:                                            "tos takes a single value",
+		{file: "transport = tcp"}:                                     "qrdma.yaml:1: expected lines such as",
+		{file: "listen: [::]:49300"}:                                  "quote a value",
+		{file: "allowed-peers: *.example.org"}:                        "quote a value",
+		{file: "peers:\n\t- a"}:                                       "indent with spaces",
+		{file: "```yaml\ntos: 1\n```"}:                                "must be YAML alone",
+		{file: "tos:\u00a01"}:                                         `not "tos:\u00a01"`,
+		{file: "name: a\ntos:\u00a01\njson: no"}:                      "no-break spaces",
+		{file: "max-pinned: 4\u00a0GiB"}:                              `"4\u00a0GiB" is not a size`,
+		{flags: "--redirect", qemuConf: "migration_port_min = 50000"}: "set both migration_port_min and migration_port_max",
+		{file: "tls-dir: /cl\xe9s"}:                                   "qrdma.yaml:1: tls-dir is not UTF-8 text",
+		{file: "listen: 49300"}:                                       "did you mean :49300?",
+		{file: "listen: a:65536"}:                                     "is not HOST:PORT",
+		{file: "metrics-listen: localhost"}:                           "is not HOST:PORT",
+		{file: "peers:\n  name: a"}:                                   `peers takes a list`,
+		{file: "peers: [a, A]"}:                                       `peer "A" is listed twice`,
+		{file: "peers: [{address: a}]"}:                               "a peer has no name",
+		{file: "peers: [../etc]"}:                                     `"../etc" is not a name`,
+		{file: "peers: [control.sock]"}:                               "ends in .sock",
+		{file: "peers: [a=http://b:1]"}:                               "address of a:",
+		{file: "socket-dir: run"}:                                     "not an absolute path",
+		{file: "socket-mode: 4755"}:                                   "not an octal mode",
+		{file: "rdma-ports: 9-1"}:                                     "not a range of ports",
+		{file: "rdma-address: hostb"}:                                 "not an IP address",
+		{file: "allowed-peers: ['[a']"}:                               "not a name or a pattern",
+		{file: "chunk-size: 100K"}:                                    "try 64K",
+		{flags: "--to stdio"}:                                         "not one of unix:PATH, tcp:HOST:PORT",
+		{flags: "--from /run/sock"}:                                   "not one of unix:PATH, tcp:HOST:PORT, stdio",
+		{flags: "--insecure --tls-dir /pki"}:                          "--insecure and --tls-dir contradict each other",
+		{file: "insecure: true\ntls-dir: /etc/qrdma/"}:                "qrdma.yaml:2: tls-dir contradict each other",
 	} {
 		t.Run(want, func(t *testing.T) {
 			_, err := g.load(t)
@@ -240,7 +309,7 @@ func TestValuesReadAsPeopleTypeThem(t *testing.T) {
 		want  any
 		texts []string
 	}{
-		{"max-pinned", size, uint64(4 << 30), []string{"4G", "4g", "4GiB", "4 gb", "4 GB", "4Gi", "4096M", "4194304k", "4294967296", "4294967296 bytes", "4.0G", "4\u00a0GiB"}},
+		{"max-pinned", size, uint64(4 << 30), []string{"4G", "4g", "4GiB", "4 gb", "4 GB", "4Gi", "4096M", "4194304k", "4294967296", "4294967296 bytes", "4.0G"}},
 		{"max-pinned", size, uint64(1 << 39), []string{"0.5T", "512 GiB"}},
 		{"max-pinned", size, uint64(0), []string{"0", "0G"}},
 		{"max-pinned", func(c *Config) any { return c.Pinning.MaxPinned == nil }, true, []string{"unlimited", "Unlimited"}},
@@ -309,7 +378,6 @@ func TestHowAFileWasSavedMakesNoDifference(t *testing.T) {
 		"a comment in Latin-1": "# caf\xe9\n" + text,
 		"no last newline":      strings.TrimSpace(text),
 		"trailing blanks":      strings.ReplaceAll(text, "\n", " \t\n"),
-		"no-break spaces":      strings.ReplaceAll(text, " ", "\u00a0"),
 		"keys in capitals":     regexp.MustCompile(`(?m)^[ a-z-]+:`).ReplaceAllStringFunc(text, strings.ToUpper),
 		"words in capitals":    regexp.MustCompile(`: (true|false|tcp|chunk|poll|debug|json|1m30s)\n`).ReplaceAllStringFunc(text, strings.ToUpper),
 	} {

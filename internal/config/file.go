@@ -2,6 +2,7 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -40,43 +41,26 @@ func readText(path string) ([]byte, error) {
 	case len(text) == maxFileSize:
 		return nil, fmt.Errorf("%s is too large for a config file; name the right one with --config", path)
 	}
-	return bytes.ReplaceAll(text, []byte("\u00a0"), []byte(" ")), nil // as pasted from a web page
+	return text, nil
 }
 
-// salvage returns a key's value from a file whose other lines may be anything, or "".
-func salvage(path, key string) string {
-	text, _ := readText(path)
-	for _, line := range bytes.FieldsFunc(text, func(r rune) bool { return r == '\n' || r == '\r' }) {
-		var entry map[string]string
-		_ = yaml.Unmarshal(line, &entry)
-		for name, value := range entry {
-			if strings.EqualFold(name, key) {
-				return value
-			}
-		}
-	}
-	return ""
-}
-
+// readFile returns the entries that are well-formed, and the first fault.
 func readFile(path string) (file, error) {
 	f := file{path, map[string]any{}, map[string]int{}}
 	text, err := readText(path)
 	if err != nil {
 		return f, err
 	}
-	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("```")) {
-		return f, fmt.Errorf("%s begins with a Markdown fence; remove the lines with ```", path)
-	}
+	var fault error
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
-			return f, nil
+			return f, fault
 		} else if err != nil {
-			return f, fmt.Errorf(`%s: %w (indent with spaces, and quote a value that begins with [ or *, as in "[::]:%s")`, path, err, DefaultPort)
+			return f, cmp.Or(fault, fmt.Errorf(`%s: %w (the file must be YAML alone; indent with spaces, not tabs or no-break spaces, `+
+				`and quote a value that begins with [ or *, as in "[::]:%s")`, path, err, DefaultPort))
 		}
-		if err := f.eachEntry(document.Content[0], Keys(), f.lines, f.add); err != nil {
-			return f, err
-		}
+		fault = cmp.Or(fault, f.eachEntry(document.Content[0], Keys(), f.lines, f.add))
 	}
 }
 
@@ -93,28 +77,28 @@ func resolve(node *yaml.Node) *yaml.Node {
 
 func isNull(node *yaml.Node) bool { return node.Tag == "!!null" }
 
-// eachEntry visits a mapping whose keys must be known, and not yet in seen.
-func (f *file) eachEntry(mapping *yaml.Node, known []string, seen map[string]int, visit func(name string, value *yaml.Node) error) error {
-	if mapping.Kind != yaml.MappingNode && !isNull(mapping) {
-		return f.errorAt(mapping, "expected lines such as %q", known[0]+": value")
+// eachEntry visits the entries of a mapping whose keys are known, and not yet in seen.
+// It goes on after a fault, and returns the first.
+func (f *file) eachEntry(mapping *yaml.Node, known []string, seen map[string]int, visit func(name string, value *yaml.Node) error) (fault error) {
+	if mapping.Kind == yaml.ScalarNode && !isNull(mapping) {
+		return f.errorAt(mapping, "expected lines such as %q, not %.40q", known[0]+": value", mapping.Value)
+	}
+	if mapping.Kind == yaml.SequenceNode {
+		return f.errorAt(mapping, "expected lines such as %q, not a list", known[0]+": value")
 	}
 	for entry := range slices.Chunk(mapping.Content, 2) {
 		name, value := strings.ToLower(entry[0].Value), resolve(entry[1])
-		if !slices.Contains(known, name) {
-			return f.errorAt(entry[0], "unknown key %q; did you mean %q?", entry[0].Value, Nearest(name, known))
-		}
-		if line, twice := seen[name]; twice {
-			return f.errorAt(entry[0], "%s is set on line %d already", name, line)
-		}
-		if isNull(value) {
-			continue
-		}
-		seen[name] = entry[0].Line
-		if err := visit(name, value); err != nil {
-			return err
+		switch line, twice := seen[name]; {
+		case !slices.Contains(known, name):
+			fault = cmp.Or(fault, f.errorAt(entry[0], "unknown key %q; did you mean %q?", entry[0].Value, Nearest(name, known)))
+		case twice:
+			fault = cmp.Or(fault, f.errorAt(entry[0], "%s is set on line %d already", name, line))
+		case !isNull(value):
+			seen[name] = entry[0].Line
+			fault = cmp.Or(fault, visit(name, value))
 		}
 	}
-	return nil
+	return fault
 }
 
 func (f *file) scalar(name string, node *yaml.Node) (string, error) {
@@ -132,22 +116,27 @@ func (f *file) add(name string, value *yaml.Node) (err error) {
 	case name == "peers" && value.Kind != yaml.ScalarNode:
 		f.values[name], err = f.peers(value)
 	case value.Kind == yaml.SequenceNode && keyNamed(name).shape == list:
-		items := make([]string, len(value.Content))
-		for i := 0; i < len(items) && err == nil; i++ {
-			items[i], err = f.scalar("each item of "+name, value.Content[i])
-		}
-		f.values[name] = items
+		f.values[name], err = f.items(name, value)
 	default:
 		f.values[name], err = f.scalar(name, value)
 	}
 	return err
 }
 
-func (f *file) peers(sequence *yaml.Node) ([]Peer, error) {
+func (f *file) items(name string, sequence *yaml.Node) (items []string, fault error) {
+	for _, node := range sequence.Content {
+		item, err := f.scalar("each item of "+name, node)
+		items = append(items, item)
+		fault = cmp.Or(fault, err)
+	}
+	return items, fault
+}
+
+func (f *file) peers(sequence *yaml.Node) (peers []Peer, fault error) {
 	if sequence.Kind != yaml.SequenceNode {
 		return nil, f.errorAt(sequence, `peers takes a list, whose items begin with "- name:"`)
 	}
-	peers := make([]Peer, len(sequence.Content))
+	peers = make([]Peer, len(sequence.Content))
 	for i, item := range sequence.Content {
 		p := &peers[i]
 		if item = resolve(item); item.Kind == yaml.ScalarNode {
@@ -155,12 +144,11 @@ func (f *file) peers(sequence *yaml.Node) ([]Peer, error) {
 			continue
 		}
 		fields := map[string]*string{"name": &p.Name, "address": &p.Address, "libvirt-uri": &p.LibvirtURI}
-		if err := f.eachEntry(item, []string{"name", "address", "libvirt-uri"}, map[string]int{}, func(name string, value *yaml.Node) (err error) {
+		err := f.eachEntry(item, []string{"name", "address", "libvirt-uri"}, map[string]int{}, func(name string, value *yaml.Node) (err error) {
 			*fields[name], err = f.scalar(name, value)
 			return err
-		}); err != nil {
-			return nil, err
-		}
+		})
+		fault = cmp.Or(fault, err)
 	}
-	return peers, nil
+	return peers, fault
 }

@@ -84,10 +84,10 @@ var keys = []key{
 	{"tls-dir", single, DefaultTLSDir, "`DIR` with certificates, laid out as QEMU's",
 		to(func(c *Config) *string { return &c.TLSDir }, verbatim)},
 	flag("insecure", "no authentication and no encryption", func(c *Config) *bool { return &c.Insecure }),
-	{"allowed-peers", list, "", "accept only sources whose certificate has one of these `NAMES`, where * is a wildcard",
+	{"allowed-peers", list, "", "accept only sources whose certificate has one of these `NAMES`, where * is a wildcard (default: for serve the hosts in peers, if there are any; otherwise any certificate of the CA)",
 		onto(func(c *Config) *[]string { return &c.AllowedPeers }, parsePattern)},
-	flag("require-encryption", "encrypt guest memory on RDMA too, where the NIC can then not write it in place",
-		func(c *Config) *bool { return &c.RequireEncryption }),
+	{"require-encryption", toggle, "true", "never send a guest in the clear, on RDMA either; =false on both hosts trusts the network, and insecure turns the default off",
+		to(func(c *Config) *bool { return &c.RequireEncryption }, parseBool)},
 	{"transport", single, session.Auto, "`auto`, rdma or tcp",
 		to(func(c *Config) *string { return &c.Transport }, oneOf(session.Auto, session.RDMA, session.TCP))},
 	{"resume-timeout", single, "5m", "the `DURATION` that a broken link may take to come back; 0 fails at once. Unless it is set, the wait is shorter where the peer is gone or the guest would suffer",
@@ -165,7 +165,7 @@ var keys = []key{
 	{"state-dir", single, "", "the `DIR` for the daemon's history (default: the unit's StateDirectory, or else socket-dir)",
 		to(func(c *Config) *string { return &c.StateDir }, parseAbsolute)},
 	flag("redirect", "carry libvirt's tcp: migrations to the peers, so that none needs a URI", func(c *Config) *bool { return &c.Redirect }),
-	{"redirect-ports", single, "49152-49215", "the `RANGE` of libvirt's migration ports",
+	{"redirect-ports", single, "", "the `RANGE` of libvirt's migration ports (default: the one in qemu.conf)",
 		to(func(c *Config) *Ports { return &c.RedirectPorts }, parsePorts)},
 
 	flag("watch", "keep showing the status", func(c *Config) *bool { return &c.Watch }),
@@ -205,30 +205,39 @@ func Keys() (names []string) {
 	return names
 }
 
-// apply sets the key from what viper has found.
-func (k key) apply(c *Config, value any) error {
+// apply sets the key from what viper has found, and returns the first fault.
+// A faulty value leaves the default, and a faulty item leaves the rest of its list.
+func (k key) apply(c *Config, value any) (fault error) {
 	var items []string
 	switch value := value.(type) {
 	case []Peer:
 		for _, p := range value {
-			if err := addPeer(c, p); err != nil {
-				return err
-			}
+			fault = cmp.Or(fault, addPeer(c, p))
 		}
 	case []string:
 		items = value
 	default:
-		// An empty value is the default: a zero would be another port, mode or folder.
-		if items = []string{cmp.Or(strings.TrimSpace(fmt.Sprint(value)), k.fallback)}; k.shape == list {
-			items = strings.Split(items[0], ",")
+		// The default comes first, so it stays if the value is empty: a zero would be another port, mode or folder.
+		items = []string{k.fallback, fmt.Sprint(value)}
+		if k.shape == list {
+			items = strings.Split(fmt.Sprint(value), ",")
 		}
 	}
 	for _, item := range items {
-		if item = strings.TrimSpace(item); item != "" {
-			if err := k.set(c, item); err != nil {
-				return err
-			}
-		}
+		fault = cmp.Or(fault, k.setIfValid(c, strings.TrimSpace(item)))
 	}
+	return fault
+}
+
+// setIfValid changes c only if the text is neither empty nor faulty.
+func (k key) setIfValid(c *Config, text string) error {
+	if text == "" {
+		return nil
+	}
+	changed := *c
+	if err := k.set(&changed, text); err != nil {
+		return err
+	}
+	*c = changed
 	return nil
 }

@@ -3,6 +3,7 @@ package config
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -12,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 )
 
@@ -104,6 +106,31 @@ func shortName(host string) string {
 // alike says whether one name is the other without its domain.
 func alike(a, b string) bool { return sameHost(shortName(a), b) || sameHost(a, shortName(b)) }
 
+// domainOf returns what follows a host's short name, with its dot, or "".
+func domainOf(host string) string {
+	return strings.TrimPrefix(strings.TrimSuffix(host, "."), shortName(host))
+}
+
+// IsNamedBy says whether a certificate is this peer's: whether it has the peer's name or the host of its
+// address, with or without the domain. Where the peer's entry gives a domain, no other domain counts.
+// DNS is not asked, since its answers are not authenticated.
+func (p Peer) IsNamedBy(cert *x509.Certificate) bool {
+	domain := cmp.Or(domainOf(p.Name), domainOf(p.Host()))
+	for _, listed := range []string{p.Name, p.Host()} {
+		if listed == "" {
+			continue
+		}
+		if _, notIP := parseIP(listed); notIP != nil && domainOf(listed) == "" {
+			listed = shortName(listed) + domain
+		}
+		isAlike := func(name string) bool { return alike(listed, name) }
+		if certs.IsFor(cert, listed) || slices.ContainsFunc(certs.Names(cert), isAlike) {
+			return true
+		}
+	}
+	return false
+}
+
 // PeerNamed returns the configured peer that has a name. Failing that, the name may be the host
 // of one peer's address, or one peer's name with or without its domain.
 func (c *Config) PeerNamed(name string) (Peer, error) {
@@ -187,14 +214,4 @@ func (c *Config) IsSelf(ctx context.Context, p Peer) bool {
 	return listen.Host() == "" || slices.ContainsFunc(listen.Resolve(ctx), func(addr netip.Addr) bool {
 		return addr.IsUnspecified() || slices.Contains(local, addr)
 	})
-}
-
-// checkRedirect refuses ports that the proxies' own connections would be redirected from.
-func (c *Config) checkRedirect() error {
-	for _, p := range c.Peers {
-		if port, _ := parsePorts(p.port()); c.Redirect && c.RedirectPorts.Has(port.First) {
-			return Errorf("the port of peer %s lies in redirect-ports (%v); have it listen on one outside, such as %s", p.Name, c.RedirectPorts, DefaultPort)
-		}
-	}
-	return nil
 }

@@ -1,6 +1,8 @@
 package config
 
 import (
+	"crypto/x509"
+	"net"
 	"strings"
 	"testing"
 )
@@ -52,7 +54,68 @@ func TestAMistypedPeerIsNeverTakenForThisHost(t *testing.T) {
 	refused(t, err, "no other host is configured")
 }
 
-func TestTheProxiesOwnPortCannotBeRedirected(t *testing.T) {
-	_, err := given{flags: "--redirect --peers hostb:49200"}.load(t)
-	refused(t, err, "lies in redirect-ports")
+// authorize returns what a daemon with these settings says to a certificate. A name that
+// begins with CN= is the common name, and any other an alternative name.
+func authorize(t *testing.T, g given, name string) error {
+	t.Helper()
+	cert := new(x509.Certificate)
+	if common, ok := strings.CutPrefix(name, "CN="); ok {
+		cert.Subject.CommonName = common
+	} else if ip := net.ParseIP(name); ip != nil {
+		cert.IPAddresses = []net.IP{ip}
+	} else {
+		cert.DNSNames = []string{name}
+	}
+	server, _ := g.mustLoad(t).DaemonServer()
+	if server.Authorize == nil {
+		return nil
+	}
+	return server.Authorize(cert)
+}
+
+func TestADaemonTakesTheCertificatesOfItsPeersAndNoOthers(t *testing.T) {
+	for peer, c := range map[string]struct{ taken, refused string }{
+		"hostb":                       {"hostb HOSTB hostb.example.org CN=HostB.example.org", "hostc hostbb a.hostb *.example.org CN= CN=*"},
+		"HostB.Example.org.":          {"hostb.example.org hostb *.example.org CN=hostb", "hostb.example.net hostb.example.org.net *.example.net *.org"},
+		"hostb=hostb.example.org":     {"hostb hostb.example.org *.example.org", "hostb.example.net"},
+		"hostb=mig-b.example.org:1":   {"hostb mig-b hostb.example.org mig-b.example.org", "hostb.example.net mig-b.example.net"},
+		"hostb.example.org=hostb":     {"hostb hostb.example.org", "hostb.example.net"},
+		"hostb.example.org=192.0.2.2": {"192.0.2.2 CN=192.0.2.2 hostb", "192.0.2.3 192 hostb.example.net"},
+		"hostb=192.0.2.2":             {"192.0.2.2 hostb.example.org", "192.0.2.22 *.0.2.2"},
+		"b=[2001:DB8:0::2]:1":         {"2001:db8::2", "2001:db8::3"},
+		"b=[fe80::2%eth0.7]:1":        {"fe80::2", "fe80::3"},
+		"b=:1":                        {"b", "CN="},
+	} {
+		g := given{flags: "--peers other," + peer}
+		for name := range strings.FieldsSeq(c.taken) {
+			if err := authorize(t, g, name); err != nil {
+				t.Errorf("%s: %v", peer, err)
+			}
+		}
+		for name := range strings.FieldsSeq(c.refused) {
+			if err := authorize(t, g, name); err == nil || !strings.Contains(err.Error(), "to peers in /etc/qrdma/qrdma.yaml") {
+				t.Errorf("%s, a certificate for %s: %v", peer, name, err)
+			}
+		}
+	}
+}
+
+func TestThePeersAreOnlyTheDefaultOfADaemonWithCertificates(t *testing.T) {
+	for flags, taken := range map[string]bool{
+		"":                              true,
+		"--peers a":                     false,
+		"--peers a --allowed-peers=":    false,
+		"--peers a --allowed-peers *":   true,
+		"--peers a --allowed-peers b":   true,
+		"--peers a,b --allowed-peers a": false,
+		"--peers a --insecure":          true,
+	} {
+		if err := authorize(t, given{flags: flags}, "b"); (err == nil) != taken {
+			t.Errorf("%s: %v", flags, err)
+		}
+	}
+	same(t, authorize(t, given{flags: "--peers a --allowed-peers *"}, "CN=rack 1/host 2"), nil)
+	if receive, _ := (given{flags: "--peers a"}).mustLoad(t).Server(); receive.Authorize != nil {
+		t.Error("receive takes only the peers")
+	}
 }

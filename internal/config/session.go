@@ -1,11 +1,13 @@
 package config
 
 import (
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net"
+	"slices"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/certs"
@@ -56,10 +58,27 @@ func (c *Config) Server() (session.Config, error) {
 	if identity != nil {
 		s.TLS = identity.ServerConfig()
 	}
-	if allowed := c.AllowedPeers; len(allowed) > 0 {
+	if allowed := c.AllowedPeers; len(allowed) > 0 && !slices.Contains(allowed, "*") {
 		s.Authorize = func(peer *x509.Certificate) error { return certs.Allow(peer, allowed) }
 	}
 	return s, err
+}
+
+// DaemonServer is [Config.Server] for serve, where allowed-peers defaults to the hosts in peers.
+func (c *Config) DaemonServer() (session.Config, error) {
+	s, err := c.Server()
+	if !c.Insecure && len(c.AllowedPeers) == 0 && len(c.Peers) > 0 {
+		s.Authorize = c.allowListedPeer
+	}
+	return s, err
+}
+
+func (c *Config) allowListedPeer(cert *x509.Certificate) error {
+	if slices.ContainsFunc(c.Peers, func(p Peer) bool { return p.IsNamedBy(cert) }) {
+		return nil
+	}
+	return advice.With(fmt.Errorf("the source's certificate is for %q, which is not among the peers of %s", certs.Names(cert), c.Name),
+		"add the host by one of those names to peers in %s on %s, and reload", cmp.Or(c.File, DefaultFile), c.Name)
 }
 
 // Client returns what gives the settings for sending to a HOST:PORT.

@@ -28,7 +28,7 @@ type settings struct {
 // newSettings takes what all migrations share, whichever settings they began with.
 func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error) {
 	s = &settings{Config: c, Cluster: c.Cluster(context.Background()), libvirt: c.Libvirt()}
-	if s.server, err = c.Server(); err != nil {
+	if s.server, err = c.DaemonServer(); err != nil {
 		return nil, err
 	}
 	s.server.Shared, s.server.Aliases = shared, s.OwnNames[1:]
