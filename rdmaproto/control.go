@@ -55,7 +55,7 @@ type Blocks struct {
 	Relay string `json:"relay,omitempty"`
 	// Fence, if set, lets the destination ask its QEMU how far it has loaded.
 	Fence *Fence `json:"fence,omitempty"`
-	// Postcopy means that RAM may come by postcopy after the seal. It needs [FeaturePostcopy].
+	// Postcopy means that RAM may come by postcopy after the seal.
 	Postcopy bool `json:"postcopy,omitempty"`
 }
 
@@ -109,7 +109,7 @@ type Table struct {
 	// MaxBytes and MaxChunks bound what is pinned at one time.
 	MaxBytes  uint64 `json:"max_bytes"`
 	MaxChunks int    `json:"max_chunks"`
-	// MaxRequests is how many of [Register] may be out at once. 0 means 1.
+	// MaxRequests is how many of [Register] may be out at once.
 	MaxRequests int `json:"max_requests,omitempty"`
 }
 

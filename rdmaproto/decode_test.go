@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"io"
-	"slices"
 	"strings"
 	"testing"
 
@@ -15,32 +14,6 @@ func wantError(t *testing.T, err error, reason string) {
 	t.Helper()
 	if err == nil || !strings.Contains(err.Error(), reason) {
 		t.Errorf("got %v, want %q", err, reason)
-	}
-}
-
-func TestBothSidesReachTheSameAgreement(t *testing.T) {
-	for name, c := range map[string]struct {
-		peer     rdmaproto.Offer
-		features []string
-		refusal  string
-	}{
-		"the same release":            {peer: rdmaproto.NewOffer("verify"), features: []string{"resume", "verify", "postcopy", "stripes", "compress", "parts", "pipeline", "wide", "encrypt", "redirect"}},
-		"no features":                 {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1}},
-		"a later release":             {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 9, Features: []string{"warp", "resume"}}, features: []string{"resume"}},
-		"an unknown required feature": {peer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1, Features: []string{"warp"}, Requires: []string{"warp"}}, refusal: `"warp"`},
-		"no common version":           {peer: rdmaproto.Offer{MinVersion: 8, MaxVersion: 9}, refusal: "8 to 9"},
-		"no versions":                 {refusal: "0 to 0"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			for _, sides := range [][2]rdmaproto.Offer{{rdmaproto.NewOffer(), c.peer}, {c.peer, rdmaproto.NewOffer()}} {
-				version, features, err := sides[0].Agree(sides[1])
-				if c.refusal != "" {
-					wantError(t, err, c.refusal)
-				} else if err != nil || version != 1 || !slices.Equal(features, c.features) {
-					t.Errorf("got version %d, %q, %v", version, features, err)
-				}
-			}
-		})
 	}
 }
 

@@ -3,5 +3,5 @@
 // docs/protocol.md gives the rules that go with it.
 //
 // Decoders bound every length before they use it. In the JSON messages, fields
-// that a reader does not know are ignored, so later releases may add some.
+// that a reader does not know are ignored.
 package rdmaproto

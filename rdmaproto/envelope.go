@@ -21,8 +21,6 @@ type Envelope struct {
 	Type string          `json:"type,omitempty"`
 	ID   uint64          `json:"id,omitempty"`
 	Body json.RawMessage `json:"body,omitempty"`
-	// Unsupported marks the reply to a request of unknown type.
-	Unsupported bool `json:"unsupported,omitempty"`
 }
 
 // Append appends the encoded envelope.

@@ -8,11 +8,10 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// A destination reads the greeting of a later release, and finds what both can speak.
+// A destination reads a greeting, and sees whether the source speaks its version.
 func Example() {
 	var connection bytes.Buffer
-	later := rdmaproto.Offer{MinVersion: 1, MaxVersion: 3, Features: []string{"resume", "teleport"}}
-	if err := rdmaproto.WriteGreeting(&connection, rdmaproto.Hello{Offer: later, Host: "hosta"}); err != nil {
+	if err := rdmaproto.WriteGreeting(&connection, rdmaproto.Hello{Offer: rdmaproto.NewOffer(), Host: "hosta"}); err != nil {
 		log.Fatal(err)
 	}
 
@@ -20,8 +19,8 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	fmt.Println(rdmaproto.NewOffer().Agree(hello.Offer))
-	// Output: 1 [resume] <nil>
+	fmt.Println(hello.Host, hello.Offer == rdmaproto.NewOffer())
+	// Output: hosta true
 }
 
 // A batch clears 1 MiB of the first block, and passes four bytes on to QEMU.

@@ -30,23 +30,21 @@ const (
 	OpZero    OpKind = 5 // the range is to be cleared
 	OpDelta   OpKind = 6 // the payload is an XBZRLE delta for the page at Offset
 	// OpReceived has QEMU note pages as loaded. Its payload is a [Received], which takes
-	// up the lane's byte stream from Offset on. It needs [FeaturePostcopy].
+	// up the lane's byte stream from Offset on.
 	OpReceived OpKind = 7
 	// OpPacked has a piece of a compressed frame, whose operations take its place. Block is 0
 	// if more pieces follow. In the last it is the [Codec], and Offset is the frame's size.
-	// It needs [FeatureCompress].
 	OpPacked OpKind = 8
-	// OpPart has whole parts of one page, to be copied into the range. It needs [FeatureParts].
+	// OpPart has whole parts of one page, to be copied into the range.
 	OpPart OpKind = 9
 	// OpKept says that the range is right as it is, after the parts that came ahead of it.
 	OpKept OpKind = 10
 	// OpAwait holds the lane up until another has come far enough. Its payload is an [Await],
-	// which takes up the lane's byte stream from Offset on. It needs [FeaturePipeline].
+	// which takes up the lane's byte stream from Offset on.
 	OpAwait OpKind = 11
 	// OpCommit is a [Seal] with Commit alone, at Offset of the main channel's byte stream.
-	// It needs [FeaturePipeline].
 	OpCommit OpKind = 12
-	// OpPad has a payload that means nothing. It needs [FeaturePipeline].
+	// OpPad has a payload that means nothing.
 	OpPad OpKind = 13
 )
 

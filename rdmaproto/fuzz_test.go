@@ -66,9 +66,7 @@ func FuzzMessages(f *testing.F) {
 		var e rdmaproto.Envelope
 		var size int
 		allocs.Bound(t, len(data), func() {
-			if hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data)); err == nil {
-				_, _, _ = rdmaproto.NewOffer().Agree(hello.Offer)
-			}
+			_, _ = rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data))
 			_, _ = rdmaproto.ReadGreeting[rdmaproto.Welcome](bytes.NewReader(data))
 			e, size, _ = rdmaproto.CutEnvelope(data)
 		})

@@ -1,7 +1,6 @@
 package rdmaproto_test
 
-// These bytes are version 1, which released proxies speak. They never change: a
-// later release may only add to them.
+// These bytes are version 2. A change to any of them needs a new version.
 
 import (
 	"bytes"
@@ -16,11 +15,12 @@ import (
 )
 
 const (
-	goldenHello = `{"min_version":1,"max_version":1,"features":["resume","verify"],"requires":["verify"],"join":"AQI=","check":true,` +
+	goldenHello = `{"min_version":2,"max_version":2,"join":"AQI=","check":true,` +
 		`"id":"abc","host":"hosta","guest_uuid":"u","transport":"auto","resume_timeout_ms":30000,` +
 		`"pinning":{"registration":"chunk","chunk_size":65536,"max_pinned":0}}`
-	goldenWelcome = `{"min_version":1,"max_version":1,"refusal":"no","host":"hostb","session":"AQ==","secret":"Ag==",` +
-		`"resume_timeout_ms":1,"transport":"rdma","rdma":["[::1]:5"],"no_rdma":"why","managed":true,"held":true}`
+	goldenWelcome = `{"min_version":2,"max_version":2,"refusal":"no","remedy":"wait","busy":true,"host":"hostb","session":"AQ==","secret":"Ag==",` +
+		`"resume_timeout_ms":1,"transport":"rdma","rdma":["[::1]:5"],"no_rdma":"why","managed":true,"held":true,` +
+		`"compress":"off","verify":true,"whole_pages":true}`
 )
 
 var (
@@ -83,7 +83,7 @@ func prefixed(body string) []byte {
 
 func greeting(body string) []byte { return append([]byte("QRDM"), prefixed(body)...) }
 
-// withFuture adds a field of a later release to each object whose fields are fixed.
+// withFuture adds an unknown field to each object whose fields are fixed.
 func withFuture(text string) string {
 	const field = `"future":{"x":[1]}`
 	if text == "{}" {
@@ -92,7 +92,7 @@ func withFuture(text string) string {
 	return strings.NewReplacer(`{"multifd`, `{"multifd`, `{"`, "{"+field+`,"`).Replace(text)
 }
 
-func TestVersion1Messages(t *testing.T) {
+func TestGoldenMessages(t *testing.T) {
 	for _, m := range goldenMessages {
 		if got, _ := json.Marshal(m.value); string(got) != m.json {
 			t.Errorf("got %s, want %s", got, m.json)
@@ -109,11 +109,10 @@ func TestVersion1Messages(t *testing.T) {
 	}
 }
 
-func TestVersion1Envelopes(t *testing.T) {
+func TestGoldenEnvelopes(t *testing.T) {
 	for text, e := range map[string]rdmaproto.Envelope{
 		`{"type":"ping","id":7,"body":{}}`: {Type: "ping", ID: 7, Body: []byte("{}")},
 		`{"type":"done"}`:                  {Type: "done"},
-		`{"id":7,"unsupported":true}`:      {ID: 7, Unsupported: true},
 	} {
 		if got, err := e.Append(nil); err != nil || !bytes.Equal(got, prefixed(text)) {
 			t.Errorf("got %q, %v, want %s", got, err, text)
@@ -139,19 +138,20 @@ func checkGreeting[T rdmaproto.Hello | rdmaproto.Welcome](t *testing.T, value T,
 	}
 }
 
-func TestVersion1Greetings(t *testing.T) {
+func TestGoldenGreetings(t *testing.T) {
 	checkGreeting(t, rdmaproto.Hello{
-		Offer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1, Features: []string{rdmaproto.FeatureResume, rdmaproto.FeatureVerify}, Requires: []string{"verify"}},
+		Offer: rdmaproto.NewOffer(),
 		Join:  []byte{1, 2}, Check: true, ID: "abc", Host: "hosta", GuestUUID: "u", Transport: "auto", ResumeTimeoutMS: 30000,
 		Pinning: rdmaproto.Pinning{Registration: "chunk", ChunkSize: 65536, MaxPinned: new(uint64(0))},
 	}, goldenHello)
 	checkGreeting(t, rdmaproto.Welcome{
-		Offer: rdmaproto.Offer{MinVersion: 1, MaxVersion: 1}, Refusal: "no", Host: "hostb", Session: []byte{1}, Secret: []byte{2},
+		Offer: rdmaproto.NewOffer(), Refusal: "no", Remedy: "wait", Busy: true, Host: "hostb", Session: []byte{1}, Secret: []byte{2},
 		ResumeTimeoutMS: 1, Transport: "rdma", RDMA: []string{"[::1]:5"}, NoRDMA: "why", Managed: true, Held: true,
+		Compress: "off", Verify: true, WholePages: true,
 	}, goldenWelcome)
 }
 
-func TestVersion1Join(t *testing.T) {
+func TestGoldenJoin(t *testing.T) {
 	want := rdmaproto.Join{Lane: 2, Attempt: 3, Session: [8]byte{1, 2, 3, 4, 5, 6, 7, 8}}
 	if got := want.Sign(secret); !bytes.Equal(got, goldenJoin) {
 		t.Errorf("got %x, want %x", got, goldenJoin)
@@ -162,7 +162,7 @@ func TestVersion1Join(t *testing.T) {
 	}
 }
 
-func TestVersion1Frame(t *testing.T) {
+func TestGoldenFrame(t *testing.T) {
 	want := rdmaproto.Frame{Seq: 5, Ack: 4, Sync: true, HasChecksum: true, Checksum: 0xdeadbeef, Payload: []byte("hi\xff\x00\x01\x07"), Ops: []rdmaproto.Op{
 		{Kind: rdmaproto.OpBytes, Length: 2, Offset: 9},
 		{Kind: rdmaproto.OpEOF, Offset: 11},
@@ -175,10 +175,10 @@ func TestVersion1Frame(t *testing.T) {
 		t.Errorf("got %x, want %x", got, goldenFrame)
 	}
 	future := bytes.Clone(goldenFrame)
-	future[0], future[1], future[25] = 0xff, 0xff, 0xff // the bits that version 1 leaves free
+	future[0], future[1], future[25] = 0xff, 0xff, 0xff // the bits that are free
 	for _, message := range [][]byte{goldenFrame, future} {
 		var got rdmaproto.Frame
-		want.Busy = message[1] // a hint, which a peer of version 1 leaves at 0
+		want.Busy = message[1]
 		if err := got.Decode(message); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, %v", got, err)
 		}

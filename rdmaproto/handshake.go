@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
-	"slices"
 )
 
 const (
@@ -19,73 +18,22 @@ const (
 	// CheckSize is the size of the one block of a session that is a check.
 	CheckSize = 4 << 20
 
-	minVersion = 1
-	maxVersion = 1
-)
-
-// Optional parts of the protocol.
-const (
-	FeatureResume = "resume" // a broken lane may be joined again
-	FeatureVerify = "verify" // frames may carry a checksum of their pages
-	// FeaturePostcopy is direct placement before a switch to postcopy.
-	FeaturePostcopy = "postcopy"
-	// FeatureStripes lets the lanes of channels that are not open carry pages.
-	FeatureStripes = "stripes"
-	// FeatureCompress is [OpPacked].
-	FeatureCompress = "compress"
-	// FeatureParts is [OpPart] and [OpKept].
-	FeatureParts = "parts"
-	// FeaturePipeline lets the source send on past a sync point or the seal, without waiting.
-	FeaturePipeline = "pipeline"
-	// FeatureWide sizes RDMA connections by the path, and gives large messages a ring.
-	FeatureWide = "wide"
-	// FeatureEncrypt lets either side have RDMA lanes encrypted.
-	FeatureEncrypt = "encrypt"
-	// FeatureRedirect is a [Hello] with Ask, Listener or Disks.
-	FeatureRedirect = "redirect"
+	// Version is the one version of the protocol that this release speaks.
+	Version = 2
 )
 
 // ErrNotProxy means that the other end does not speak this protocol.
 var ErrNotProxy = errors.New("the other end is not a qrdma-proxy")
 
-// Offer is what one side can speak.
+// Offer opens each greeting, and has the same form in every version so that any two
+// proxies can name each other's. Both fields hold the sender's one version.
 type Offer struct {
-	MinVersion int      `json:"min_version"`
-	MaxVersion int      `json:"max_version"`
-	Features   []string `json:"features,omitempty"`
-	// Requires lists the features that this side will not do without.
-	Requires []string `json:"requires,omitempty"`
+	MinVersion int `json:"min_version"`
+	MaxVersion int `json:"max_version"`
 }
 
-// NewOffer returns all that this release speaks.
-func NewOffer(requires ...string) Offer {
-	features := []string{
-		FeatureResume, FeatureVerify, FeaturePostcopy, FeatureStripes, FeatureCompress, FeatureParts, FeaturePipeline,
-		FeatureWide, FeatureEncrypt, FeatureRedirect,
-	}
-	return Offer{minVersion, maxVersion, features, requires}
-}
-
-// Agree returns the version and the features that both sides have. Each side
-// reaches the same result.
-func (o Offer) Agree(peer Offer) (version int, features []string, err error) {
-	version = min(o.MaxVersion, peer.MaxVersion)
-	if version < max(o.MinVersion, peer.MinVersion) {
-		return 0, nil, fmt.Errorf("one proxy speaks protocol versions %d to %d and the other %d to %d; upgrade the older one",
-			o.MinVersion, o.MaxVersion, peer.MinVersion, peer.MaxVersion)
-	}
-	for _, f := range o.Features {
-		if slices.Contains(peer.Features, f) {
-			features = append(features, f)
-		}
-	}
-	for _, f := range slices.Concat(o.Requires, peer.Requires) {
-		if !slices.Contains(features, f) {
-			return 0, nil, fmt.Errorf("one proxy requires the feature %.64q, which the other lacks; upgrade the older one", f)
-		}
-	}
-	return version, features, nil
-}
+// NewOffer returns the offer of [Version].
+func NewOffer() Offer { return Offer{Version, Version} }
 
 // Hello opens a TCP connection: a new session or, with Join, a lane of one.
 type Hello struct {
@@ -132,8 +80,11 @@ type Pinning struct {
 // Welcome answers a [Hello].
 type Welcome struct {
 	Offer
-	// Refusal says why the peer will not go on. With it, the fields below are absent.
+	// Refusal says why the peer will not go on, and Remedy what its operator can do about that.
+	// Busy means that the same hello may be taken later. With a Refusal, all other fields are absent.
 	Refusal string `json:"refusal,omitempty"`
+	Remedy  string `json:"remedy,omitempty"`
+	Busy    bool   `json:"busy,omitempty"`
 
 	Host string `json:"host,omitempty"`
 	// Aliases are the other names under which the destination finds itself among its peers.
@@ -149,17 +100,19 @@ type Welcome struct {
 	// RDMA lists the HOST:PORT addresses for RDMA lanes. NoRDMA says why not.
 	RDMA   []string `json:"rdma,omitempty"`
 	NoRDMA string   `json:"no_rdma,omitempty"`
-	// Managed means that [Prepare] configures the destination QEMU.
+	// Managed means that [Prepare] configures the destination QEMU. In postcopy, the guest then
+	// runs only after the source's notice that its QEMU has given the guest up.
 	Managed bool `json:"managed,omitempty"`
 	// Held means that the destination will not run the guest before [Finish].
 	Held bool `json:"held,omitempty"`
-	// HoldsPostcopy means that in postcopy too, the destination runs the guest only
-	// after the source's notice that its QEMU has given the guest up.
-	HoldsPostcopy bool `json:"holds_postcopy,omitempty"`
 	// OneChannel means that the destination QEMU can take no channel but the main one.
 	OneChannel bool `json:"one_channel,omitempty"`
-	// Compress is "fast" or "strong" if the destination's operator has chosen that.
+	// Compress is "off", "fast" or "strong" if the destination's operator has chosen that.
 	Compress string `json:"compress,omitempty"`
+	// Verify asks for a checksum in each frame that has page data.
+	Verify bool `json:"verify,omitempty"`
+	// WholePages asks for no [OpPart] and no [OpKept].
+	WholePages bool `json:"whole_pages,omitempty"`
 	// ResumeTimeoutIsDefault means that neither side's operator chose the timeout.
 	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
 	// Encrypt means that RDMA lanes are encrypted.

@@ -79,10 +79,8 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 // askDowntime gets the downtime from the destination. A domain that was not defined here is gone
 // by now, and libvirt's figures with it.
 func (d *Daemon) askDowntime(s *settings, peer config.Peer, m *live) {
-	if m.outgoing.PeerHas(rdmaproto.FeatureRedirect) {
-		answer, _ := s.ask(d.migrations, peer, rdmaproto.Hello{ID: m.tracker.Report().ID})
-		m.setDowntime(answer.DowntimeMS)
-	}
+	answer, _ := s.ask(d.migrations, peer, rdmaproto.Hello{ID: m.tracker.Report().ID})
+	m.setDowntime(answer.DowntimeMS)
 }
 
 // domainOf proves that the writer is the domain that it claims to be. Otherwise a

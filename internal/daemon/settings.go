@@ -53,7 +53,11 @@ func (s *settings) peer(name string) (config.Peer, bool) {
 }
 
 func (s *settings) ask(ctx context.Context, peer config.Peer, question rdmaproto.Hello) (rdmaproto.Answer, error) {
-	return session.Ask(ctx, s.client(peer.Address), peer.Address, question)
+	welcome, err := session.Ask(ctx, s.client(peer.Address), peer.Address, question)
+	if err != nil {
+		return rdmaproto.Answer{}, err
+	}
+	return *welcome.Answer, nil
 }
 
 func (s *settings) redirect() redirect.Settings {

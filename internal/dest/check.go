@@ -83,7 +83,7 @@ func (c *check) serve(ctx context.Context) (err error) {
 			case rdmaproto.Done{}.Type():
 				return nil
 			default:
-				err = in.Decline(ctx)
+				err = in.Unexpected()
 			}
 		}
 	}

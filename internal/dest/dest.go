@@ -104,7 +104,7 @@ func New(s *session.Destination, options Options) *Migration {
 // Describe implements [session.Handler].
 func (m *Migration) Describe(w *rdmaproto.Welcome) {
 	w.Managed = m.traits.Control == handover.QMP
-	w.Held, w.HoldsPostcopy, w.OneChannel = m.traits.Held, w.Managed, m.traits.OneChannel
+	w.Held, w.OneChannel = m.traits.Held, m.traits.OneChannel
 }
 
 // Sink implements [session.Handler].

@@ -80,7 +80,7 @@ func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
 	case rdmaproto.Done{}.Type():
 		return answer(ctx, in, m.done)
 	}
-	return in.Decline(ctx)
+	return in.Unexpected()
 }
 
 func answer[Request any](ctx context.Context, in session.Incoming, step func(context.Context, Request) (reply any, err error)) error {

@@ -32,8 +32,7 @@ type Options struct {
 	StrictOrdering bool
 	// MaxWindow bounds the memory for messages that are on their way.
 	MaxWindow uint64
-	// Wide means that the peer can size its queues by the path, whose RoundTrip the dialling end knows.
-	Wide      bool
+	// RoundTrip is the path's, by which the dialling end sizes the queues of both.
 	RoundTrip time.Duration
 }
 

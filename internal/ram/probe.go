@@ -43,7 +43,7 @@ func Probe(ctx context.Context, request Request) ([]Found, error) {
 		case request.Blocks[i].Size < minPrivate:
 			found[i].Reason += ", and it is small"
 		case request.Fence == nil:
-			found[i].Reason += ", and the source proxy is of an older release, or the stream may lack section footers"
+			found[i].Reason += ", and the stream may lack section footers"
 		default:
 			trials = append(trials, &trial{Block: request.Blocks[i], found: &found[i]})
 		}

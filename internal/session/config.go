@@ -7,7 +7,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -67,24 +66,23 @@ func (c *Config) timeout() resumeTimeout {
 	return resumeTimeout{c.ResumeTimeout, c.ResumeTimeoutIsDefault}
 }
 
-func (c *Config) offer() rdmaproto.Offer {
-	offer := rdmaproto.NewOffer()
-	if c.Verify {
-		offer.Requires = []string{rdmaproto.FeatureVerify}
-	}
-	offer.Features = slices.DeleteFunc(offer.Features, func(feature string) bool {
-		return feature == rdmaproto.FeatureCompress && c.Compress == lane.Off ||
-			feature == rdmaproto.FeatureParts && c.DeltaMemory != nil && *c.DeltaMemory == 0
-	})
-	return offer
-}
+// wholePages says whether this side's operator wants no page sent in parts.
+func (c *Config) wholePages() bool { return c.DeltaMemory != nil && *c.DeltaMemory == 0 }
 
-// forcedCompression returns the way that this side's operator insists on, or "".
-func forcedCompression(way string) string {
-	if way == lane.Fast || way == lane.Strong {
+// chosenCompression returns the way that an operator has chosen, or "" for auto.
+func chosenCompression(way string) string {
+	if way == lane.Off || way == lane.Fast || way == lane.Strong {
 		return way
 	}
 	return ""
+}
+
+// agreeCompression returns the way that holds. Off on either side wins, and then the source's choice.
+func agreeCompression(source, destination string) string {
+	if destination == lane.Off {
+		return lane.Off
+	}
+	return cmp.Or(chosenCompression(source), chosenCompression(destination), lane.Auto)
 }
 
 func (c *Config) shared() *lane.Shared {

@@ -38,12 +38,13 @@ func (in Incoming) Reply(ctx context.Context, body any) error {
 	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID}, body)
 }
 
-// Decline is the answer to a message of unknown type. It may wait for the peer.
-func (in Incoming) Decline(ctx context.Context) error {
+// Unexpected returns the error for a request that this side does not take. A notice needs
+// no answer, so it is ignored and gives nil.
+func (in Incoming) Unexpected() error {
 	if in.ID == 0 {
 		return nil
 	}
-	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID, Unsupported: true}, nil)
+	return fmt.Errorf("the peer sent the request %.64q, which this side does not take", in.Type)
 }
 
 // maxOwed bounds the replies that wait for room on the lane. Each channel's bulk
@@ -78,9 +79,6 @@ func (s *Session) Notify(ctx context.Context, notice rdmaproto.Message) error {
 // Idle says whether the peer has taken all control messages.
 func (s *Session) Idle() bool { return s.control.lane.Idle() }
 
-// ErrOlderPeer is the answer to a request of a later release.
-var ErrOlderPeer = errors.New("the peer proxy does not know the request")
-
 // Call sends a request and waits for the reply, which may be nil to be ignored.
 // A request that fails has no reply: the peer ends the session instead.
 func (s *Session) Call(ctx context.Context, request rdmaproto.Message, reply any) error {
@@ -102,12 +100,10 @@ func (s *Session) Call(ctx context.Context, request rdmaproto.Message, reply any
 		}
 		answer = <-answered
 	}
-	if answer.Type = request.Type(); answer.Unsupported {
-		return fmt.Errorf("%w %q; upgrade it", ErrOlderPeer, request.Type())
-	}
 	if reply == nil {
 		return nil
 	}
+	answer.Type = request.Type()
 	return Incoming{Envelope: answer}.Decode(reply)
 }
 

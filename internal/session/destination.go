@@ -54,11 +54,11 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 }
 
 func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
-	w := rdmaproto.Welcome{Host: s.Config.Host, Aliases: s.Config.Aliases, Session: s.id[:], Secret: s.secret, Compress: forcedCompression(s.Config.Compress)}
-	timeout := s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
-	if err := s.agree(s.Config.offer(), s.Hello.Offer, timeout); err != nil {
-		return w, err
+	w := rdmaproto.Welcome{
+		Host: s.Config.Host, Aliases: s.Config.Aliases, Session: s.id[:], Secret: s.secret,
+		Compress: chosenCompression(s.Config.Compress), Verify: s.Config.Verify, WholePages: s.Config.wholePages(),
 	}
+	s.timeout = s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	w.ResumeTimeoutMS, w.ResumeTimeoutIsDefault = s.timeout.limit.Milliseconds(), s.timeout.isDefault
 
 	if err := s.Config.check(); err != nil {

@@ -1,15 +1,11 @@
 package session
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"sync/atomic"
-
-	"golang.org/x/sync/semaphore"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -20,8 +16,8 @@ import (
 type Source struct {
 	Session
 	Welcome rdmaproto.Welcome
-	// Verify means that one side has asked for checksums.
-	Verify bool
+	// Verify means that one side has asked for checksums, and WholePages that one wants no page in parts.
+	Verify, WholePages bool
 	// Link is what the lanes of all channels share.
 	Link *lane.Link
 	// Rate is that of the RDMA ports in use, and Window how many bytes keep them busy.
@@ -32,7 +28,6 @@ type Source struct {
 
 	config  Config
 	address string
-	pinging *semaphore.Weighted
 	// links is empty unless RDMA is in use. firstBulk is the main channel's bulk lane,
 	// whose connection showed it to work.
 	links     []fabric.Link
@@ -42,7 +37,7 @@ type Source struct {
 // Dial starts a session with the proxy at address. Of hello, the caller sets what
 // describes the migration.
 func Dial(ctx context.Context, config Config, address string, hello rdmaproto.Hello, log *slog.Logger) (*Source, error) {
-	s := &Source{config: config, address: address, pinging: semaphore.NewWeighted(1)}
+	s := &Source{config: config, address: address}
 	s.init(log, config.TLS != nil, s.handle)
 	if err := s.start(ctx, hello); err != nil {
 		s.Close()
@@ -60,17 +55,14 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	if transport != TCP {
 		hello.RDMA, hello.Encrypt, hello.StrictOrdering = s.config.RDMA.Locals(), s.config.RequireEncryption, s.config.StrictOrdering
 	}
-	hello.Offer, hello.Host, hello.Transport, hello.Pinning = s.config.offer(), s.config.Host, transport, s.config.Pinning
-	if hello.Listener.IsValid() { // an older peer would look for another socket
-		hello.Requires = append(hello.Requires, rdmaproto.FeatureRedirect)
-	}
+	hello.Host, hello.Transport, hello.Pinning = s.config.Host, transport, s.config.Pinning
 	hello.ResumeTimeoutMS, hello.ResumeTimeoutIsDefault = s.config.ResumeTimeout.Milliseconds(), s.config.ResumeTimeoutIsDefault
 	stream, welcome, err := s.config.greet(ctx, s.address, hello)
 	if err != nil {
 		return err
 	}
-	err = s.agree(hello.Offer, welcome.Offer, s.config.timeout().agree(welcome.ResumeTimeoutMS, welcome.ResumeTimeoutIsDefault))
-	if err == nil && (len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize) {
+	s.timeout = s.config.timeout().agree(welcome.ResumeTimeoutMS, welcome.ResumeTimeoutIsDefault)
+	if len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize {
 		err = errors.New("its welcome names no session")
 	}
 	if copy(s.id[:], welcome.Session); err == nil && welcome.Encrypt && len(welcome.RDMA) > 0 {
@@ -81,12 +73,9 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 		return err
 	}
 	s.Welcome, s.secret, s.deaf = welcome, welcome.Secret, false
-	s.Verify = s.config.Verify || slices.Contains(welcome.Requires, rdmaproto.FeatureVerify)
-	compress := cmp.Or(forcedCompression(s.config.Compress), forcedCompression(welcome.Compress), lane.Auto)
-	if !s.Has(rdmaproto.FeatureCompress) {
-		compress = lane.Off
-	}
-	s.Link = lane.NewLink(s.config.shared(), compress)
+	s.Verify = s.config.Verify || welcome.Verify
+	s.WholePages = s.config.wholePages() || welcome.WholePages
+	s.Link = lane.NewLink(s.config.shared(), agreeCompression(s.config.Compress, welcome.Compress))
 	control := &dialled{id: controlLane}
 	s.useTCP(control, stream)
 	s.run(control, s.control.lane)
@@ -102,7 +91,9 @@ func (s *Source) handle(in Incoming) {
 	if in.Type == notice.Type() && in.Decode(&notice) == nil {
 		s.PeerCapped.Store(notice.Capped)
 	}
-	s.control.owe(rdmaproto.Envelope{ID: in.ID, Unsupported: true})
+	if err := in.Unexpected(); err != nil {
+		s.fail(err)
+	}
 }
 
 func (s *Source) mayFallBack() bool { return s.config.Transport != RDMA && s.Welcome.Transport != RDMA }

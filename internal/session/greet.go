@@ -7,49 +7,48 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
-	"strings"
 	"syscall"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
-	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// ErrNoAnswers means that a peer is no daemon, or one of a release that takes no questions.
-var ErrNoAnswers = errors.New("it is not a daemon that takes questions")
+var (
+	// ErrNoAnswers means that a peer is no daemon.
+	ErrNoAnswers = errors.New("it is not a daemon that takes questions")
+	// ErrSlow is matched by a handshake whose time has run out after TCP had connected.
+	ErrSlow = errors.New("the peer is slow to answer")
+)
 
-// Ask puts a question to the daemon at address. [rdmaproto.Answer] has the fields of the hello that make one.
-func Ask(ctx context.Context, config Config, address string, hello rdmaproto.Hello) (rdmaproto.Answer, error) {
-	const askTimeout = 3 * time.Second // a QEMU may be waiting
-	// The requirement keeps an older peer from opening a session.
-	hello.Offer, hello.Ask, hello.Host = rdmaproto.NewOffer(rdmaproto.FeatureRedirect), true, config.Host
-	stream, welcome, err := config.greetWithin(ctx, askTimeout, address, hello)
+// Ask puts a question to the daemon at address. [rdmaproto.Answer] has the fields of the hello that
+// make one. Without an error, the welcome has an Answer, and the peer's Host and Aliases.
+func Ask(ctx context.Context, config Config, address string, hello rdmaproto.Hello) (rdmaproto.Welcome, error) {
+	hello.Ask, hello.Host = true, config.Host
+	stream, welcome, err := config.greet(ctx, address, hello)
 	if err == nil {
 		_ = stream.Close()
 	}
-	older := welcome.MaxVersion > 0 && !slices.Contains(welcome.Features, rdmaproto.FeatureRedirect)
-	if older || err == nil && welcome.Answer == nil {
-		err = advice.With(ErrNoAnswers, "run `qrdma-proxy serve` of this release there")
+	if err == nil && welcome.Answer == nil {
+		err = advice.With(ErrNoAnswers, "run `qrdma-proxy serve` there")
 	}
 	if err != nil {
-		return rdmaproto.Answer{}, fmt.Errorf("peer %s: %w", address, err)
+		return rdmaproto.Welcome{}, fmt.Errorf("peer %s: %w", address, err)
+	}
+	welcome.Host = Printable(welcome.Host)
+	for i, alias := range welcome.Aliases {
+		welcome.Aliases[i] = Printable(alias)
 	}
 	welcome.Answer.Reason = Printable(welcome.Answer.Reason)
-	return *welcome.Answer, nil
+	return welcome, nil
 }
 
 // greet opens a TCP connection and exchanges greetings on it.
-func (c *Config) greet(ctx context.Context, address string, hello rdmaproto.Hello) (net.Conn, rdmaproto.Welcome, error) {
-	return c.greetWithin(ctx, handshakeTimeout, address, hello)
-}
-
-func (c *Config) greetWithin(parent context.Context, limit time.Duration, address string, hello rdmaproto.Hello) (net.Conn, rdmaproto.Welcome, error) {
+func (c *Config) greet(parent context.Context, address string, hello rdmaproto.Hello) (net.Conn, rdmaproto.Welcome, error) {
 	var welcome rdmaproto.Welcome
-	timeout := fmt.Errorf("no answer within %v", limit)
-	ctx, cancel := context.WithTimeoutCause(parent, limit, timeout)
+	hello.Offer = rdmaproto.NewOffer()
+	timeout := fmt.Errorf("no answer within %v", handshakeTimeout)
+	ctx, cancel := context.WithTimeoutCause(parent, handshakeTimeout, timeout)
 	defer cancel()
 	socket, err := c.connect(ctx, address)
 	if errors.Is(err, context.DeadlineExceeded) { // the dialler can be a moment ahead of ctx
@@ -60,7 +59,7 @@ func (c *Config) greetWithin(parent context.Context, limit time.Duration, addres
 	}
 	silence := make(chan error, 1)
 	stop := context.AfterFunc(ctx, func() {
-		silence <- explainSilence(socket, timeout)
+		silence <- matching{explainSilence(socket, timeout), ErrSlow}
 		_ = socket.Close()
 	})
 	stream := socket
@@ -77,21 +76,13 @@ func (c *Config) greetWithin(parent context.Context, limit time.Duration, addres
 		err = cmp.Or(context.Cause(parent), <-silence)
 	case err != nil:
 		err = c.explainGreeting(socket, err)
-	case welcome.Refusal != "":
-		err = refusal(Printable(welcome.Refusal))
+	default:
+		err = refusalIn(welcome)
 	}
 	if err != nil {
 		_ = socket.Close()
 	}
 	return stream, welcome, err
-}
-
-// refusal keeps apart the remedy that a peer has put behind its reason.
-func refusal(text string) error {
-	if reason, remedy, advised := strings.Cut(text, "; "); advised {
-		return advice.With(&fabric.Rejected{Reason: reason}, "%s", remedy)
-	}
-	return &fabric.Rejected{Reason: text}
 }
 
 func (c *Config) connect(ctx context.Context, address string) (net.Conn, error) {

@@ -18,12 +18,10 @@ import (
 // maxLocals bounds the RDMA addresses of a hello that count.
 const maxLocals = 64
 
-var errOlderPlain = errors.New("require-encryption is set, and the peer proxy is of an older release, which cannot encrypt RDMA")
-
 func (s *Session) fabricOptions(config *Config) fabric.Options {
 	return fabric.Options{
 		Counters: &s.Counters, Log: s.Log, StrictOrdering: config.StrictOrdering,
-		MaxWindow: config.maxWindow(), Wide: s.Has(rdmaproto.FeatureWide),
+		MaxWindow: config.maxWindow(),
 	}
 }
 
@@ -53,9 +51,6 @@ func (s *Session) protect(conn fabric.Conn, lane int, attempt uint32) fabric.Con
 // listenForRDMA puts its addresses into the welcome.
 func (s *Destination) listenForRDMA(stream net.Conn, w *rdmaproto.Welcome) (err error) {
 	if w.Encrypt = s.Config.RequireEncryption || s.Hello.Encrypt; w.Encrypt {
-		if !s.Has(rdmaproto.FeatureEncrypt) {
-			return errOlderPlain
-		}
 		if err := s.exportSecret(stream); err != nil {
 			return err
 		}
@@ -94,7 +89,7 @@ func (s *Source) connectRDMA(ctx context.Context) (err error) {
 	if len(s.Welcome.RDMA) == 0 {
 		return errors.New("at the destination: " + Printable(s.Welcome.NoRDMA))
 	} else if s.config.RequireEncryption && !s.EncryptsRDMA() {
-		return errOlderPlain
+		return errors.New("require-encryption is set, and the peer offers only unencrypted RDMA")
 	}
 	options := s.fabricOptions(&s.config)
 	if options.RoundTrip, err = s.RoundTrip(ctx); err != nil {
@@ -123,7 +118,7 @@ func (s *Source) RoundTrip(ctx context.Context) (least time.Duration, err error)
 	defer cancel()
 	for try := 0; try < 2 && err == nil; try++ {
 		began := time.Now()
-		err = s.ping(ctx)
+		err = s.Call(ctx, rdmaproto.Ping{}, nil)
 		took := time.Since(began)
 		least = min(cmp.Or(least, took), took)
 	}

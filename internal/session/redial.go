@@ -172,7 +172,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 				return err
 			}
 			// RDMA is to blame only if it fails while the peer answers on TCP.
-			if err := s.ping(ctx); err != nil {
+			if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
 				return err
 			}
 			if err = s.dialRDMA(ctx, d); err == nil || ctx.Err() != nil {
@@ -186,7 +186,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	stream, _, err := s.config.greet(ctx, s.address, rdmaproto.Hello{Offer: s.config.offer(), Join: s.join(d)})
+	stream, _, err := s.config.greet(ctx, s.address, rdmaproto.Hello{Join: s.join(d)})
 	if err == nil {
 		s.useTCP(d, stream)
 	}
@@ -203,16 +203,6 @@ func (s *Source) useTCP(d *dialled, stream net.Conn) {
 		d.keptOpen = conn.KeepOpen()
 	}
 	d.connection = s.newConnection(conn, 0)
-}
-
-// ping lets one lane ask at a time, because a peer of the first release deadlocks
-// when it has more than 32 pings to answer at once.
-func (s *Source) ping(ctx context.Context) error {
-	if s.pinging.Acquire(ctx, 1) != nil {
-		return context.Cause(ctx)
-	}
-	defer s.pinging.Release(1)
-	return s.Call(ctx, rdmaproto.Ping{}, nil)
 }
 
 // dialRDMA tries each link once. Lanes start on different links, which stripes them.

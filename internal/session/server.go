@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -99,8 +100,14 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		return nil, err
 	}
+	if own := rdmaproto.NewOffer(); hello.Offer != own {
+		// The text has both versions. An offer would make some peers replace it with a guess of their own.
+		err := versionsDiffer(hello.Offer, own)
+		_ = rdmaproto.WriteGreeting(stream, refuse(err))
+		return nil, err
+	}
 	welcome := func(w rdmaproto.Welcome) error {
-		w.Offer = config.offer()
+		w.Offer = rdmaproto.NewOffer()
 		err := rdmaproto.WriteGreeting(stream, w)
 		stop()
 		return err
@@ -119,7 +126,7 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 		handler, err = srv.open(admission, config, stream, hello, welcome)
 	}
 	if err != nil {
-		_ = welcome(rdmaproto.Welcome{Refusal: Printable(err.Error())})
+		_ = welcome(refuse(err))
 	}
 	return handler, err
 }
@@ -134,7 +141,7 @@ func readHello(c *caller, config *tls.Config) (net.Conn, rdmaproto.Hello, error)
 		return nil, rdmaproto.Hello{}, fmt.Errorf("no greeting: %w", err)
 	}
 	c.unread = first
-	var refusal string
+	var refusal error
 	switch {
 	case first[0] == tlsHandshake && config != nil:
 		stream := tls.Server(&tcp.Gatherer{Conn: c}, config)
@@ -144,16 +151,18 @@ func readHello(c *caller, config *tls.Config) (net.Conn, rdmaproto.Hello, error)
 		}
 		return stream, hello, err
 	case first[0] == tlsHandshake:
-		refusal = "the source has certificates, and the destination runs with --insecure; give both sides --tls-dir"
+		refusal = advice.With(errors.New("the source has certificates, and the destination runs with --insecure"), "give both sides --tls-dir")
 	case first[0] == rdmaproto.Magic[0] && config != nil:
-		refusal = "the destination requires a certificate; give the source --tls-dir in place of --insecure"
+		refusal = advice.With(errors.New("the destination requires a certificate"), "give the source --tls-dir in place of --insecure")
 	default:
 		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](c)
 		return socket, hello, err
 	}
-	_ = rdmaproto.WriteGreeting(socket, rdmaproto.Welcome{Offer: rdmaproto.NewOffer(), Refusal: refusal})
+	welcome := refuse(refusal)
+	welcome.Offer = rdmaproto.NewOffer()
+	_ = rdmaproto.WriteGreeting(socket, welcome)
 	linger(socket)
-	return nil, rdmaproto.Hello{}, errors.New(refusal)
+	return nil, rdmaproto.Hello{}, refusal
 }
 
 // linger lets a refusal arrive: closing with unread input would reset the connection.
@@ -181,7 +190,7 @@ func (srv *Server) answer(ctx context.Context, config Config, stream net.Conn, h
 	if _, err := config.authorize(stream); err != nil {
 		return err
 	}
-	w := rdmaproto.Welcome{Host: config.Host}
+	w := rdmaproto.Welcome{Host: config.Host, Aliases: config.Aliases}
 	if srv.Answer != nil {
 		w.Answer = new(srv.Answer(ctx, hello))
 	}
@@ -230,7 +239,7 @@ func (srv *Server) remember(s *Destination) error {
 		}
 	}
 	if s.Hello.Check && checks >= MaxChecks {
-		return fmt.Errorf("it takes only %d checks of the link at once; try again", MaxChecks)
+		return advice.With(fmt.Errorf("it takes only %d checks of the link at once", MaxChecks), "try again")
 	}
 	if srv.sessions == nil {
 		srv.sessions = map[[rdmaproto.SessionSize]byte]*Destination{}

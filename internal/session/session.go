@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"slices"
 	"sync"
 	"time"
 
@@ -56,7 +55,6 @@ type Session struct {
 	rdmaSecret []byte // nil unless RDMA is encrypted
 	accepts    bool   // this is the destination
 	secure     bool
-	features   []string
 	timeout    resumeTimeout
 	control    *control
 
@@ -83,18 +81,6 @@ func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
 	s.control = newControl(s, handle)
 	s.workers.Go(s.control.sendOwed)
 }
-
-func (s *Session) agree(own, peer rdmaproto.Offer, timeout resumeTimeout) error {
-	_, features, err := own.Agree(peer)
-	s.features = features
-	if s.Has(rdmaproto.FeatureResume) {
-		s.timeout = timeout
-	}
-	return err
-}
-
-// Has says whether both sides have an optional part of the protocol.
-func (s *Session) Has(feature string) bool { return slices.Contains(s.features, feature) }
 
 // Context ends, with the cause, when the peer fails or the link stays broken.
 func (s *Session) Context() context.Context { return s.ctx }

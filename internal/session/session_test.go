@@ -62,31 +62,29 @@ func burst(t *testing.T, s *Session, kind string, n int) chan rdmaproto.Envelope
 	return replies
 }
 
-func TestARequestFromEachChannelAtOnceIsAnswered(t *testing.T) {
-	for name, c := range map[string]struct {
-		toSource bool
-		kind     string
-	}{
-		"pings to the destination":       {false, "ping"},
-		"pings to the source":            {true, "ping"},
-		"unknown requests to the source": {true, "unknown"},
-	} {
+func TestAPingFromEachChannelAtOnceIsAnswered(t *testing.T) {
+	for name, toSource := range map[string]bool{"to the destination": false, "to the source": true} {
 		inBubble(t, name, func(t *testing.T) {
 			p := newPair(t, explicit(time.Minute), explicit(time.Minute))
 			asker := &p.source.Session
-			if c.toSource {
+			if toSource {
 				asker = &p.destination.Session
 			}
-			replies := burst(t, asker, c.kind, rdmaproto.MaxChannels)
+			replies := burst(t, asker, "ping", rdmaproto.MaxChannels)
 			time.Sleep(time.Minute)
 			if len(replies) != rdmaproto.MaxChannels {
 				t.Fatalf("%d of %d were answered", len(replies), rdmaproto.MaxChannels)
 			}
-			if reply := <-replies; reply.Unsupported != (c.kind != "ping") {
-				t.Errorf("the reply is %+v", reply)
-			}
 		})
 	}
+}
+
+func TestAnUnknownRequestEndsTheSession(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t, byDefault, byDefault)
+		burst(t, &p.destination.Session, "teleport", 1)
+		p.givesUp(&p.source.Session, time.Now(), 0, `"teleport"`)
+	})
 }
 
 func TestAFloodOfPingsEndsTheSession(t *testing.T) {

@@ -71,18 +71,15 @@ func (c *channel) sync(ctx context.Context) error {
 	}
 	// The destination QEMU must have each multifd channel's SYNC before the main one's marker.
 	// QEMU 7.2 waits for those with its monitor blocked, and for ever if the migration fails.
-	return c.follow(ctx, c.earlier)
+	c.follow(c.earlier)
+	return nil
 }
 
 // follow makes the channel's next bytes reach QEMU only after the peer has applied all up to the marks.
-func (c *channel) follow(ctx context.Context, marks []lane.Mark) error {
-	if !c.migration.session.Has(rdmaproto.FeaturePipeline) {
-		return awaitAll(ctx, marks)
-	}
+func (c *channel) follow(marks []lane.Mark) {
 	for _, mark := range marks {
 		c.own.open().AddAwait(mark)
 	}
-	return nil
 }
 
 // syncs says whether the channel's pages could cross with another's.
@@ -132,12 +129,10 @@ func (c *channel) sealInStream(ctx context.Context) error {
 		} else {
 			err = c.flush(ctx)
 		}
-		if err == nil {
-			err = c.follow(ctx, marks)
-		}
 		if err != nil {
 			return err
 		}
+		c.follow(marks)
 		m.committing.Store(true)
 		c.own.open().AddCommit()
 		return c.flush(ctx)

@@ -186,14 +186,10 @@ func (c *channel) commit(ctx context.Context, last stream.Record, opaque string)
 		m.loop.Note(handover.PostcopyOffered)
 	}
 	var err error
-	request := rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}
-	switch {
-	case last.Kind != stream.End:
-		err = c.seal(ctx, request, c.markRest)
-	case m.session.Has(rdmaproto.FeaturePipeline):
+	if last.Kind == stream.End {
 		err = c.sealInStream(ctx)
-	default: // no postcopy of RAM can follow, so nothing needs a mark
-		err = c.seal(ctx, request, nil)
+	} else {
+		err = c.seal(ctx, rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}, c.markRest)
 	}
 	if err != nil {
 		return err

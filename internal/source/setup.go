@@ -108,7 +108,7 @@ func (m *Migration) awaitPrologue(ctx context.Context) (*prologue, error) {
 	facts, peer, recovery := pro.parser.Facts(), m.session.Welcome, m.main.Kind == stream.ChannelRecovery
 	m.state.Update(func() { m.listed, m.mayPostcopy = true, m.mayPostcopy || facts.Postcopy || recovery })
 	setup := handover.Setup{
-		Held: peer.Held, Managed: peer.Managed, HoldsPostcopy: peer.HoldsPostcopy,
+		Held: peer.Held, Managed: peer.Managed, HoldsPostcopy: peer.Managed,
 		ReturnPath:  facts.ReturnPath || recovery || !pro.answered,
 		Unreadable:  !pro.answered,
 		MayPostcopy: m.mayPostcopy || !pro.answered && m.Host.Control() != handover.QMP,
@@ -192,9 +192,7 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qm
 		return err
 	}
 	m.spawn(m.openOthers)
-	if m.session.Has(rdmaproto.FeaturePipeline) {
-		m.spawn(m.main.lanes.Rest.KeepWarm)
-	}
+	m.spawn(m.main.lanes.Rest.KeepWarm)
 	return nil
 }
 
@@ -269,7 +267,7 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 
 // useDigests lets pages that come again go in parts.
 func (m *Migration) useDigests(blocks []rdmaproto.Block) {
-	if !m.session.Has(rdmaproto.FeatureParts) {
+	if m.session.WholePages {
 		return
 	}
 	var guest uint64
@@ -307,8 +305,6 @@ func (m *Migration) watchUntilAgreed(ctx context.Context) error {
 func (m *Migration) whyRelay(facts stream.Facts, settings qmp.Settings) string {
 	compression, _ := settings.Parameters["multifd-compression"].(string)
 	switch {
-	case facts.PostcopyRAM && !m.session.Has(rdmaproto.FeaturePostcopy):
-		return "postcopy is enabled, and the destination proxy is of an older release"
 	case facts.IgnoreShared:
 		return "x-ignore-shared is on"
 	case facts.PageSize > ram.MaxPageSize:

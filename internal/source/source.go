@@ -101,9 +101,6 @@ func (m *Migration) spawn(task func(context.Context) error) {
 	m.workers.Go(func() { m.loop.Fail(m.explain(task(m.work))) })
 }
 
-// PeerHas says whether the peer of a migration that has completed has a feature.
-func (m *Migration) PeerHas(feature string) bool { return m.session.Has(feature) }
-
 // do carries out one of the machine's effects.
 func (m *Migration) do(ctx context.Context, e handover.Effect) {
 	switch e.Action {

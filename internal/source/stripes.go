@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/qrdma/qrdma-proxy/internal/lane"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // One thread of QEMU feeds the stripes, so more would add nothing. The least gets past a
@@ -16,7 +15,7 @@ const minStripes, maxStripes = 4, 8
 
 // countStripes returns over how many lanes the pages of a single channel go, or 0.
 func (m *Migration) countStripes() int {
-	if m.placing.multifd > 0 || !m.session.Has(rdmaproto.FeatureStripes) {
+	if m.placing.multifd > 0 {
 		return 0
 	}
 	if m.Stripes != 0 {

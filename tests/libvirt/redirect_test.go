@@ -230,23 +230,6 @@ func TestAKilledDaemonsLeasesRunOut(t *testing.T) {
 	g.migratesAlone()
 }
 
-func TestAPeerOfTheFirstReleaseGetsPlainQEMUByTheRedirect(t *testing.T) {
-	lab.Long(t)
-	a, b := idleHosts(t)
-	b.daemon = b.start(lab.Release(t), "serve")
-	b.daemon.AwaitLog("listening")
-	a.serve(redirectOn)
-	a.boot(spec{}).migratesAlone()
-
-	t.Log("migrate takes the socket, which that release has")
-	g := a.boot(spec{})
-	g.hurry()
-	command := a.start(lab.Binary, "migrate", "--json", g.name, b.name)
-	command.Expect(0)
-	g.runsOn(b)
-	g.placedDirectly(command.Report())
-}
-
 func TestADaemonAtItsLimitLeavesARedirectedMigrationToQEMU(t *testing.T) {
 	lab.Long(t)
 	a, b := hosts(t, redirectOn, "max-migrations: 1")

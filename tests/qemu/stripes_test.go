@@ -28,7 +28,11 @@ func TestOneChannelIsSpreadOverSeveralConnections(t *testing.T) {
 				g := withBackend(heavy(g), c.backend)
 				from, to := g.Boot(t), g.Await(t)
 				from.Set(lab.Args{"downtime-limit": 1, "max-bandwidth": 24 * MiB})
-				s := c.way.start(t, c.way.withChannels(lab.Proxies{}, 1, from, to), from, to)
+				var p lab.Proxies
+				if c.way == byQMP {
+					p = channels(1)
+				}
+				s := c.way.start(t, p, from, to)
 				lab.Eventually(t, "several connections to carry pages", func() bool { return len(s.wire.Busy(manyPages)) >= fewestStripes })
 				if c.reset {
 					s.wire.ResetOnly(s.wire.Busy(manyPages)[1:3]...)

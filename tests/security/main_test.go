@@ -86,9 +86,7 @@ func greetOn(conn net.Conn, config *tls.Config, hello rdmaproto.Hello) (rdmaprot
 	if config != nil {
 		conn = tls.Client(conn, config)
 	}
-	if hello.Features == nil {
-		hello.Offer = rdmaproto.NewOffer()
-	}
+	hello.Offer = rdmaproto.NewOffer()
 	if err := rdmaproto.WriteGreeting(conn, hello); err != nil {
 		return rdmaproto.Welcome{}, err
 	}

@@ -56,8 +56,8 @@ func TestNoGreetingMakesALongLogLine(t *testing.T) {
 	t.Parallel()
 	long := strings.Repeat("9", 200_000)
 	for name, body := range map[string]string{
-		"a required feature": `{"min_version":1,"max_version":1,"requires":["` + long + `"]}`,
-		"a number":           `{"min_version":` + long + `}`,
+		"an address": `{"min_version":2,"max_version":2,"listener":"` + long + `"}`,
+		"a number":   `{"min_version":` + long + `}`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			receiver, address := startReceiver(t)

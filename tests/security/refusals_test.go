@@ -117,21 +117,6 @@ func TestASourceRefusesAFalseDestination(t *testing.T) {
 	})
 }
 
-// tests/verbs has the encryption itself, and a source that requires it of an older release.
-func TestRequireEncryptionOffersNoRDMAToAPeerThatCannotEncryptIt(t *testing.T) {
-	t.Parallel()
-	own := newAuthority(t).host("host")
-	_, address := startReceiver(t, with(own, "--require-encryption")...)
-	offer := rdmaproto.NewOffer()
-	offer.Features = []string{rdmaproto.FeatureResume}
-	for transport, refused := range map[string]bool{"auto": false, "rdma": true} {
-		welcome := answer(t, address, showing(t, own), rdmaproto.Hello{Offer: offer, Check: true, Transport: transport})
-		if lab.Contains(t, welcome.NoRDMA+welcome.Refusal, "require-encryption"); welcome.RDMA != nil || (welcome.Refusal != "") != refused {
-			t.Errorf("with transport %s, it is offered %+v", transport, welcome)
-		}
-	}
-}
-
 func TestNothingStartsWithoutAChoiceOfSecurity(t *testing.T) {
 	t.Parallel()
 	empty := lab.TempDir(t, "")

@@ -120,11 +120,11 @@ func (w *world) checkSavings() {
 		w.t.Errorf("the source has left out %d bytes and saved %d, and the destination says %d and %d",
 			sent.BytesUnchanged, sent.BytesSavedByCompression, got.BytesUnchanged, got.BytesSavedByCompression)
 	}
-	if sent.BytesSavedByCompression > 0 && (w.OlderPeer || w.Compress == lane.Off) {
-		w.t.Error("pages were compressed although one side cannot or must not")
+	if sent.BytesSavedByCompression > 0 && w.Compress == lane.Off {
+		w.t.Error("pages were compressed although one side must not")
 	}
-	if sent.BytesUnchanged > 0 && (w.OlderPeer || w.DeltaMemory != nil && *w.DeltaMemory == 0) {
-		w.t.Error("parts were left out although one side cannot or must not")
+	if sent.BytesUnchanged > 0 && w.DeltaMemory != nil && *w.DeltaMemory == 0 {
+		w.t.Error("parts were left out although one side must not")
 	}
 }
 
@@ -150,8 +150,5 @@ func (w *world) checkPlacements() {
 	}
 	if w.compresses() && r.BytesDirect > unavoidable {
 		t.Errorf("QEMU compresses its pages, and %d bytes were placed", r.BytesDirect)
-	}
-	if w.OlderPeer && (len(w.link.stripes.breakers) > 0 || w.Guest.Postcopy && r.BytesDirect+r.BytesZero > 0) {
-		t.Error("an older peer has been given stripes, or pages to place before postcopy")
 	}
 }

@@ -22,7 +22,7 @@ const atOnce = 50 * time.Millisecond
 // answer what follows with a failure, at once, and leave its guest alone.
 func misbehave(t *testing.T, line, reason string, act func(*actor) error) {
 	simulate(t, transcribed, func(w *world) {
-		cast(w, asSource, func(a *actor) error {
+		cast(w, func(a *actor) error {
 			if err := a.perform(upTo(line)); err != nil {
 				return err
 			}
@@ -101,14 +101,14 @@ func TestAPeerBeyondALimitIsRefusedAtOnce(t *testing.T) {
 
 func TestALaneBeyondTheLastChannelIsRefused(t *testing.T) {
 	simulate(t, transcribed, func(w *world) {
-		cast(w, asSource, func(a *actor) error { return a.perform(upTo("> join") + "\n> join 513\n> join 515") })
+		cast(w, func(a *actor) error { return a.perform(upTo("> join") + "\n> join 513\n> join 515") })
 	}, func(w *world) { wantError(w, w.source.err, "join 515: refused: lane 515 is not allowed") })
 }
 
 // wantBroken plays a source up to a line. What it then posts must break the connection.
 func wantBroken(t *testing.T, line string, post func(*actor) []byte, check func(*world)) {
 	simulate(t, transcribed, func(w *world) {
-		cast(w, asSource, func(a *actor) error {
+		cast(w, func(a *actor) error {
 			if err := a.perform(upTo(line)); err != nil {
 				return err
 			}

@@ -134,7 +134,7 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 	var near *end
 	var join rdmaproto.Join
 	var forward, back func() time.Duration
-	there := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(4)), rewrite: l.age, delay: func(data []byte) time.Duration {
+	there := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(4)), delay: func(data []byte) time.Duration {
 		if forward == nil {
 			hello, _ := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data))
 			forward, back = l.delays(hello.Join, true), l.delays(hello.Join, false)
@@ -144,24 +144,13 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 		l.stripes.carry(join, len(data))
 		return forward()
 	}}
-	hither := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(5)), rewrite: l.age, delay: func([]byte) time.Duration { return back() }}
+	hither := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(5)), delay: func([]byte) time.Duration { return back() }}
 	near, err := l.port.dial(there, hither)
 	if err != nil {
 		return nil, err
 	}
 	l.pipes = append(l.pipes, near)
 	return near, nil
-}
-
-// age makes each proxy take the other for an older release, if the scenario says so. It spoils
-// the names of the newer features in their greetings.
-func (l *link) age(data []byte) []byte {
-	if l.OlderPeer && bytes.HasPrefix(data, []byte("QRDM")) {
-		for _, feature := range []string{`"postcopy"`, `"stripes"`, `"compress"`, `"parts"`, `"pipeline"`, `"wide"`, `"encrypt"`} {
-			data = bytes.Replace(data, []byte(feature), bytes.ToUpper([]byte(feature)), 1)
-		}
-	}
-	return data
 }
 
 // cut breaks connections on both fabrics.

@@ -40,7 +40,7 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 		{"the stripes' marks", outbox, "marks = append(marks, l.Mark())", "l.Mark()", corrupt},
 		{"the zero pages in a batch's span", "internal/lane/batch.go", "\tb.span.cover(block, offset, length)\n", "", corrupt},
 		{"the wait for the last pages at a seal", placing, "\tif wait {", "\tif false {", failed},
-		{"that wait at the destination", placing, "err = c.follow(ctx, marks)", "_ = marks", corrupt},
+		{"that wait at the destination", placing, "c.follow(marks)", "_ = marks", corrupt},
 		{"the wait of a finish that overtakes the seal", "internal/dest/requests.go", "\tif request.Committing {", "\tif false {", failed},
 		{"the forgetting of digests under zeros", encode, "o.Kind == rdmaproto.OpZero, o.Kind", "o.Kind", corrupt},
 		{"the renewal of a page's digests", table, "\t*held = w.digests\n", "\tif s.page == 0 {\n*held = w.digests\n}\n", corrupt},

@@ -125,15 +125,13 @@ func large(profile nic.Profile, private bool, multifd int) scenario {
 func TestModelEightChannelsFitTheUsualLockedMemoryLimit(t *testing.T) {
 	eachProfile(t, func(t *testing.T, profile nic.Profile) {
 		for _, s := range []scenario{large(profile, false, 8), large(profile, true, 8)} {
-			for _, s.OlderPeer = range []bool{false, true} {
-				s.NIC.LockedMemory = 8 * mib
-				simulate(t, s, nil, func(w *world) {
-					judge(w)
-					if r := w.source.Report(); r.Transport != session.RDMA || r.Reconnects > 0 || s.Guest.Blocks[0].Shared && r.BytesRDMA < r.BytesDirect/4 {
-						w.t.Errorf("it has not kept to RDMA: %+v", r)
-					}
-				})
-			}
+			s.NIC.LockedMemory = 8 * mib
+			simulate(t, s, nil, func(w *world) {
+				judge(w)
+				if r := w.source.Report(); r.Transport != session.RDMA || r.Reconnects > 0 || s.Guest.Blocks[0].Shared && r.BytesRDMA < r.BytesDirect/4 {
+					w.t.Errorf("it has not kept to RDMA: %+v", r)
+				}
+			})
 		}
 	})
 }

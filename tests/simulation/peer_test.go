@@ -1,6 +1,6 @@
 package simulation
 
-// This is a peer of version 1, written from docs/protocol.md. It uses none of the
+// This is a source, written from docs/protocol.md. It uses none of the
 // product's codecs, so it stays what it is when they change.
 
 import (
@@ -14,8 +14,6 @@ import (
 	"io"
 	"net"
 	"sync"
-
-	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 const (
@@ -101,16 +99,15 @@ func joinToken(session, secret []byte, lane uint16, attempt uint32) []byte {
 
 // region is the one block that is placed directly, and how a write reaches it.
 type region struct {
-	key    uint32
-	addr   uint64
-	memory []byte
+	key  uint32
+	addr uint64
 }
 
 // peerLane is a lane on its only connection.
 type peerLane struct {
 	conn   net.Conn
 	region *region
-	free   uint8 // what goes into the bits that version 1 leaves free
+	free   uint8 // what goes into the bits that are free
 	// incoming is the lane's byte stream, and arrived its other end.
 	incoming, arrived *end
 	ended             chan struct{}
@@ -185,31 +182,23 @@ func (l *peerLane) receive() error {
 	if err := decode(l.conn, &post); err != nil {
 		return err
 	}
-	writes := make([]writeEntry, post.Writes)
-	err := decode(l.conn, writes)
-	for _, w := range writes {
-		if w.Key != l.region.key {
-			return fmt.Errorf("a write has the key %d", w.Key)
-		}
-		err = errors.Join(err, decode(l.conn, l.region.memory[w.Addr-l.region.addr:][:w.Length]))
+	if post.Writes > 0 {
+		return errors.New("the destination has sent writes")
 	}
 	var header frameHeader
 	message := &io.LimitedReader{R: l.conn, N: int64(post.Size)}
-	err = errors.Join(err, decode(message, &header))
+	err := decode(message, &header)
 	ops := make([]operation, header.Ops)
 	if err = errors.Join(err, decode(message, ops)); err != nil {
 		return err
 	}
-	var sum uint32
 	for _, op := range ops {
 		if err := l.apply(op, message); err != nil {
 			return err
-		} else if op.Kind == opWritten || op.Kind == opStaged {
-			sum = crc32.Update(sum, castagnoli, l.region.memory[op.Offset:][:op.Length])
 		}
 	}
-	if message.N > 0 || header.Flags&flagChecksum != 0 && sum != header.Checksum {
-		return fmt.Errorf("a frame has %d bytes to spare, or a wrong checksum", message.N)
+	if message.N > 0 {
+		return fmt.Errorf("a frame has %d bytes to spare", message.N)
 	}
 	l.changed.L.Lock()
 	defer l.changed.L.Unlock()
@@ -221,7 +210,7 @@ func (l *peerLane) receive() error {
 }
 
 func (l *peerLane) apply(op operation, payload io.Reader) error {
-	if op.Kind <= opEOF && op.Offset != l.read || op.Kind > opEOF && op.Block != 0 {
+	if op.Offset != l.read {
 		return fmt.Errorf("%+v is out of place", op)
 	}
 	switch op.Kind {
@@ -231,16 +220,6 @@ func (l *peerLane) apply(op operation, payload io.Reader) error {
 		return err
 	case opEOF:
 		return l.arrived.CloseWrite()
-	case opWritten:
-	case opStaged:
-		return decode(payload, l.region.memory[op.Offset:][:op.Length])
-	case opZero:
-		clear(l.region.memory[op.Offset:][:op.Length])
-	case opDelta:
-		delta := make([]byte, op.Length)
-		return errors.Join(decode(payload, delta), qemusim.DecodeDelta(l.region.memory[op.Offset:][:4096], delta))
-	default:
-		return fmt.Errorf("%+v is not of version 1", op)
 	}
-	return nil
+	return fmt.Errorf("%+v is not for a source", op)
 }

@@ -18,8 +18,6 @@ type shape struct {
 	delay func(data []byte) time.Duration
 	// limit shortens a read.
 	limit func(n int) int
-	// rewrite returns as many other bytes for a write.
-	rewrite func(data []byte) []byte
 }
 
 // end is one end of a stream socket. Unlike net.Pipe's, it has a buffer, delays,
@@ -111,9 +109,6 @@ func (e *end) Read(p []byte) (n int, err error) {
 func (e *end) readable() bool { return len(e.arriving) > 0 && !time.Now().Before(e.arriving[0].due) }
 
 func (e *end) Write(p []byte) (n int, err error) {
-	if e.rewrite != nil {
-		p = e.rewrite(p)
-	}
 	var delay time.Duration
 	if e.delay != nil {
 		delay = e.delay(p)

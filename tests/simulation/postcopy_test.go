@@ -3,7 +3,6 @@ package simulation
 import (
 	"testing"
 
-	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
@@ -79,17 +78,4 @@ func TestHazard06CompressionBeforePostcopyPlacesNoData(t *testing.T) {
 			t.Errorf("%d bytes were placed", r.BytesDirect)
 		}
 	}
-}
-
-func TestAPeerWithoutTheNewFeaturesGetsWhatItGotBefore(t *testing.T) {
-	t.Run("postcopy is relayed from the start", func(t *testing.T) {
-		s := withPostcopy(preempting)
-		s.OlderPeer = true
-		mustRelay(t, s)
-	})
-	t.Run("one channel is placed over one lane", func(t *testing.T) {
-		s := striped(session.TCP, nil)
-		s.OlderPeer = true
-		mustStrip(t, s, nil) // judge wants no stripe
-	})
 }

@@ -38,8 +38,6 @@ type scenario struct {
 	Refuse       refusal
 	Verify       bool
 	Stripes      int // 0 for the default
-	// OlderPeer means that each proxy finds the other with only the features of the first release.
-	OlderPeer bool
 	// Compress is the source's way, DeltaMemory its table's size, and Cap its max-bandwidth.
 	Compress    string
 	DeltaMemory *uint64
@@ -142,7 +140,6 @@ func randomScenario(seed uint64) scenario {
 		ShortReads:   r.IntN(2) == 0,
 		Unnamed:      r.IntN(3) == 0,
 		Stripes:      pick(r, 0, 0, 2, 4, 8),
-		OlderPeer:    r.IntN(10) == 0,
 	}
 	if r.IntN(50) == 0 {
 		s.SetUp = resumeTimeout + 10*time.Second
@@ -185,7 +182,7 @@ func (s *scenario) addNIC(r *rand.Rand) {
 	if s.Devices == 1 && s.Transport != session.TCP && r.IntN(2) == 0 {
 		s.NIC = &nic.Settings{Profile: pick(r, nic.Profiles...), Rate: pick[uint64](r, 1, 100) * gigabit, LockedMemory: pick[uint64](r, 0, 8*mib)}
 	}
-	if !s.OlderPeer && r.IntN(16) == 0 { // the link cannot age greetings under TLS
+	if r.IntN(16) == 0 {
 		s.Encrypt = pick(r, "source", "destination")
 	}
 }
@@ -220,6 +217,11 @@ func (s *scenario) addRareCases(r *rand.Rand) {
 	if s.From == handover.QMP && s.To == handover.QMP && r.IntN(6) == 0 {
 		s.Faults = append(s.Faults, fault{Kind: loseLink, From: continued})
 	}
+	// RDMA is lost when pages have been written by it, and others are still to come.
+	if s.Transport == session.Auto && r.IntN(12) == 0 {
+		s.Registration, s.MaxPinned, s.Refuse = placement.Whole, 0, refusesNothing
+		s.Faults = append(s.Faults, fault{Kind: loseRDMA, From: probed, After: 20 + r.IntN(60)})
+	}
 }
 
 // addHosts has somebody control the QEMUs, and aims more faults at the hand-over.
@@ -250,7 +252,7 @@ func (s scenario) compresses() bool {
 
 // placesThroughout says whether nothing stands in the way of direct placement.
 func (s scenario) placesThroughout() bool {
-	return s.Guest.Obstacle == "" && (!s.Guest.Postcopy || !s.OlderPeer)
+	return s.Guest.Obstacle == ""
 }
 
 // holds says whether the destination QEMU waits to be told to run the guest.

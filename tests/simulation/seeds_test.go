@@ -87,7 +87,6 @@ var wantedTraits = []any{
 	"striped before postcopy", "placed by multifd before postcopy", "placed before an early switch",
 	"placed before a late preempt channel", "placed beside an early preempt channel",
 	"placed with postcopy left unused", "relayed between placing and postcopy", "compressed before postcopy",
-	"placed by an older peer", "moved to postcopy by an older peer",
 	"compressed by choice", "compressed over RDMA", "compressed while relaying", "compressed in postcopy", "compressed and resumed",
 	"parts left out by choice", "parts left out beside WRITEs", "parts left out in private memory", "parts left out and verified",
 	"parts left out and resumed", "parts left out beside XBZRLE", "parts left out before relaying", "parts left out before postcopy",
@@ -176,9 +175,6 @@ func (w *world) placingTraits() (traits []any) {
 		"placed with postcopy left unused":         placed && g.Postcopy && !g.EntersPostcopy,
 		"relayed between placing and postcopy":     g.EntersPostcopy && g.Obstacle != "" && r.BytesDirect > 0,
 		"compressed before postcopy":               g.EntersPostcopy && w.compresses(),
-
-		"placed by an older peer":            placed && w.OlderPeer,
-		"moved to postcopy by an older peer": g.EntersPostcopy && w.OlderPeer,
 	} {
 		if shown {
 			traits = append(traits, trait)

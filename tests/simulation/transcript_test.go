@@ -20,14 +20,13 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
-//go:embed testdata/version1.txt
-var version1 string
+//go:embed testdata/migration.txt
+var transcript string
 
 // transcribed is the migration of that transcript.
 var transcribed = scenario{
 	Guest:   qemusim.Config{Blocks: []qemusim.Block{{Name: "ram", Pages: 3, Shared: true}, {Name: "rom", Pages: 1}}},
 	Backing: stale, Transport: session.TCP, Verify: true, Latency: time.Microsecond, Buffer: 1 << 20,
-	Stripes: 4, // which a peer of version 1 must never see
 }
 
 func transcribedMemory() [][]byte {
@@ -51,12 +50,11 @@ func data(text string) (b []byte) {
 // The sides of a transcript.
 const asSource, asDest = ">", "<"
 
-// actor plays one side of a transcript, and holds the other side to it.
+// actor plays the source of a transcript, and holds the destination to it.
 type actor struct {
 	*world
-	side string
-	// later makes it a later release: it adds fields, features, messages and flags.
-	later bool
+	// chatty makes it add fields, notices and flags that the protocol does not have.
+	chatty bool
 
 	conn            net.Conn // the first one
 	control, lane   *peerLane
@@ -64,30 +62,14 @@ type actor struct {
 	session, secret []byte
 }
 
-// cast puts an actor in the place of one proxy.
-func cast(w *world, side string, act func(*actor) error) {
-	a := &actor{world: w, side: side, region: region{memory: data("ee*12288")}}
-	play := func() error {
+// cast puts an actor in the place of the source proxy.
+func cast(w *world, act func(*actor) error) {
+	a := &actor{world: w}
+	w.stream.Memory = transcribedMemory()
+	w.play = func(context.Context, func() (qemusim.Conn, error)) ([]byte, error) { return nil, nil }
+	w.asSource = func() error {
 		defer a.leave()
 		return act(a)
-	}
-	if w.stream.Memory = transcribedMemory(); side == asSource {
-		w.asSource, w.play = play, func(context.Context, func() (qemusim.Conn, error)) ([]byte, error) { return nil, nil }
-		return
-	}
-	w.asDest, w.play = play, func(_ context.Context, dial func() (qemusim.Conn, error)) ([]byte, error) {
-		conn, err := dial()
-		if err != nil {
-			return nil, err
-		}
-		defer conn.Close()
-		for line := range strings.Lines(version1) {
-			if text, ok := strings.CutPrefix(line, "qemu "); ok {
-				_, _ = conn.Write(data(text)) // the read tells of a failure
-			}
-		}
-		reply := make([]byte, 8)
-		return reply, decode(conn, reply)
 	}
 }
 
@@ -103,13 +85,13 @@ func (a *actor) leave() {
 }
 
 // perform plays the lines of a transcript.
-func (a *actor) perform(transcript string) error {
-	for line := range strings.Lines(transcript) {
+func (a *actor) perform(lines string) error {
+	for line := range strings.Lines(lines) {
 		words := strings.SplitN(strings.TrimSpace(line)+" ", " ", 3)
 		if words[0] != asSource && words[0] != asDest {
 			continue
 		}
-		if err := a.step(words[0] == a.side, words[1], strings.TrimSpace(words[2])); err != nil {
+		if err := a.step(words[0] == asSource, words[1], strings.TrimSpace(words[2])); err != nil {
 			return fmt.Errorf("%.100s: %w", strings.TrimSpace(line), err)
 		}
 	}
@@ -118,7 +100,7 @@ func (a *actor) perform(transcript string) error {
 
 // upTo returns the transcript before the first line that has text.
 func upTo(text string) string {
-	return version1[:strings.LastIndex(version1[:strings.Index(version1, text)], "\n")]
+	return transcript[:strings.LastIndex(transcript[:strings.Index(transcript, text)], "\n")]
 }
 
 func (a *actor) step(mine bool, verb, text string) error {
@@ -129,7 +111,7 @@ func (a *actor) step(mine bool, verb, text string) error {
 		return a.exchange(mine, parseJSON(text))
 	case "join":
 		lane, _ := strconv.Atoi(text)
-		return a.join(mine, uint16(lane))
+		return a.join(uint16(lane))
 	case "ack":
 		a.lane.drain()
 		a.control.drain()
@@ -140,9 +122,6 @@ func (a *actor) step(mine bool, verb, text string) error {
 	words := strings.SplitN(text, " ", 3)
 	block, _ := strconv.Atoi(words[0])
 	offset, _ := strconv.ParseUint(words[1], 10, 64)
-	if !mine {
-		return nil // how pages travel is the source's choice; the seal checks what they come to
-	}
 	kind := map[string]uint8{"written": opWritten, "staged": opStaged, "zero": opZero, "delta": opDelta}[verb]
 	return a.lane.send(operation{Kind: kind, Block: uint16(block), Offset: offset}, data(words[2]))
 }
@@ -154,15 +133,8 @@ func parseJSON(text string) (value object) {
 	return value
 }
 
-func (a *actor) connect() (net.Conn, error) {
-	if a.side == asSource {
-		return a.link.dial(a.t.Context(), "")
-	}
-	return a.link.port.Accept()
-}
-
 func (a *actor) newLane(conn net.Conn) *peerLane {
-	if a.later {
+	if a.chatty {
 		return newPeerLane(conn, &a.region, 0x3f)
 	}
 	return newPeerLane(conn, &a.region, 0)
@@ -179,7 +151,7 @@ func (a *actor) greeting(conn net.Conn, mine bool, want object) (object, error) 
 
 func (a *actor) greet(mine bool, greeting object) (err error) {
 	if a.conn == nil {
-		if a.conn, err = a.connect(); err != nil {
+		if a.conn, err = a.link.dial(a.t.Context(), ""); err != nil {
 			return err
 		}
 	}
@@ -192,15 +164,15 @@ func (a *actor) greet(mine bool, greeting object) (err error) {
 	return err
 }
 
-func (a *actor) join(mine bool, lane uint16) error {
-	conn, err := a.connect()
+func (a *actor) join(lane uint16) error {
+	conn, err := a.link.dial(a.t.Context(), "")
 	if err != nil {
 		return err
 	}
-	hello, welcome := object{"min_version": 1.0, "max_version": 1.0}, object{"min_version": 1.0, "max_version": 1.0}
+	hello, welcome := object{"min_version": 2.0, "max_version": 2.0}, object{"min_version": 2.0, "max_version": 2.0}
 	hello["join"] = base64.StdEncoding.EncodeToString(joinToken(a.session, a.secret, lane, 1))
-	if _, err = a.greeting(conn, mine, hello); err == nil {
-		welcome, err = a.greeting(conn, !mine, welcome)
+	if _, err = a.greeting(conn, true, hello); err == nil {
+		welcome, err = a.greeting(conn, false, welcome)
 	}
 	if welcome["refusal"] != nil {
 		err = fmt.Errorf("refused: %v", welcome["refusal"])
@@ -232,26 +204,17 @@ func (a *actor) tell(envelope object) error {
 	return a.control.send(operation{Kind: opBytes}, encodeJSON(envelope))
 }
 
-// hear returns the next envelope that is not a notice of progress.
-func (a *actor) hear() (object, error) {
-	for {
-		if envelope, err := decodeJSON(a.control.incoming); err != nil || envelope["type"] != "progress" {
-			return envelope, err
-		}
-	}
-}
+func (a *actor) hear() (object, error) { return decodeJSON(a.control.incoming) }
 
 func (a *actor) exchange(mine bool, want object) (err error) {
 	if mine {
-		if a.noteKeys(want); a.later {
+		if a.chatty {
 			err = a.tell(object{"type": "future", "body": object{"x": 1}})
 		}
 		return errors.Join(err, a.tell(a.embellish(want)))
 	}
 	got, err := a.hear()
-	if a.noteKeys(got); got["type"] == "seal" && !bytes.Equal(a.region.memory, transcribedMemory()[0]) {
-		return errors.New("the pages are not all placed")
-	}
+	a.noteKeys(got)
 	return errors.Join(err, match(got, want))
 }
 
@@ -269,13 +232,10 @@ func (a *actor) noteKeys(envelope object) {
 	}
 }
 
-// embellish adds to a message what a later release might.
+// embellish adds to a message a field that the protocol does not have.
 func (a *actor) embellish(message object) object {
-	if !a.later {
+	if !a.chatty {
 		return message
-	}
-	if features, ok := message["features"].([]any); ok {
-		message["features"], message["max_version"] = append(features, "teleport"), 7
 	}
 	for _, value := range message {
 		items, _ := value.([]any)
@@ -290,7 +250,7 @@ func (a *actor) embellish(message object) object {
 }
 
 // These fields must be there, and may have any value.
-var freeFields = []string{"max_version", "session", "secret", "key", "addr"}
+var freeFields = []string{"session", "secret", "key", "addr"}
 
 func match(got, want object) error {
 	if !covers(got, want) {
@@ -299,7 +259,7 @@ func match(got, want object) error {
 	return nil
 }
 
-// covers says whether got has all that want has. A later release may add to it.
+// covers says whether got has all that want has.
 func covers(got, want any) bool {
 	switch want := want.(type) {
 	case object:

@@ -45,7 +45,7 @@ type world struct {
 	meddle                   func(channel int, data []byte) []byte // sees each write of the source QEMU
 	atRAMEnd                 func()
 	toQEMU                   func(net.Conn) net.Conn // wraps each connection to the destination QEMU
-	asSource, asDest         func() error            // each replaces a proxy
+	asSource                 func() error            // replaces the source proxy
 
 	// The results. Each has one writer, and is read when all have ended.
 	source, dest     proxy
@@ -144,14 +144,9 @@ func (w *world) run() {
 		}
 	})
 	parties.Go(func() {
-		if w.asDest != nil {
-			w.dest.err = w.asDest()
-			_ = w.link.port.Close()
-		} else {
-			receiver := dest.Receiver{Session: w.destConfig, Host: destHost, Probe: w.probe,
-				Tracker: w.dest.Tracker, Log: w.log("destination")}
-			w.dest.err = receiver.Run(destProxy, w.link.port)
-		}
+		receiver := dest.Receiver{Session: w.destConfig, Host: destHost, Probe: w.probe,
+			Tracker: w.dest.Tracker, Log: w.log("destination")}
+		w.dest.err = receiver.Run(destProxy, w.link.port)
 		_ = incoming.Close()
 	})
 	parties.Go(func() {

@@ -57,7 +57,6 @@ func TestOnLinuxWithODP(t *testing.T) {
 		inVM(t, "kernel-odp", options)
 		return
 	}
-	lab.Release(t) // the machine cannot build it
 	// Two NUMA nodes of one processor each, and a NIC on the second that leads nowhere.
 	for _, arg := range strings.Fields(`-object memory-backend-ram,id=m0,size=1536M -numa node,memdev=m0,cpus=0
 		-object memory-backend-ram,id=m1,size=512M -numa node,memdev=m1,cpus=1

@@ -140,8 +140,6 @@ func (f *Findings) conformance(ctx context.Context, settings session.Config, add
 		switch err := trial.Run(ctx, settings, address); {
 		case err == nil:
 			f.ok("conformance", "%s", trial.Name)
-		case errors.Is(err, session.ErrOlderPeer):
-			f.add("conformance", Warn, "not tried: "+trial.Name, "upgrade the peer")
 		case !errors.Is(err, errors.ErrUnsupported):
 			f.add("conformance", Fail, fmt.Sprintf("not shown: %s: %v", trial.Name, err), reportIt)
 			passed = false

@@ -84,15 +84,12 @@ func (e *Evacuation) Plan(ctx context.Context, peers []config.Peer) error {
 		if e.Show(findings); findings.Failed() {
 			continue
 		}
-		switch answer, err := e.ask(ctx, peer); {
-		case err == nil:
-			e.targets = append(e.targets, newTarget(peer, &answer))
-		case errors.Is(err, session.ErrNoAnswers):
-			e.Log.Warn("a peer is of an older release, so its free memory is not known", "peer", peer.Name)
-			e.targets = append(e.targets, newTarget(peer, nil))
-		default:
+		answer, err := e.ask(ctx, peer)
+		if err != nil {
 			e.Log.Warn("a peer is left out", "peer", peer.Name, "cause", err)
+			continue
 		}
+		e.targets = append(e.targets, newTarget(peer, answer))
 	}
 	if len(e.targets) == 0 {
 		return errors.New("no peer has passed its check, so nothing was started")
@@ -106,7 +103,11 @@ func (e *Evacuation) ask(ctx context.Context, peer config.Peer) (rdmaproto.Answe
 	if err != nil {
 		return rdmaproto.Answer{}, err
 	}
-	return session.Ask(ctx, client(peer.Address), peer.Address, rdmaproto.Hello{})
+	welcome, err := session.Ask(ctx, client(peer.Address), peer.Address, rdmaproto.Hello{})
+	if err != nil {
+		return rdmaproto.Answer{}, err
+	}
+	return *welcome.Answer, nil
 }
 
 // discover plans for the active domains that are new. The largest go first, since they are the hardest to fit.
@@ -235,7 +236,7 @@ func (e *Evacuation) hasRoomHere(ctx context.Context, g *guest) bool {
 		}
 	}
 	g.Reason = "this host is at its max-migrations"
-	return status.MaxMigrations == 0 || busy < status.MaxMigrations // an older daemon does not tell
+	return busy < status.MaxMigrations
 }
 
 // isIdle is false for a domain in another job, such as a migration that a killed evacuation has left running.
@@ -270,9 +271,7 @@ func (e *Evacuation) refresh(ctx context.Context, t *target) {
 		return
 	}
 	answer, err := e.ask(ctx, t.Peer)
-	if errors.Is(err, session.ErrNoAnswers) {
-		answer.Room, err = e.Config.Concurrency, nil
-	} else if answer.Draining {
+	if answer.Draining {
 		err = fmt.Errorf("the daemon of %s is shutting down", t.Name)
 	}
 	t.askedAt, t.room, t.trouble = time.Now(), answer.Room, err

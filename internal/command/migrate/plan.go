@@ -2,7 +2,6 @@ package migrate
 
 import (
 	"fmt"
-	"math"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -26,8 +25,6 @@ func (p *pool) spare() float64          { return float64(p.free) - float64(p.siz
 type target struct {
 	config.Peer
 	ordinary, huge pool
-	// tells is false for a peer of an older release, which is taken to have room for all.
-	tells bool
 
 	// What it has last said, and since when it has taken nothing.
 	askedAt   time.Time
@@ -36,11 +33,8 @@ type target struct {
 	downSince time.Time
 }
 
-func newTarget(peer config.Peer, answer *rdmaproto.Answer) *target {
-	if answer == nil {
-		return &target{Peer: peer, ordinary: pool{free: math.MaxInt64}, huge: pool{free: math.MaxInt64}}
-	}
-	return &target{Peer: peer, ordinary: pool{free: answer.FreeMemory}, huge: pool{free: answer.FreeHugeMemory}, tells: true}
+func newTarget(peer config.Peer, answer rdmaproto.Answer) *target {
+	return &target{Peer: peer, ordinary: pool{free: answer.FreeMemory}, huge: pool{free: answer.FreeHugeMemory}}
 }
 
 func (t *target) poolFor(m virt.Memory) *pool {
@@ -60,22 +54,10 @@ func (t *target) release(m virt.Memory) {
 	p.resident, p.size = p.resident-m.Resident, p.size-m.Size
 }
 
-// isBetter says whether a guest is better off here than on other. A peer that tells its memory comes first.
-func (t *target) isBetter(other *target, m virt.Memory) bool {
-	mine, theirs := t.poolFor(m), other.poolFor(m)
-	switch {
-	case t.tells != other.tells:
-		return t.tells
-	case !t.tells:
-		return mine.size < theirs.size
-	}
-	return mine.spare() > theirs.spare()
-}
-
 // choose returns the eligible target with the most memory to spare that a guest fits on, or nil.
 func choose(targets []*target, m virt.Memory, eligible func(*target) bool) (best *target) {
 	for _, t := range targets {
-		if eligible(t) && t.poolFor(m).fits(m) && (best == nil || t.isBetter(best, m)) {
+		if eligible(t) && t.poolFor(m).fits(m) && (best == nil || t.poolFor(m).spare() > best.poolFor(m).spare()) {
 			best = t
 		}
 	}

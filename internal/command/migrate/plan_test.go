@@ -14,9 +14,8 @@ import (
 
 func TestGuestsAreSpreadByFreeMemory(t *testing.T) {
 	with := func(name string, free, huge uint64) *target {
-		return newTarget(config.Peer{Name: name}, &rdmaproto.Answer{FreeMemory: free, FreeHugeMemory: huge})
+		return newTarget(config.Peer{Name: name}, rdmaproto.Answer{FreeMemory: free, FreeHugeMemory: huge})
 	}
-	older := func(name string) *target { return newTarget(config.Peer{Name: name}, nil) }
 	full, sparse, huge := virt.Memory{Size: 4, Resident: 4}, virt.Memory{Size: 16, Resident: 1}, virt.Memory{Size: 4, Resident: 4, HugePages: true}
 	for name, c := range map[string]struct {
 		targets []*target
@@ -26,7 +25,6 @@ func TestGuestsAreSpreadByFreeMemory(t *testing.T) {
 		"the most room first, and none beyond it": {[]*target{with("b", 5, 0), with("c", 10, 0)}, []virt.Memory{full, full, full, full}, []string{"c", "c", "b", ""}},
 		"a sparse guest fits, and may grow":       {[]*target{with("b", 8, 0), with("c", 7, 0)}, []virt.Memory{sparse, full, full}, []string{"b", "c", "b"}},
 		"huge pages are apart":                    {[]*target{with("b", 99, 0), with("c", 0, 4)}, []virt.Memory{huge, huge, full}, []string{"c", "", "b"}},
-		"older peers come last, in turn":          {[]*target{older("b"), older("c"), with("d", 4, 0)}, []virt.Memory{full, full, full}, []string{"d", "b", "c"}},
 	} {
 		e := Evacuation{targets: c.targets}
 		var got []string

@@ -78,11 +78,11 @@ type conn struct {
 
 // slots are the buffers of one direction's SENDs.
 type slots struct {
-	count, size int
-	mem         []byte
+	count int
+	mem   []byte
 }
 
-func (s slots) at(i int) []byte { return s.mem[i%s.count*s.size:][:s.size] }
+func (s slots) at(i int) []byte { return s.mem[i%s.count*slotSize:][:slotSize] }
 
 func newConn(p *Provider, endpoint verbs.Endpoint, options fabric.Options) *conn {
 	c := &conn{Options: options, provider: p, endpoint: endpoint}
@@ -119,8 +119,8 @@ func (c *conn) createQueues(out, in slots) error {
 }
 
 func (c *conn) createSlots(out, in slots) error {
-	outSize, inSize := out.count*out.size, in.count*in.size
-	mem, _, err := c.allocate(outSize+inSize+in.size, verbs.LocalWrite)
+	outSize, inSize := out.count*slotSize, in.count*slotSize
+	mem, _, err := c.allocate(outSize+inSize+slotSize, verbs.LocalWrite)
 	if err != nil {
 		return err
 	}

@@ -92,7 +92,7 @@ func (k *link) connect(c *conn, greeting []byte) ([]byte, error) {
 		return nil, err
 	}
 	wished := wish(c.Options, c.port.Rate, k.provider.isTight())
-	if err := c.createQueues(slots{count: wished.slots, size: wished.slotSize}, slots{count: fewSlots, size: smallSlot}); err != nil {
+	if err := c.createQueues(slots{count: wished.slots}, slots{count: fewSlots}); err != nil {
 		return nil, err
 	}
 	data, err := expect(e, verbs.Established, e.Connect(wished.append(greeting)))
@@ -103,8 +103,8 @@ func (k *link) connect(c *conn, greeting []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.out.count, c.out.size = min(wished.slots, agreed.slots), min(wished.slotSize, agreed.slotSize)
-	c.maxMessage.Store(int64(c.out.size - sendHeader))
+	c.out.count = min(wished.slots, agreed.slots)
+	c.maxMessage.Store(fabric.MinMessage)
 	// On iWARP the dialling end must send first. So it starts with credits, and
 	// the other end gets its own in that first message.
 	c.credits, c.unannounced = c.out.count, fewSlots

@@ -186,12 +186,10 @@ func (c *conn) accept(agreed terms, answer []byte) (err error) {
 	if c.port, err = c.endpoint.Port(); err != nil {
 		return err
 	}
-	if agreed.ackTimeout != 0 {
-		if err := c.endpoint.SetAckTimeout(agreed.ackTimeout); err != nil {
-			return err
-		}
+	if err := c.endpoint.SetAckTimeout(agreed.ackTimeout); err != nil {
+		return err
 	}
-	if err := c.createQueues(slots{count: fewSlots, size: smallSlot}, slots{count: agreed.slots, size: agreed.slotSize}); err != nil {
+	if err := c.createQueues(slots{count: fewSlots}, slots{count: agreed.slots}); err != nil {
 		return err
 	}
 	if err := c.endpoint.Accept(agreed.append(answer)); err != nil {

@@ -40,7 +40,7 @@ func (c *conn) post(writes []fabric.Write, message [][]byte, size int) error {
 			return err
 		}
 	}
-	if size > c.out.size-sendHeader {
+	if size > fabric.MinMessage {
 		return c.sendOnRoad(message, size)
 	}
 	if err := c.awaitCredit(); err != nil {

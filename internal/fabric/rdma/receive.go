@@ -79,7 +79,7 @@ func (c *conn) complete(polled []verbs.Completion) error {
 }
 
 func (c *conn) takeSend(completion verbs.Completion) (err error) {
-	buffer := c.in.mem[completion.ID-verbs.Address(c.in.mem):][:c.in.size]
+	buffer := c.in.mem[completion.ID-verbs.Address(c.in.mem):][:slotSize]
 	if completion.Length < sendHeader {
 		return errors.New("the peer sent a message without a header")
 	}

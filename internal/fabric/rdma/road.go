@@ -86,7 +86,7 @@ func (c *conn) afford(size uint64) int {
 
 // Widen implements fabric.Card.
 func (c *conn) Widen(size int) {
-	if size = c.afford(uint64(size)); size == 0 || !c.Wide || c.ctx.Err() != nil {
+	if size = c.afford(uint64(size)); size == 0 || c.ctx.Err() != nil {
 		return
 	}
 	mem, _, err := c.allocate(size, relaxed(c.Options))

@@ -19,12 +19,10 @@ const (
 	kindWish    = 3 // u32: the size of road that the dialling end would like
 	kindGrant   = 4 // a grant
 
-	// The dialling end has fewSlots, and so does the other for a peer that is not wide.
+	// The dialling end has fewSlots.
 	fewSlots, mostSlots = 16, 512
 
-	smallSlot  = fabric.MinMessage + sendHeader
-	mediumSlot = 16<<10 + 512
-	largeSlot  = 64<<10 + 512
+	slotSize = fabric.MinMessage + sendHeader
 
 	// rejectMark tells a reason of ours from other bytes in a rejection.
 	rejectMark = "QRDM"
@@ -38,30 +36,23 @@ type grant struct {
 
 // terms open the private data, and describe the accepting end. That may lower what it is asked for.
 type terms struct {
-	slots, slotSize int
-	// ackTimeout is an exponent, or 0 for a peer that is not wide.
-	ackTimeout uint8
+	slots      int
+	ackTimeout uint8 // an exponent
 }
 
 // wish returns the terms for a path.
 func wish(options fabric.Options, rate uint64, tight bool) terms {
 	const usualBatch = 512 << 10
-	switch {
-	case !options.Wide && tight:
-		return terms{slots: fewSlots, slotSize: mediumSlot}
-	case !options.Wide:
-		return terms{slots: fewSlots, slotSize: largeSlot}
-	}
 	// Each batch on its way takes a slot, and one lane may have to fill the link.
 	slots := int(min(options.Window(rate)/usualBatch, mostSlots))/fewSlots*fewSlots + fewSlots
-	return terms{slots, smallSlot, ackTimeout(options.RoundTrip)}.afforded(tight)
+	return terms{slots, ackTimeout(options.RoundTrip)}.afforded(tight)
 }
 
 func (t terms) afforded(tight bool) terms {
 	if tight {
-		t.slots, t.slotSize = fewSlots, min(t.slotSize, mediumSlot)
+		t.slots = fewSlots
 	}
-	t.slots, t.slotSize = min(t.slots, mostSlots), min(t.slotSize, largeSlot)
+	t.slots = min(t.slots, mostSlots)
 	return t
 }
 
@@ -75,24 +66,16 @@ func ackTimeout(roundTrip time.Duration) (exponent uint8) {
 	return exponent
 }
 
-// append adds the greeting or its answer. Wide terms have a first byte that is not 0.
+// append adds the greeting or its answer. The slot size is fixed, and tells these terms from other bytes.
 func (t terms) append(greeting []byte) []byte {
-	word := uint32(t.slotSize)
-	if t.ackTimeout != 0 {
-		word |= uint32(t.slots/fewSlots)<<24 | uint32(t.ackTimeout)<<16
-	}
-	return append(binary.BigEndian.AppendUint32(nil, word), greeting...)
+	head := []byte{uint8(t.slots / fewSlots), t.ackTimeout}
+	return append(binary.BigEndian.AppendUint16(head, slotSize), greeting...)
 }
 
 func cutTerms(data []byte) (t terms, greeting []byte, err error) {
 	const longestTimeout = 31
-	if len(data) >= 4 && data[0] == 0 {
-		t = terms{slots: fewSlots, slotSize: int(binary.BigEndian.Uint32(data))}
-	} else if len(data) >= 4 && data[1] > 0 && data[1] <= longestTimeout {
-		t = terms{int(data[0]) * fewSlots, int(binary.BigEndian.Uint16(data[2:])), data[1]}
-	}
-	if t.slotSize < smallSlot || t.ackTimeout != 0 && t.slotSize != smallSlot {
+	if len(data) < 4 || data[0] == 0 || data[1] == 0 || data[1] > longestTimeout || binary.BigEndian.Uint16(data[2:]) != slotSize {
 		return t, nil, errors.New("the private data is not a qrdma-proxy's")
 	}
-	return t, data[4:], nil
+	return terms{int(data[0]) * fewSlots, data[1]}, data[4:], nil
 }

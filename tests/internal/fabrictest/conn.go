@@ -104,7 +104,7 @@ func messagesCross(t *testing.T, p Pair) {
 func widened(t *testing.T, p Pair) {
 	const road, laps = 256 << 10, 4
 	data, before := p.Expose(t, road), p.Near.MaxMessage()
-	if card, ok := p.Near.(fabric.Card); ok && p.Wide {
+	if card, ok := p.Near.(fabric.Card); ok {
 		card.Widen(road)
 		for began := time.Now(); p.Near.MaxMessage() == before; time.Sleep(time.Millisecond) {
 			if time.Since(began) > patience {

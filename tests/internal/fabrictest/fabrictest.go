@@ -19,7 +19,6 @@ const patience = 2 * time.Minute
 type Pair struct {
 	Near, Far fabric.Conn
 	Domain    fabric.Domain
-	Wide      bool
 }
 
 // Open makes a new domain, and returns a function that makes connections to it.

@@ -17,12 +17,11 @@ type Port struct {
 	Link fabric.Link
 	// Dialled counts what the dialling ends do.
 	Dialled *fabric.Counters
-	wide    bool
 }
 
-// Options returns those for a peer of this release. Any warning fails the test.
+// Options returns options under which any warning fails the test.
 func Options(t *testing.T) fabric.Options {
-	return fabric.Options{Counters: new(fabric.Counters), Log: slog.New(slog.NewTextHandler(failing{t}, nil)), MaxWindow: 64 << 20, Wide: true}
+	return fabric.Options{Counters: new(fabric.Counters), Log: slog.New(slog.NewTextHandler(failing{t}, nil)), MaxWindow: 64 << 20}
 }
 
 type failing struct{ *testing.T }
@@ -44,7 +43,7 @@ func ListenWith(t *testing.T, provider fabric.Provider, addr netip.Addr, options
 	listener, err := provider.Listen(addr, nil, Options(t))
 	check(t, err)
 	t.Cleanup(listener.Close)
-	p := Port{Listener: listener, Dialled: options.Counters, wide: options.Wide}
+	p := Port{Listener: listener, Dialled: options.Counters}
 	links, err := provider.Links(listener.Addrs(), options)
 	check(t, err)
 	p.Link = links[0]
@@ -56,7 +55,6 @@ func (p Port) Connect(t *testing.T) (pair Pair) {
 	t.Helper()
 	greeting, answer := bytes.Repeat([]byte("g"), fabric.MaxGreeting), bytes.Repeat([]byte("a"), fabric.MaxGreeting)
 	var greeted, answered []byte
-	pair.Wide = p.wide
 	accepted := start(func() error {
 		request, err := p.Accept()
 		if err == nil {
@@ -123,11 +121,6 @@ func TestProvider(t *testing.T, provider fabric.Provider, addr netip.Addr) {
 		if err := await(t, p.dial(t.Context())); err == nil || errors.As(err, new(*fabric.Rejected)) {
 			t.Errorf("Dial gives %v", err)
 		}
-	})
-	t.Run("messages cross with a peer of the first release", func(t *testing.T) {
-		options := Options(t)
-		options.Wide = false
-		messagesCross(t, ListenWith(t, provider, addr, options).Connect(t))
 	})
 	TestConns(t, func(t *testing.T) func() Pair {
 		p := Listen(t, provider, addr)

@@ -1,7 +1,6 @@
 package lab
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 	"testing"
@@ -18,13 +17,11 @@ type Proxies struct {
 	Listen string
 	// Prefix is a command that runs a proxy.
 	Prefix []string
-	// Programs has, for "send" or "receive", a program to run in place of Binary.
-	Programs map[string]string
 }
 
 // Command returns the command line of send or receive.
 func (p Proxies) Command(verb string, flags ...string) []string {
-	command := slices.Concat(p.Prefix, []string{cmp.Or(p.Programs[verb], Binary), verb, "--json"}, flags, p.Both, map[string][]string{"send": p.Send, "receive": p.Receive}[verb])
+	command := slices.Concat(p.Prefix, []string{Binary, verb, "--json"}, flags, p.Both, map[string][]string{"send": p.Send, "receive": p.Receive}[verb])
 	if !slices.Contains(command, "--tls-dir") {
 		command = append(command, "--insecure")
 	}
