@@ -1,7 +1,7 @@
 # Read by packaging/build, which sets the variables and gathers the files.
 name: qrdma-proxy
 version: ${VERSION}
-release: "1"
+release: ${RELEASE}
 arch: ${ARCH}
 section: admin
 priority: optional

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"runtime/debug"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/cobra/doc"
@@ -12,11 +13,37 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// release is also what `make package` reads.
-const release = "1.0.0"
+const releaseNumber = "2.0.0"
+
+// commit is set by packaging/build, since Go's build info has none in a git worktree.
+var commit string
+
+// release is the version with its commit, as in 2.0.0+g3817df3a1b2c. packaging/build reads it.
+var release = releaseNumber + commitSuffix()
+
+// commitSuffix returns "" if the commit is not known, as in a build from a tarball.
+func commitSuffix() string {
+	if commit != "" {
+		return "+g" + commit
+	}
+	stamps := map[string]string{}
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, setting := range info.Settings {
+			stamps[setting.Key] = setting.Value
+		}
+	}
+	switch revision := stamps["vcs.revision"]; {
+	case revision == "":
+		return ""
+	case stamps["vcs.modified"] == "true":
+		return fmt.Sprintf("+g%.12s.dirty", revision)
+	default:
+		return fmt.Sprintf("+g%.12s", revision)
+	}
+}
 
 func newVersion() *cobra.Command {
-	return &cobra.Command{Use: "version", Short: "Show the version, and whether RDMA is built in", Args: cobra.NoArgs,
+	return &cobra.Command{Use: "version", Short: "Show the version and its commit, and whether RDMA is built in", Args: cobra.NoArgs,
 		Run: func(*cobra.Command, []string) {
 			transports := "rdma, tcp"
 			if !rdma.Built {

@@ -138,7 +138,7 @@ func TestLogFormatAndLevel(t *testing.T) {
 
 func TestVersion(t *testing.T) {
 	text := output(t, "version")
-	release := regexp.MustCompile(`^qrdma-proxy (\d+\.\d+\.\d+)\nprotocol: \d+\n`).FindStringSubmatch(text)
+	release := regexp.MustCompile(`^qrdma-proxy (\d+\.\d+\.\d+(?:\+g[0-9a-f]{12}(?:\.dirty)?)?)\nprotocol: \d+\n`).FindStringSubmatch(text)
 	if release == nil || strings.Contains(text, "transports: rdma, tcp\n") != rdma.Built {
 		t.Fatalf("version says:\n%s", text)
 	}
