@@ -2,9 +2,11 @@
 package state
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -26,30 +28,77 @@ type content[T any] struct {
 	Data    T   `json:"data"`
 }
 
-// Load returns the zero value if there is no file. One that is damaged is moved aside.
+// Load returns the zero value if there is no file. One that cannot be loaded is moved aside,
+// since the next Save would replace it. No file costs much more to load than the largest that a daemon saves.
 func (f File[T]) Load() (data T, err error) {
-	text, err := os.ReadFile(f.Path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return data, nil
-	} else if err != nil {
-		return data, err
-	}
 	var stored content[T]
-	err = json.Unmarshal(text, &stored) // it reads the version even if the data has another shape
+	text, err := read(f.Path)
+	if err == nil {
+		err = json.Unmarshal(text, &stored) // it reads the version even if the data has another shape
+	}
 	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return data, nil
 	case stored.Version > f.Version:
 		return data, fmt.Errorf("%s has version %d: %w", f.Path, stored.Version, ErrLater)
-	case err != nil || stored.Version == 0:
-		return data, errors.Join(fmt.Errorf("%s is damaged, and is kept as %[1]s.damaged", f.Path), os.Rename(f.Path, f.Path+".damaged"))
+	case err != nil:
+		return data, f.moveAside(err)
+	case stored.Version <= 0:
+		return data, f.moveAside(errors.New("it has no version"))
 	}
 	return stored.Data, nil
 }
 
-// Save replaces the file in one step.
+// read returns the text of a regular file that is within the bounds.
+func read(path string) ([]byte, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	// To open a FIFO or a device may block, and to read one may never end.
+	if !info.Mode().IsRegular() {
+		return nil, errors.New("it is not a regular file")
+	}
+	if err := checkSize(info.Size()); err != nil {
+		return nil, err
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text := make([]byte, info.Size())
+	if _, err := io.ReadFull(file, text); err != nil {
+		return nil, err
+	}
+	return text, checkCounts(text)
+}
+
+// moveAside renames the file without replacing one that was moved aside earlier, and returns what to log.
+func (f File[T]) moveAside(cause error) error {
+	aside := f.Path + ".damaged"
+	for n := 2; exists(aside); n++ {
+		aside = fmt.Sprintf("%s.%d.damaged", f.Path, n)
+	}
+	if err := os.Rename(f.Path, aside); err != nil {
+		return fmt.Errorf("%s cannot be loaded (%w), nor moved aside: %w", f.Path, cause, err)
+	}
+	return fmt.Errorf("%s is damaged, and is kept as %s: %w", f.Path, aside, cause)
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// Save replaces the file in one step. It refuses what Load would, so the earlier file then stays.
 func (f File[T]) Save(data T) error {
 	text, err := json.Marshal(content[T]{f.Version, data})
 	if err != nil {
 		return err
+	}
+	if err := cmp.Or(checkSize(int64(len(text))), checkCounts(text)); err != nil {
+		return fmt.Errorf("save %s: %w", f.Path, err)
 	}
 	if err := os.MkdirAll(filepath.Dir(f.Path), 0o700); err != nil {
 		return err
