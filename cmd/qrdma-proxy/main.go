@@ -18,6 +18,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
@@ -36,6 +37,7 @@ type failure struct{ error }
 func (f failure) Unwrap() error { return f.error }
 
 func main() {
+	forbidCoreDumps()
 	// Writing the log must neither end nor stop a migration: not when its reader has
 	// gone, and not from the background of a terminal.
 	signal.Ignore(syscall.SIGPIPE, syscall.SIGTTOU)
@@ -45,6 +47,16 @@ func main() {
 	code := execute()
 	screen.close()
 	os.Exit(code)
+}
+
+// forbidCoreDumps keeps guests' pages and TLS keys, which pass through the heap, out of core files.
+// RLIMIT_CORE would not do: the kernel ignores it where core_pattern is a pipe, as to systemd-coredump.
+// An exec undoes this, so the keeper does it for itself, and the demo's QEMUs are not affected.
+// The files in /proc/self become root's. A proxy of another user still has its fd and exe, and what all may read.
+func forbidCoreDumps() {
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		fmt.Fprintf(os.Stderr, "qrdma-proxy: a crash may write guest memory to a core file, since prctl is refused: %v\n", err)
+	}
 }
 
 // execute runs the command, and returns the exit code.

@@ -23,7 +23,10 @@ const (
 func Serve() error {
 	// A service manager sends these to all of a unit's processes.
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM)
-	_ = os.WriteFile("/proc/self/comm", []byte("qrdma-keeper"), 0) // out of the way of pkill qrdma-proxy
+	// The name is out of the way of pkill qrdma-proxy. A process that dumps no core may
+	// write its main thread's comm, whereas /proc/self/comm is root's.
+	self, _ := os.Readlink("/proc/self")
+	_ = os.WriteFile("/proc/self/task/"+self+"/comm", []byte("qrdma-keeper"), 0)
 	if err := unix.Send(control, []byte{0}, 0); err != nil {
 		return errors.New("only the proxy itself starts a keeper")
 	}
