@@ -79,8 +79,12 @@ func endpoint(networks ...string) func(string) (Endpoint, error) {
 			forms := strings.NewReplacer("unix", "unix:PATH", "tcp", "tcp:HOST:PORT").Replace(strings.Join(networks, ", "))
 			return e, fmt.Errorf("%q is not one of %s", text, forms)
 		}
-		if e.Address = strings.TrimPrefix(e.Address, "//"); e.Network == "tcp" {
+		e.Address = strings.TrimPrefix(e.Address, "//")
+		switch e.Network {
+		case "tcp":
 			e.Address, err = parseAddressWithPort(e.Address)
+		case "unix":
+			e.Address, err = parseSocket(e.Address)
 		}
 		return e, err
 	}

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"github.com/spf13/viper"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -186,7 +188,7 @@ func load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 		}
 	}
 	c.ResumeTimeoutIsDefault = !from.gives("resume-timeout")
-	return c, cmp.Or(fault, from.settleSecurity(c), c.settleRedirectPorts())
+	return c, cmp.Or(fault, from.settleSecurity(c), c.settleRedirectPorts(), from.checkSocketDir(c))
 }
 
 // origins tells each value, and where it has come from.
@@ -256,4 +258,20 @@ func (c *Config) settleRedirectPorts() (err error) {
 	}
 	return fmt.Errorf("%s gives the migration ports %s, which is no range; set both migration_port_min and migration_port_max there",
 		virt.ConfFile, virt.MigrationPorts())
+}
+
+// checkSocketDir refuses a folder whose sockets the daemon could make, but neither QEMU nor status could dial.
+func (o origins) checkSocketDir(c *Config) error {
+	sockets := []string{"control.sock", c.Name + "/sock"}
+	for _, p := range c.Peers {
+		sockets = append(sockets, p.Name+"/sock")
+	}
+	for _, socket := range sockets {
+		if path := filepath.Join(c.SocketDir, socket); len(path) > proc.MaxSocketPath {
+			_, where := o.of("socket-dir")
+			return fmt.Errorf("%s: the socket %s has %d bytes, and a socket's path can have %d; shorten socket-dir, or the host's name",
+				where, path, len(path), proc.MaxSocketPath)
+		}
+	}
+	return nil
 }

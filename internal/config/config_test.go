@@ -293,6 +293,20 @@ func TestAMistakeNamesItsPlaceAndTheRemedy(t *testing.T) {
 	}
 }
 
+func TestASocketsPathIsRefusedFromOneByteTooMany(t *testing.T) {
+	for flag, longest := range map[string]int{
+		"--qmp ": 107, "--qmp unix:": 107, "--from unix:": 107, "--to unix:": 107, "--libvirt-socket ": 107,
+		"--name a --socket-dir ":                       107 - len("/control.sock"),
+		"--name a.example.org --socket-dir ":           107 - len("/a.example.org/sock"),
+		"--name a --peers b.example.org --socket-dir ": 107 - len("/b.example.org/sock"),
+	} {
+		fits := flag + "/" + strings.Repeat("x", longest-1)
+		given{flags: fits}.mustLoad(t)
+		_, err := given{flags: fits + "x"}.load(t)
+		refused(t, err, "has 108 bytes, and a socket's path can have 107")
+	}
+}
+
 func TestOtherSoftwaresVariablesAreLeftAlone(t *testing.T) {
 	same(t, given{env: "QRDMA_PORT=tcp://h:1 QRDMA_SERVICE_HOST=h QRDMA_TEST_LONG=1 QRDMA_LAB=/lab QRDMA_=1"}.mustLoad(t), defaults())
 }

@@ -159,7 +159,7 @@ var keys = []key{
 	{"metrics-listen", single, "", "serve Prometheus metrics on `HOST:PORT`",
 		to(func(c *Config) *string { return &c.MetricsListen }, parseAddressWithPort)},
 	{"libvirt-socket", single, "", "libvirt's `SOCKET` (default: virtqemud's or libvirtd's)",
-		to(func(c *Config) *string { return &c.LibvirtSocket }, verbatim)},
+		to(func(c *Config) *string { return &c.LibvirtSocket }, parseSocket)},
 	{"libvirt-run-dir", single, "/run/libvirt/qemu", "the `DIR` with libvirt's pid files",
 		to(func(c *Config) *string { return &c.LibvirtRunDir }, parseAbsolute)},
 	{"state-dir", single, "", "the `DIR` for the daemon's history (default: the unit's StateDirectory, or else socket-dir)",

@@ -15,6 +15,7 @@ import (
 
 	"github.com/agnivade/levenshtein"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 )
@@ -196,7 +197,16 @@ func parseMode(text string) (fs.FileMode, error) {
 	return fs.FileMode(mode), nil
 }
 
-func parseQMP(text string) (string, error) { return strings.TrimPrefix(text, "unix:"), nil }
+// parseSocket refuses a path that the kernel would, which says only "invalid argument".
+func parseSocket(text string) (string, error) {
+	if len(text) > proc.MaxSocketPath {
+		return "", fmt.Errorf("%q has %d bytes, and a socket's path can have %d; give a shorter one, as by a link to its folder",
+			text, len(text), proc.MaxSocketPath)
+	}
+	return text, nil
+}
+
+func parseQMP(text string) (string, error) { return parseSocket(strings.TrimPrefix(text, "unix:")) }
 
 func parseAbsolute(text string) (string, error) {
 	if !path.IsAbs(text) {

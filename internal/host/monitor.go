@@ -31,14 +31,15 @@ func DialMonitor(ctx context.Context, socket string, log *slog.Logger) (m Monito
 	if m.Monitor, err = qmp.Dial(ctx, socket); err != nil {
 		return m, err
 	}
-	dir, err := m.PID.PrivateDir()
+	const name = "sock"
+	dir, err := m.PID.PrivateDir(name)
 	if err != nil {
 		m.Monitor.Close()
 		return m, err
 	}
-	m.Path = filepath.Join(dir, "sock")
+	m.Path = filepath.Join(dir, name)
 	if m.Shared = m.reaches(ctx, m.Path); !m.Shared {
-		log.Warn("QEMU cannot reach the proxy's folder, so the migration has one channel; for more, set TMPDIR to a folder that both see", "folder", dir)
+		log.Warn("QEMU cannot reach the proxy's folder, so the migration has one channel; for more, set TMPDIR to a folder that both see, with a short path", "folder", dir)
 	}
 	return m, nil
 }

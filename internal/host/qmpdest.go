@@ -68,7 +68,7 @@ func (d *QMPDestination) Prepare(ctx context.Context, request rdmaproto.Prepare)
 // giveConnection makes the main channel of a QEMU that cannot listen for it.
 func (d *QMPDestination) giveConnection(ctx context.Context, wanted qmp.Settings) (uri string, err error) {
 	if wanted.Capabilities["multifd"] || wanted.Capabilities["postcopy-preempt"] {
-		return "", errors.New("it cannot reach the proxy's folder, and so takes one channel; turn multifd and postcopy-preempt off, or set TMPDIR to a folder that both see")
+		return "", errors.New("it cannot reach the proxy's folder, and so takes one channel; turn multifd and postcopy-preempt off, or set TMPDIR to a folder that both see, with a short path")
 	}
 	listener, err := net.Listen("unix", d.Path)
 	if err != nil {

@@ -305,7 +305,7 @@ func TestATerminalShowsProgressAndASummary(t *testing.T) {
 func TestTheDemoRunsAnywhere(t *testing.T) {
 	t.Parallel()
 	lab.NeedProgram(t, "qemu-system-x86_64")
-	demo := lab.Start(t, "env", "-C", "/", lab.Binary, "demo", "--json")
+	demo := lab.Start(t, "env", "-C", "/", longTMPDIR(t), lab.Binary, "demo", "--json")
 	demo.Expect(0, "memory is intact")
 	lab.MostlyDirect(t, demo.Report())
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/dest"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -60,7 +61,7 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	if d.dir, err = os.MkdirTemp("", "qrdma-demo-"); err != nil {
+	if d.dir, err = proc.TempDirFor("qrdma-demo-", "destination.qmp"); err != nil {
 		return err
 	}
 	defer os.RemoveAll(d.dir)

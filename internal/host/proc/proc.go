@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/prometheus/procfs"
+
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 )
 
 // PID is a process. 0 is one that is not known, and yields no facts.
@@ -92,9 +94,32 @@ func QEMUAncestor() PID {
 	return p
 }
 
-// PrivateDir makes a temporary folder that only this process and p can use.
-func (p PID) PrivateDir() (string, error) {
-	dir, err := os.MkdirTemp("", "qrdma-")
+// MaxSocketPath is the length of the longest path by which a unix socket can be bound or dialled.
+const MaxSocketPath = len(syscall.RawSockaddrUnix{}.Path) - 1
+
+// TempDirFor makes a temporary folder in which a socket of the given name can be used. The path is
+// absolute, since QEMU has its own working folder. It is in TMPDIR, or in /tmp if that is too long.
+func TempDirFor(prefix, socket string) (string, error) {
+	const randomPart, shortParent = "4294967295", "/tmp"
+	parent, err := filepath.Abs(os.TempDir())
+	if err != nil {
+		return "", err
+	}
+	remedy := "set TMPDIR to a folder that the proxy may write to"
+	if excess := len(filepath.Join(parent, prefix+randomPart, socket)) - MaxSocketPath; excess > 0 {
+		remedy += fmt.Sprintf(", with a path of at most %d bytes", len(parent)-excess)
+		parent = shortParent
+	}
+	dir, err := os.MkdirTemp(parent, prefix)
+	if err != nil {
+		return "", advice.With(fmt.Errorf("make a folder for sockets: %w", err), "%s", remedy)
+	}
+	return dir, nil
+}
+
+// PrivateDir makes a temporary folder for the named socket, which only this process and p can use.
+func (p PID) PrivateDir(socket string) (string, error) {
+	dir, err := TempDirFor("qrdma-", socket)
 	if err != nil {
 		return "", err
 	}
