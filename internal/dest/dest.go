@@ -30,6 +30,8 @@ import (
 
 const (
 	verdictTimeout = 3 * time.Second
+	// exitTimeout is how long a QEMU whose stream has been cut is given to exit.
+	exitTimeout = 2 * time.Second
 	// doneTimeout bounds the wait for the source's last word. It lets the source find a
 	// silent link and reconnect, since without the reply to finish it must exit with 3.
 	doneTimeout = 10 * time.Second
@@ -152,6 +154,11 @@ func (m *Migration) do(ctx context.Context, e handover.Effect) {
 		m.session.TellFailure(e.Verdict)
 	case handover.AwaitPeer:
 		m.loop.Note(m.session.PeerVerdict(verdictTimeout))
+	case handover.AwaitExit:
+		// A relay in front of QEMU exits too, while the QEMU behind it may wait for a recovery.
+		if m.process.IsQEMU() && host.Exits(context.Background(), m.process, exitTimeout) {
+			m.loop.Note(handover.DestinationDied)
+		}
 	case handover.HangUp:
 		if failure := m.session.PeerFailure(0); failure != nil && failure.SourceDied {
 			m.loop.Note(handover.SourceDied)

@@ -23,7 +23,7 @@ type Destination struct {
 	paused      bool // the source says that it is not to run
 
 	// What QEMU has said. With QMP, the return path's word is not the last.
-	inPostcopy, acknowledged, loaded, loadFailed bool
+	inPostcopy, acknowledged, loaded, loadFailed, died bool
 
 	finish  finishStage
 	resumed bool // QEMU may have been told to run the guest
@@ -93,6 +93,8 @@ func (m *Destination) Step(e Event) ([]Effect, error) {
 	case LoadFailed:
 		m.loadFailed = true
 		effects = m.fail(e.Cause)
+	case DestinationDied:
+		m.died = true
 	case SourceDied:
 		m.sourceDied = true
 	case FinishAsked:
@@ -244,6 +246,12 @@ func (m *Destination) settle(peer Kind) []Effect {
 		m.verdict.Owner = AtSource
 		m.verdict.Partial = m.phase > Opening && !m.mayBeWhole()
 	}
+	// A QEMU whose stream is cut before postcopy's devices exits, and one that has them waits for
+	// a recovery. What was passed on does not tell which, since QEMU may not have loaded it.
+	mayExit := !m.inPostcopy || m.loadFailed
+	if mayExit && m.verdict.Owner == Unknown && m.mayBePostcopy() && m.control != Libvirt {
+		return m.do(AwaitExit, HangUp, Settle)
+	}
 	return m.do(HangUp, Settle)
 }
 
@@ -253,12 +261,16 @@ func (m *Destination) conclude(e Event) {
 		m.endMoved(e)
 	case m.sourceDied:
 		m.end(Unknown, Salvage)
+	case m.died && m.postcopy == entered:
+		m.end(Unknown, Restart)
+	case m.died:
+		m.end(Unknown, RestartOrCont)
 	case m.postcopy == entered:
 		m.end(Split, Recover)
 	case m.verdict.Owner == AtSource && !m.mayBeWhole():
-		m.end(AtSource, "")
+		m.endAtSource("", m.setup.MayPostcopy)
 	case m.verdict.Owner == AtSource:
-		m.end(AtSource, QuitDestination)
+		m.endAtSource(QuitDestination, m.setup.MayPostcopy)
 	case m.mayBePostcopy():
 		m.end(Unknown, UnlessPostcopy+AskBothFromDestination)
 	default:

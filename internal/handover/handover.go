@@ -98,6 +98,7 @@ const (
 	PostcopyLoading // the destination QEMU is in postcopy
 	LoadCompleted
 	LoadFailed // the destination QEMU has given up, or has exited
+	DestinationDied
 
 	// What the peer proxy says.
 
@@ -149,6 +150,7 @@ const (
 	Inspect   // report how the source QEMU stands → Inspected
 	TellPeer  // send the failure
 	AwaitPeer // → PeerKeeps, PeerUnsure or PeerSilent
+	AwaitExit // → DestinationDied, if the destination QEMU exits soon
 	// Acknowledge tells the source QEMU that the load has succeeded. It then completes
 	// and stays paused, where a failure would make it resume the guest.
 	Acknowledge
@@ -242,6 +244,18 @@ func (m *common) end(owner Owner, advice Advice) {
 	}
 	m.stage, m.phase = ended, Failed
 	m.verdict.Owner, m.verdict.Advice = owner, advice
+}
+
+// endAtSource is end for a guest that the destination has not run. Where unseen says that
+// the source QEMU may have switched to postcopy all the same, the operator is warned.
+func (m *common) endAtSource(advice Advice, unseen bool) {
+	switch {
+	case unseen && advice == "":
+		advice = UnlessStranded
+	case unseen:
+		advice += ". " + UnlessStranded
+	}
+	m.end(AtSource, advice)
 }
 
 // endMoved is end for a migration that has succeeded so far.

@@ -397,6 +397,7 @@ var receiverMoves = []move{
 	{"the receiver stops waiting for a verdict", func(w *world) bool { return w.receiver.next() == AwaitPeer },
 		func(w *world) { w.receiver.pop(); w.atDest(PeerSilent) }},
 	// QEMU gives up on a stream that ends early.
+	{"the destination finds its stream cut before postcopy's devices", (*world).lacksDevices, func(w *world) { w.dst.dead = true }},
 	{"the destination finds its stream cut", func(w *world) bool {
 		return !w.dst.dead && !w.src.switched && w.dst.given < w.lastPart() && (!w.receiver.works() || w.sawEnd && w.dst.given == w.src.written) ||
 			!w.dst.dead && w.src.switched && w.sawEnd && w.src.written < thirdPart && w.receiver.works() && w.stream == encrypted && w.from != QMP
@@ -426,6 +427,12 @@ var faults = []move{
 		func(w *world) { w.src.dead, w.src.running, w.diedUnseen = true, false, w.source.stage > halting }},
 	{"the destination QEMU dies", func(w *world) bool { return !w.dst.dead },
 		func(w *world) { w.dst.dead, w.dst.diedWithTheGuest = true, w.dst.hasRun }},
+}
+
+// lacksDevices says whether the destination QEMU is about to exit although the source has switched to
+// postcopy. It waits for a recovery only once it has the package.
+func (w *world) lacksDevices() bool {
+	return !w.dst.dead && w.src.switched && w.dst.given == 0 && !w.receiver.works()
 }
 
 func (w *world) lost(peer proxy) bool { return w.linkDead || peer.crashed || peer.hungUp }
@@ -463,6 +470,8 @@ func (w *world) canDo(p proxy, m *common) bool {
 	switch p.next() {
 	case AwaitPeer:
 		return p.peer != 0
+	case AwaitExit:
+		return !w.lacksDevices() && (w.dst.dead || w.src.switched || w.dst.given == w.lastPart())
 	case Settle:
 		moved := m.verdict.Owner == AtDestination
 		awaitsLibvirt := m.control == Libvirt && moved && !w.libvirtDone && !w.src.entered
@@ -564,6 +573,10 @@ func (w *world) doAtDest() {
 		w.sender.inbox += verdictMessage(owner, false)
 	case AwaitPeer:
 		w.atDest(map[bool]Kind{true: PeerKeeps, false: PeerUnsure}[w.receiver.peer == PeerKeeps])
+	case AwaitExit:
+		if w.dst.dead {
+			w.atDest(DestinationDied)
+		}
 	case HangUp:
 		if w.receiver.hungUp = true; w.receiver.peer == SourceDied {
 			w.atDest(SourceDied)

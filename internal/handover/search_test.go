@@ -40,7 +40,8 @@ func TestNoOrderOfEventsLosesTheGuestOrRunsItTwice(t *testing.T) {
 		states += len(search.seen)
 	}
 	t.Logf("%d states in %d scenes", states, len(scenes()))
-	for _, advice := range []Advice{ContIfCompleted, QuitDestination, AskDestination, AskBoth, AskBothFromDestination, Recover, UnlessPostcopy + AskBoth, Salvage, AskLibvirt} {
+	for _, advice := range []Advice{ContIfCompleted, QuitDestination, AskDestination, AskBoth, AskBothFromDestination, Recover, UnlessPostcopy + AskBoth, Salvage, AskLibvirt,
+		Restart, RestartOrCont, UnlessStranded} {
 		if !advised[advice] {
 			t.Errorf("the search never comes to this advice: %s", advice)
 		}
@@ -144,6 +145,9 @@ func (w *world) misled() string {
 func (w *world) wrong(m *common) string {
 	v, sender := m.verdict, m == &w.source.common
 	split := w.src.entered && !w.src.completed && !w.src.dead && w.dst.inPostcopy && !w.dst.dead
+	stranded := w.src.entered && !w.src.completed && !w.src.dead && w.dst.dead
+	says := func(words string) bool { return strings.Contains(string(v.Advice), words) }
+	leftToLibvirt := w.from == Libvirt && v.Owner == AtSource
 	switch {
 	case m.stage != ended:
 		return "never ends"
@@ -158,6 +162,14 @@ func (w *world) wrong(m *common) string {
 		return "does not warn that each host has part of the guest"
 	case v.Advice == Recover && !w.src.entered && !w.src.dead:
 		return "advises a recovery that cannot work"
+	case !sender && w.dst.given == 0 && says("migrate-recover"):
+		return "advises a recovery, although it has passed on no devices and its QEMU has exited"
+	case stranded && !leftToLibvirt && !says("the guest is lost"):
+		return "does not say that neither QEMU can run the guest"
+	case split && w.to != Libvirt && !w.dst.autostart && !says("then cont the destination"):
+		return "advises a recovery that leaves the guest paused"
+	case v.Advice == Restart && (!w.dst.dead || !w.src.entered && !w.src.dead):
+		return "gives up a guest that a QEMU can still run"
 	case v.Advice == Salvage && !w.src.dead:
 		return "takes a living QEMU for dead"
 	case v.Advice == AskDestination && w.src.running:
@@ -167,7 +179,7 @@ func (w *world) wrong(m *common) string {
 		return "leaves the guest to the source, and the destination has run it"
 	case sender && w.src.dead && !w.diedUnseen:
 		return "leaves the guest to a QEMU that has died"
-	case sender && v.Advice == "" && !w.src.running && !w.src.dead && !w.src.entered:
+	case sender && (v.Advice == "" || v.Advice == UnlessStranded) && !w.src.running && !w.src.dead && !w.src.entered:
 		return "leaves the guest paused, and does not say so"
 	}
 	return ""

@@ -183,6 +183,7 @@ func (m *Source) settle(peerKeeps bool) []Effect {
 func (m *Source) conclude(e Event) {
 	ours := m.verdict.Owner == AtSource
 	watched := m.control == QMP && e.Kind == Settled // so QEMU is known to be as the verdict says
+	unseen := m.setup.MayPostcopy && !watched
 	if e.Kind == Unsettled && m.verdict.Cause != nil {
 		m.verdict.Cause = fmt.Errorf("%w; and then: %w", m.verdict.Cause, e.Cause)
 	}
@@ -200,10 +201,10 @@ func (m *Source) conclude(e Event) {
 	case !ours:
 		m.end(Unknown, AskBoth)
 	case e.Kind == Unsettled:
-		m.end(AtSource, CheckSource)
+		m.endAtSource(CheckSource, unseen)
 	case m.control != QMP && m.phase > Opening && (m.acknowledged || !m.setup.ReturnPath || m.setup.Unreadable):
-		m.end(AtSource, ContIfCompleted)
+		m.endAtSource(ContIfCompleted, unseen)
 	default:
-		m.end(AtSource, "")
+		m.endAtSource("", unseen)
 	}
 }

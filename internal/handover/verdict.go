@@ -16,11 +16,17 @@ const (
 // Advice tells the operator how to get to exactly one running guest.
 type Advice string
 
+// lost is for a source QEMU in postcopy that has no destination. It refuses cont, cannot
+// be cancelled, and sends the devices to no other QEMU.
+const lost = "the guest is lost: quit the source QEMU, and start the guest anew"
+
 // The advice for a guest that is the source's.
 const (
 	ContIfCompleted Advice = "The destination has not run the guest: if the source QEMU says completed, cont it"
 	QuitDestination Advice = "The destination QEMU has not run the guest: quit it, and cont the source if that is paused"
 	CheckSource     Advice = "The source QEMU could not be put back: check its status, and cont it if it is paused"
+	// UnlessStranded goes after other advice where the source QEMU may have switched to postcopy unseen.
+	UnlessStranded Advice = "But if the source QEMU is in postcopy-paused and the destination QEMU has exited, " + lost
 )
 
 // The advice for any other.
@@ -31,14 +37,21 @@ const (
 		"destination has loaded the guest, run it there and quit the source; if not, quit the destination and then cont the source"
 	AskBothFromDestination Advice = "ask both QEMUs for their status. If this one runs the guest, quit the source; " +
 		"if not, and the source is there, quit this one and then cont the source"
-	Recover Advice = "postcopy has begun, so each host has part of the guest. Do not quit or resume either QEMU: " +
-		"recover with virsh migrate --postcopy-resume, or with migrate-recover and migrate resume=true"
+	// Recover is for a side that cannot tell whether the destination QEMU has had the devices. Without them, it exits.
+	Recover Advice = "postcopy has begun. If the destination QEMU has exited, " + lost + ". If it is still there, each host has part of " +
+		"the guest. Do not quit or resume either QEMU: recover with virsh migrate --postcopy-resume, or with migrate-recover and " +
+		"migrate resume=true, and then cont the destination if it is paused"
+	// Restart and RestartOrCont are for a receiver that has seen its QEMU exit.
+	Restart       Advice = "the source QEMU has switched to postcopy and the destination QEMU has exited, so " + lost
+	RestartOrCont Advice = "the destination QEMU has exited. If the source QEMU is in postcopy-paused, " + lost +
+		". Otherwise, cont the source if it is paused"
 	// UnlessPostcopy goes before other advice where postcopy may have begun unseen.
 	UnlessPostcopy Advice = "if the source QEMU's migration is postcopy-paused, " + Recover + ". Otherwise, "
 	Salvage        Advice = "the source QEMU has died. If the destination QEMU says that its migration has completed, run the guest there; " +
 		"if not, the guest is lost and must be started anew"
 	AskLibvirt Advice = "libvirt decides where the guest runs, and `virsh domstate --reason` on both hosts shows that. " +
-		"If either says post-copy, each host has part of the guest: destroy neither, and repeat virsh migrate with --postcopy --postcopy-resume"
+		"If either says post-copy, each host has part of the guest: destroy neither, and repeat virsh migrate with --postcopy --postcopy-resume. " +
+		"If the domain has ended at the destination in post-copy, the guest is lost and must be started anew"
 )
 
 // Verdict is the result of a migration. That of a failure is also its error.

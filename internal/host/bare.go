@@ -62,7 +62,7 @@ func (*BareDestination) Confirm(ctx context.Context, qemu *proc.Process, fed uin
 	const exitTime = 500 * time.Millisecond
 	const maxHandshake = 16 << 10 // more than QEMU's TLS handshake takes, and less than any guest
 	switch {
-	case exits(ctx, qemu, exitTime):
+	case Exits(ctx, qemu, exitTime):
 		return errors.New("it has exited")
 	case fed < maxHandshake:
 		return errors.New("it has closed the migration after the TLS handshake at the latest")
@@ -70,8 +70,8 @@ func (*BareDestination) Confirm(ctx context.Context, qemu *proc.Process, fed uin
 	return context.Cause(ctx)
 }
 
-// exits says whether a process ends within the limit.
-func exits(ctx context.Context, process *proc.Process, limit time.Duration) bool {
+// Exits says whether a process ends within the limit.
+func Exits(ctx context.Context, process *proc.Process, limit time.Duration) bool {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	for !process.Died() {

@@ -124,7 +124,7 @@ func (d *LibvirtDestination) endStuckQEMU() {
 	const exitTimeout = 5 * time.Second
 	qemu := d.Domain.PID.Open()
 	defer qemu.Close()
-	if qemu == nil || exits(context.Background(), qemu, exitTimeout) {
+	if qemu == nil || Exits(context.Background(), qemu, exitTimeout) {
 		return
 	}
 	if ended, err := d.Libvirt.DestroyIncoming(context.Background(), d.Domain); ended {

@@ -1,6 +1,8 @@
 package qemu_test
 
 import (
+	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -85,4 +87,75 @@ func TestPostcopyWorksWhenOnlyTheDestinationHasQMP(t *testing.T) {
 		s.completesByPostcopy()
 		s.runsAtTheDestination()
 	})
+}
+
+// QEMU 7.2 and 10.0 give the guest up before the destination has its devices.
+func TestNoRecoveryIsAdvisedIfTheDevicesNeverArrive(t *testing.T) {
+	for _, c := range []struct {
+		name, release string
+		way           way
+		cue           lab.Cue
+		code          int
+		says          string
+	}{
+		{"at the devices", "7.2", byQMP, lab.DeviceState, 3, "the destination QEMU has exited"},
+		{"at the seal", "10.0", fromSocket, lab.Seal, 1, "But if the source QEMU is in postcopy-paused"},
+		{"at the devices", "10.0", byQMP, lab.DeviceState, 3, "the destination QEMU has exited"},
+		{"at the devices", "10.0", bySockets, lab.DeviceState, 3, "the destination QEMU has exited"},
+	} {
+		run(t, fmt.Sprintf("send is killed %s on QEMU %s with %v", c.name, c.release, c.way), func(t *testing.T) {
+			s := startImpatiently(t, c.way, c.release)
+			held := s.wire.HoldAt(c.cue)
+			s.startPostcopy()
+			held.Do(t, func() {
+				s.from.AwaitMigration("postcopy-active")
+				s.sender.Kill()
+				s.wire.SetDown(true)
+			})
+			s.receiver.Expect(c.code, c.says, "the guest is lost: quit the source QEMU")
+			if strings.Contains(s.receiver.Log(), "migrate-recover") {
+				t.Error("receive advises a recovery")
+			}
+			lab.Eventually(t, "the destination QEMU to exit", s.to.Exited)
+			s.from.AwaitMigration("postcopy-paused")
+			if s.from.Try("cont", nil, nil) == nil {
+				t.Error("the source QEMU can run the guest, which is said to be lost")
+			}
+		})
+	}
+}
+
+// startImpatiently starts a migration that waits for postcopy, and fails as soon as its link does.
+func startImpatiently(t *testing.T, w way, release string) *scene {
+	g := small(newest(lab.Guest{QEMU: release}))
+	from, to := bootForPostcopy(t, g), g.Start(t, "-incoming", "defer")
+	to.Enable("events", "postcopy-ram")
+	return w.start(t, lab.Proxies{Both: []string{"--resume-timeout", "0", "--compress", "off"}}, from, to)
+}
+
+// Without the way back, send --from never learns that postcopy has begun, so receive does not run the guest.
+func TestARecoveryEndsWithContIfReceiveHasNotRunTheGuest(t *testing.T) {
+	t.Parallel()
+	s := startImpatiently(t, fromSocket, "10.0")
+	s.wire.At(lab.DeviceState, s.wire.LoseWayBack)
+	s.startPostcopy()
+	lab.Eventually(t, "the destination to load the devices", func() bool { return s.to.State() == "paused" })
+	s.wire.SetDown(true)
+	s.sender.Expect(3, "migrate-recover", "then cont the destination")
+	s.receiver.Expect(3, "migrate-recover", "then cont the destination")
+	s.from.AwaitMigration("postcopy-paused")
+	s.to.AwaitMigration("postcopy-paused")
+
+	uri := "unix:" + s.to.Path("again")
+	s.to.DoOutOfBand("migrate-recover", lab.Args{"uri": uri})
+	receiver, address := lab.Proxies{}.StartReceiver(t, "--to", uri)
+	sender, uri := sendFrom(t, lab.Proxies{}, address, "unix")
+	s.from.Set(lab.Args{"max-postcopy-bandwidth": 0})
+	s.from.Do("migrate", lab.Args{"uri": uri, "resume": true})
+	lab.Completed(t, sender, receiver)
+	if state := s.to.State(); state != "paused" {
+		t.Fatalf("the destination is %s without a cont", state)
+	}
+	s.to.Do("cont", nil)
+	s.runsAtTheDestination()
 }

@@ -11,8 +11,9 @@ import (
 // Process is a handle on one process, which a later one with its number cannot take
 // over. A nil one is a process that is not known, and so is never seen to die.
 type Process struct {
-	pid   PID
-	pidfd int
+	pid    PID
+	pidfd  int
+	isQEMU bool
 
 	// When the main thread was first seen waiting for a lock, and how often it had run by then.
 	waitingSince time.Time
@@ -25,8 +26,11 @@ func (p PID) Open() *Process {
 	if err != nil {
 		return nil
 	}
-	return &Process{pid: p, pidfd: pidfd}
+	return &Process{pid: p, pidfd: pidfd, isQEMU: p.IsQEMU()}
 }
+
+// IsQEMU is [PID.IsQEMU] as of when the handle was opened, so it holds after the process has exited.
+func (p *Process) IsQEMU() bool { return p != nil && p.isQEMU }
 
 // Close lets go of the process.
 func (p *Process) Close() {
