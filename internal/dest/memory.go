@@ -41,7 +41,7 @@ func (mem *memory) init(s *session.Destination, budget *placement.Budget, tracke
 	tracker.Follow(func(r *report.Report) { r.PinnedBytes, r.PeakPinnedBytes = mem.registrar.Pinned() })
 }
 
-// plan takes over the blocks that were found.
+// plan takes over the blocks that were found, even if it fails: release closes them.
 func (mem *memory) plan(ctx context.Context, request rdmaproto.Blocks, found []ram.Found) (rdmaproto.Table, error) {
 	mem.registering.Lock()
 	defer mem.registering.Unlock()

@@ -92,6 +92,7 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 	}
 	if m.Vet != nil {
 		if err := m.Vet(); err != nil {
+			ram.CloseAll(found)
 			return nil, err
 		}
 	}

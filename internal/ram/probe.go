@@ -49,11 +49,7 @@ func Probe(ctx context.Context, request Request) ([]Found, error) {
 		}
 	}
 	if err := probePrivate(ctx, request, trials); err != nil {
-		for _, f := range found {
-			if f.Medium != nil {
-				f.Medium.Close()
-			}
-		}
+		CloseAll(found)
 		return nil, err
 	}
 	return found, nil

@@ -43,3 +43,12 @@ type Found struct {
 	// Fresh means that nobody but this QEMU can have put anything there.
 	Fresh bool
 }
+
+// CloseAll gives up what a probe has found, if no [Store] is to take it over.
+func CloseAll(found []Found) {
+	for _, f := range found {
+		if f.Medium != nil {
+			f.Medium.Close()
+		}
+	}
+}
