@@ -21,7 +21,8 @@ const regrowAfter = time.Second
 // refillStep is how many chunks ahead are asked for in one request.
 const refillStep = 4
 
-// patience is how long Route waits before it lets its lane send a heartbeat.
+// patience is how long Route waits before it lets its lane send a heartbeat. Registering may
+// take longer than the silence after which the peer takes the link for broken.
 const patience = 250 * time.Millisecond
 
 // Router is the source's side. A lane tells it which pages are queued, and

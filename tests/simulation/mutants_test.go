@@ -98,6 +98,7 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 		{"small queues at the accepting end", conn, "if c.domain != nil { // it sends", "if c.domain != nil {\n} else if false { // it sends", "EightChannelsFitTheUsualLockedMemoryLimit"},
 		{"each driver's word for no room", registrar, "b.pinnedOnce &&", "false &&", "ADeviceThatRunsOutOfRoomIsStillWritten"},
 		{"a whole block in pieces", plan, "wholeChunk = 1 << 30", "wholeChunk = 1 << 40", "ALargeBlockIsRegisteredWhole"},
+		{"heartbeats while a key is awaited", router, "patience = 250 * time.Millisecond", "patience = time.Hour", "ALaneThatWaitsForAKeyIsHeard"},
 		{"a quick fence", conn, "c.connected && c.fence()", "false", "TheFenceTakesOneCommandForEachLane"},
 		{"several requests for keys", registrar, "MaxRequests: maxRequests", "MaxRequests: 1", fills},
 		{"growing chunks", router, "b.Grow > 0 && b.pass <= 1", "false", fills},

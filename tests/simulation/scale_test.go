@@ -53,6 +53,7 @@ type passResult struct {
 	data, written uint64
 	block         rdmaproto.Block
 	reconnects    int
+	waited        time.Duration // for keys, by all lanes together
 	far           nic.Usage
 }
 
@@ -178,6 +179,7 @@ func (p firstPass) send(t *testing.T, s *session.Source, result *passResult) err
 	}
 	err = channels.Wait()
 	result.data, result.written = data.Load(), written.Load()
+	result.waited = time.Duration(router.Waited.Load())
 	return err
 }
 
@@ -335,10 +337,26 @@ func TestModelOnDemandPagingNeverStalls(t *testing.T) {
 	}
 }
 
+// A lane that waits must go on sending heartbeats. Without them the peer hears only the credits
+// that come back every 4 s, so a pause that any other lane outlasts would break this one.
 func TestModelALaneThatWaitsForAKeyIsHeard(t *testing.T) {
-	p := firstPass{Settings: withHoles(linkOf(nic.MLX5, 100, 0)), size: 8 * gib, holds: func(offset uint64) bool { return offset < 64*mib },
-		pinning: rdmaproto.Pinning{Registration: placement.Chunk, ChunkSize: 8 * gib}} // which takes ten seconds
-	if r := p.run(t); r.reconnects > 0 {
-		t.Error("the link is taken for broken")
+	const pause, registration = 2 * time.Second, 10 * time.Second
+	for from := time.Second; from+pause < registration; from += time.Second {
+		p := firstPass{Settings: linkOf(nic.MLX5, 100, 0), size: 64 * gib, lanes: 1, holds: func(offset uint64) bool { return offset < 64*mib },
+			pinning: rdmaproto.Pinning{Registration: placement.Chunk, ChunkSize: 64 * gib}}
+		began := sync.OnceValue(time.Now)
+		p.Paused = func() time.Duration {
+			if at := time.Since(began()); at >= from {
+				return from + pause - at
+			}
+			return 0
+		}
+		r := p.run(t)
+		if r.waited < registration {
+			t.Fatalf("the lane has waited for only %v", r.waited)
+		}
+		if r.reconnects > 0 {
+			t.Errorf("with a pause from %v on, the link is taken for broken", from)
+		}
 	}
 }

@@ -28,6 +28,8 @@ type Settings struct {
 	Holes bool
 	// Hollow moves no data of a WRITE but that of its first segment, if that is short.
 	Hollow bool
+	// Paused returns for how much longer the link holds all traffic back, as flow control may.
+	Paused func() time.Duration
 	// Tamper may change the data of a request on the wire.
 	Tamper func(data []byte)
 	// Leaky lets writes through that a key or a fence should have stopped, as a broken device might.

@@ -238,6 +238,11 @@ func (q *queuePair) land(p *packet, now time.Time) (stall time.Duration) {
 	if q.silent || peer.failed && !leaks {
 		return 0
 	}
+	if q.host.Paused != nil {
+		if left := q.host.Paused(); left > 0 {
+			return left
+		}
+	}
 	if !q.gather(p) {
 		q.fail(protectionError)
 		return 0
