@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	goldenHello = `{"min_version":2,"max_version":2,"join":"AQI=","check":true,` +
+	goldenHello = `{"min_version":2,"max_version":2,"join":"AQI=","nonce":"Aw==","attempt":4,"check":true,` +
 		`"id":"abc","host":"hosta","guest_uuid":"u","transport":"auto","resume_timeout_ms":30000,` +
 		`"pinning":{"registration":"chunk","chunk_size":65536,"max_pinned":0}}`
 	goldenWelcome = `{"min_version":2,"max_version":2,"refusal":"no","remedy":"wait","busy":true,"host":"hostb","session":"AQ==","secret":"Ag==",` +
@@ -141,7 +141,7 @@ func checkGreeting[T rdmaproto.Hello | rdmaproto.Welcome](t *testing.T, value T,
 func TestGoldenGreetings(t *testing.T) {
 	checkGreeting(t, rdmaproto.Hello{
 		Offer: rdmaproto.NewOffer(),
-		Join:  []byte{1, 2}, Check: true, ID: "abc", Host: "hosta", GuestUUID: "u", Transport: "auto", ResumeTimeoutMS: 30000,
+		Join:  []byte{1, 2}, Nonce: []byte{3}, Attempt: 4, Check: true, ID: "abc", Host: "hosta", GuestUUID: "u", Transport: "auto", ResumeTimeoutMS: 30000,
 		Pinning: rdmaproto.Pinning{Registration: "chunk", ChunkSize: 65536, MaxPinned: new(uint64(0))},
 	}, goldenHello)
 	checkGreeting(t, rdmaproto.Welcome{

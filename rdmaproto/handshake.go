@@ -41,6 +41,11 @@ type Hello struct {
 	// Join is an encoded [Join]. With it, the fields below are absent.
 	Join []byte `json:"join,omitempty"`
 
+	// Nonce is random, and the same in each hello for one session. Attempt grows with each.
+	// A source that has lost the welcome thus gets the session that it has opened, and no second.
+	Nonce   []byte `json:"nonce,omitempty"`
+	Attempt uint32 `json:"attempt,omitempty"`
+
 	// Check asks for a session that has no guest, to measure the link.
 	Check bool `json:"check,omitempty"`
 	// Ask asks for an [Answer], and for no session.

@@ -62,20 +62,13 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	a := s.accepted(id)
 	s.state.Lock()
 	replayed := join.Attempt <= a.attempt
-	old, untaken := a.latest.conn, !a.taken
-	if !replayed {
-		a.attempt, a.latest.conn = join.Attempt, nil
-	}
+	a.attempt = max(a.attempt, join.Attempt)
 	domain := s.number(rdma)
 	s.state.Unlock()
-	switch {
-	case replayed:
+	if replayed {
 		return errors.New("the token has been used before")
-	case old != nil && untaken:
-		old.Close()
-	case old != nil:
-		old.Abort()
 	}
+	s.fence(a)
 
 	conn, err := accept(domain)
 	if err != nil {
@@ -91,6 +84,21 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	}
 	s.attach(id, s.newConnection(conn, domain))
 	return nil
+}
+
+// fence ends a lane's latest connection, so that no write from it can land. The caller holds joining.
+func (s *Destination) fence(a *accepted) {
+	s.state.Lock()
+	old, taken := a.latest.conn, a.taken
+	a.latest.conn = nil
+	s.state.Unlock()
+	switch {
+	case old == nil:
+	case taken:
+		old.Abort()
+	default:
+		old.Close()
+	}
 }
 
 // number returns a domain's number. The caller holds state.

@@ -31,8 +31,10 @@ type Destination struct {
 	accepting sync.WaitGroup
 	forget    func()
 	inflow    *lane.Share
+	welcome   rdmaproto.Welcome
 
-	joining sync.Mutex // one join at a time; taken before state
+	joining      sync.Mutex // one join at a time; taken before state
+	helloAttempt uint32     // the latest that was welcomed; guarded by joining
 
 	// Guarded by state.
 	lanes   map[int]*accepted
@@ -43,7 +45,7 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 	for _, text := range []*string{&hello.ID, &hello.Host, &hello.GuestUUID} {
 		*text = Printable((*text)[:min(len(*text), 255)])
 	}
-	s := &Destination{Hello: hello, Config: config, lanes: map[int]*accepted{}}
+	s := &Destination{Hello: hello, Config: config, helloAttempt: hello.Attempt, lanes: map[int]*accepted{}}
 	s.init(log.With("migration", hello.ID), config.TLS != nil, func(in Incoming) { s.handler.Handle(in) })
 	s.domains, s.secret, s.deaf = []fabric.Domain{&s.tcpDomain}, make([]byte, rdmaproto.SecretSize), true
 	s.accepts, s.inflow = true, config.shared().Inflow.Share()
@@ -91,10 +93,17 @@ func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 
 func (s *Destination) start(control fabric.Conn) {
 	s.state.Update(func() { s.deaf = false })
-	s.attach(controlLane, s.newConnection(control, 0))
+	s.attachFirst(control)
 	if s.listener != nil {
 		s.accepting.Go(s.acceptRDMA)
 	}
+}
+
+// attachFirst gives the control lane a connection that has carried a welcome.
+func (s *Destination) attachFirst(control fabric.Conn) {
+	c := s.newConnection(control, 0)
+	c.first = true
+	s.attach(controlLane, c)
 }
 
 // Capped returns for how long this side's cap has held the session back.
@@ -133,9 +142,7 @@ func (s *Destination) Revoke() (err error) {
 
 // Close ends the session. Once it returns, no sink is called any more.
 func (s *Destination) Close() {
-	if s.forget != nil {
-		s.forget()
-	}
+	s.forget()
 	s.joining.Lock()
 	s.ExpectEnd()
 	s.joining.Unlock()

@@ -57,7 +57,10 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	}
 	hello.Host, hello.Transport, hello.Pinning = s.config.Host, transport, s.config.Pinning
 	hello.ResumeTimeoutMS, hello.ResumeTimeoutIsDefault = s.config.ResumeTimeout.Milliseconds(), s.config.ResumeTimeoutIsDefault
-	stream, welcome, err := s.config.greet(ctx, s.address, hello)
+	stream, welcome, err := s.config.greetThroughResets(ctx, s.address, hello, func(cause error) {
+		s.outages, s.reconnects = 1, 1
+		s.Log.Warn("lost the peer proxy in the handshake; trying again", "cause", cause, "timeout", s.config.retryLimit(hello))
+	})
 	if err != nil {
 		return err
 	}
@@ -66,6 +69,7 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 		err = errors.New("its welcome names no session")
 	}
 	if copy(s.id[:], welcome.Session); err == nil && welcome.Encrypt && len(welcome.RDMA) > 0 {
+		s.encrypts = true
 		err = s.exportSecret(stream)
 	}
 	if err != nil {

@@ -92,8 +92,8 @@ func (c *Config) explainGreeting(socket net.Conn, err error) error {
 			"its log says why: its ca-cert.pem lacks this side's CA, its ca-crl.pem revokes the certificate, or its clock is wrong")
 	case closedByPeer(err) && tcpInfo(socket).Total_retrans >= manyRetries: // its time limit has come before this side's
 		return advice.With(errors.New(largePacketsLost), MTURemedy)
-	case closedByPeer(err):
-		return advice.With(errors.New("it hung up during the handshake"), "check that it is a qrdma-proxy, and its log")
+	case closedByPeer(err), errors.Is(err, syscall.ECONNABORTED):
+		return advice.With(errHungUp, "check that it is a qrdma-proxy, and its log")
 	}
 	return err
 }

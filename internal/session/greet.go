@@ -25,7 +25,7 @@ var (
 // make one. Without an error, the welcome has an Answer, and the peer's Host and Aliases.
 func Ask(ctx context.Context, config Config, address string, hello rdmaproto.Hello) (rdmaproto.Welcome, error) {
 	hello.Ask, hello.Host = true, config.Host
-	stream, welcome, err := config.greet(ctx, address, hello)
+	stream, welcome, err := config.greetThroughResets(ctx, address, hello, func(error) {})
 	if err == nil {
 		_ = stream.Close()
 	}
@@ -54,8 +54,11 @@ func (c *Config) greet(parent context.Context, address string, hello rdmaproto.H
 	if errors.Is(err, context.DeadlineExceeded) { // the dialler can be a moment ahead of ctx
 		<-ctx.Done()
 	}
-	if err != nil {
-		return nil, welcome, cmp.Or(context.Cause(parent), explainDial(err, context.Cause(ctx)))
+	if closedByPeer(err) { // a reset can come before the dialler has seen the connection made
+		return nil, welcome, c.explainGreeting(nil, err)
+	} else if err != nil {
+		err = matching{explainDial(err, context.Cause(ctx)), errNotConnected}
+		return nil, welcome, cmp.Or(context.Cause(parent), err)
 	}
 	silence := make(chan error, 1)
 	stop := context.AfterFunc(ctx, func() {

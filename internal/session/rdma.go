@@ -25,7 +25,7 @@ func (s *Session) fabricOptions(config *Config) fabric.Options {
 	}
 }
 
-// exportSecret makes all RDMA connections encrypted. stream is the session's first connection.
+// exportSecret sets what RDMA connections are encrypted with. stream is the session's first connection.
 func (s *Session) exportSecret(stream net.Conn) (err error) {
 	secure, ok := stream.(*tls.Conn)
 	if !ok {
@@ -37,7 +37,7 @@ func (s *Session) exportSecret(stream net.Conn) (err error) {
 }
 
 // EncryptsRDMA says whether RDMA lanes are encrypted, so that no page can be written in place.
-func (s *Session) EncryptsRDMA() bool { return s.rdmaSecret != nil }
+func (s *Session) EncryptsRDMA() bool { return s.encrypts }
 
 // protect encrypts an RDMA connection, if the session does. The source makes each attempt of a
 // lane once, and the destination takes it once, so no two connections have the same keys.
@@ -54,6 +54,7 @@ func (s *Destination) listenForRDMA(stream net.Conn, w *rdmaproto.Welcome) (err 
 		if err := s.exportSecret(stream); err != nil {
 			return err
 		}
+		s.encrypts = true
 	}
 	local, _ := netip.ParseAddrPort(stream.LocalAddr().String())
 	peers := s.Hello.RDMA[:min(len(s.Hello.RDMA), maxLocals)]

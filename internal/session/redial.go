@@ -23,6 +23,7 @@ const (
 	firstRedialTimeout = time.Second
 	// firstDialTimeout leaves a new lane time for a second try, even at switchover.
 	firstDialTimeout = 2 * time.Second
+	minBackoff       = 10 * time.Millisecond
 	maxBackoff       = 250 * time.Millisecond
 	// maxFruitless is how many useless RDMA connections a lane makes before TCP.
 	maxFruitless = 2
@@ -134,7 +135,7 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 	} else if first {
 		patience = firstDialTimeout
 	}
-	for backoff := 10 * time.Millisecond; ; backoff = min(2*backoff, maxBackoff) {
+	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
 		err := s.dialOnce(ctx, d, patience)
 		if err == nil {
 			return nil

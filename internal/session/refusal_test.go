@@ -22,7 +22,11 @@ import (
 func serveOnLink(t *testing.T, server *Server) Config {
 	l := &link{backlog: make(chan net.Conn, 1024), closed: make(chan struct{})}
 	server.Log = quiet
-	server.Config = func() Config { return Config{Transport: TCP, Host: "hostb", Aliases: []string{"b\n"}} }
+	server.Config = func() Config {
+		config := byDefault
+		config.Transport, config.Host, config.Aliases = TCP, "hostb", []string{"b\n"}
+		return config
+	}
 	var served sync.WaitGroup
 	served.Go(func() { server.Serve(context.Background(), l) })
 	t.Cleanup(func() {

@@ -20,12 +20,14 @@ type connection struct {
 	// outages is how many came before it. If more have been counted when it breaks,
 	// its break is part of those: a lane can notice one long after the others.
 	outages int
+	// first means that it has carried the session's welcome.
+	first bool
 }
 
 func (s *Session) newConnection(conn fabric.Conn, domain int) connection {
 	s.state.Lock()
 	defer s.state.Unlock()
-	return connection{conn, domain, s.outages}
+	return connection{conn: conn, domain: domain, outages: s.outages}
 }
 
 // connector gives a lane its next connection. It is told whether the last one was of no use.
@@ -99,9 +101,10 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 	})
 	ctx, stop := context.WithCancelCause(s.life)
 	defer stop(nil)
-	// A connection that never carried a frame may be a dial that a live source gave up.
+	// A join that never carried a frame may be a dial that a live source gave up. A source
+	// that has lost the welcome tries for no longer than closedWait.
 	var own wait
-	if s.accepts && id == controlLane && last.conn.Progress() > 0 && closedByPeer(cause) {
+	if s.accepts && id == controlLane && (last.first || last.conn.Progress() > 0) && closedByPeer(cause) {
 		own = closedWait
 	}
 	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, own, cause)) })

@@ -23,6 +23,8 @@ import (
 // MaxChecks bounds the sessions without a guest, which no other limit counts.
 const MaxChecks = 16
 
+var errNoGreeting = fmt.Errorf("no greeting within %v", handshakeTimeout)
+
 // Handler is the destination's side of one session.
 type Handler interface {
 	// Describe adds to the welcome what only the handler knows.
@@ -46,8 +48,9 @@ type Server struct {
 	Answer func(context.Context, rdmaproto.Hello) rdmaproto.Answer
 	Log    *slog.Logger
 
-	mu       sync.Mutex // guards sessions
+	mu       sync.Mutex // guards the fields below
 	sessions map[[rdmaproto.SessionSize]byte]*Destination
+	openings map[[nonceSize]byte]*opening
 }
 
 // Serve returns when the listener is closed and all sessions have ended. The end
@@ -85,7 +88,7 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 // handshake returns a handler if the connection has opened a new session, which
 // it can only until serving ends.
 func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, error) {
-	ctx, cancel := context.WithTimeoutCause(socket.ctx, handshakeTimeout, fmt.Errorf("no greeting within %v", handshakeTimeout))
+	ctx, cancel := context.WithTimeoutCause(socket.ctx, handshakeTimeout, errNoGreeting)
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
 	defer stop()
@@ -110,7 +113,10 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 		w.Offer = rdmaproto.NewOffer()
 		err := rdmaproto.WriteGreeting(stream, w)
 		stop()
-		return err
+		if err != nil {
+			return cmp.Or(context.Cause(ctx), err)
+		}
+		return nil
 	}
 	var handler Handler
 	switch {
@@ -118,12 +124,8 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 		err = srv.join(stream, hello.Join, welcome)
 	case hello.Ask:
 		err = srv.answer(ctx, config, stream, hello, welcome)
-	case serving.Err() != nil:
-		err = fmt.Errorf("it takes no more migrations: %w", context.Cause(serving))
 	default:
-		admission, end := notify.Join(ctx, serving)
-		defer end(nil)
-		handler, err = srv.open(admission, config, stream, hello, welcome)
+		handler, err = srv.open(ctx, serving, config, stream, hello, welcome)
 	}
 	if err != nil {
 		_ = welcome(refuse(err))
@@ -199,32 +201,55 @@ func (srv *Server) answer(ctx context.Context, config Config, stream net.Conn, h
 	return nil
 }
 
-func (srv *Server) open(ctx context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
+// open returns a handler if the hello has opened a new session, and none if it has repeated an earlier one.
+func (srv *Server) open(ctx, serving context.Context, config Config, stream net.Conn, hello rdmaproto.Hello, welcome func(rdmaproto.Welcome) error) (Handler, error) {
 	who, err := config.authorize(stream)
 	if err != nil {
 		return nil, err
 	}
-	s := newDestination(config, hello, srv.Log)
-	w, err := s.negotiate(stream)
-	if err == nil {
-		err = srv.remember(s)
-	}
-	if err == nil {
-		s.handler, err = srv.Admit(ctx, s)
-	}
+	o, err := srv.claim(ctx, hello.Nonce)
 	if err != nil {
+		return nil, err
+	}
+	if o.session != nil {
+		return nil, o.session.welcomeAgain(stream, hello.Attempt, welcome)
+	}
+	defer close(o.decided)
+
+	s := newDestination(config, hello, srv.Log)
+	s.forget = func() { srv.forget(s, o) }
+	if err := srv.admit(ctx, serving, s, stream); err != nil {
 		s.Close()
 		return nil, err
 	}
 	if !hello.Check {
 		s.Log.Info("session opened", who...)
 	}
-	s.handler.Describe(&w)
-	if err := welcome(w); err != nil {
+	s.handler.Describe(&s.welcome)
+	// A source that has lost the connection comes again, but one that has waited in vain does not.
+	if err := welcome(s.welcome); errors.Is(err, errNoGreeting) {
 		s.fail(fmt.Errorf("welcome the peer: %w", err))
 	}
 	s.start(tcp.New(stream, nil, &s.Counters))
+	o.session = s
 	return s.handler, nil
+}
+
+// admit gives a new session its welcome and its handler.
+func (srv *Server) admit(ctx, serving context.Context, s *Destination, stream net.Conn) (err error) {
+	if serving.Err() != nil {
+		return fmt.Errorf("it takes no more migrations: %w", context.Cause(serving))
+	}
+	if s.welcome, err = s.negotiate(stream); err != nil {
+		return err
+	}
+	if err := srv.remember(s); err != nil {
+		return err
+	}
+	admission, end := notify.Join(ctx, serving)
+	defer end(nil)
+	s.handler, err = srv.Admit(admission, s)
+	return err
 }
 
 // remember lets lanes find a session until it is closed. None can join before the
@@ -245,12 +270,17 @@ func (srv *Server) remember(s *Destination) error {
 		srv.sessions = map[[rdmaproto.SessionSize]byte]*Destination{}
 	}
 	srv.sessions[s.id] = s
-	s.forget = func() {
-		srv.mu.Lock()
-		defer srv.mu.Unlock()
-		delete(srv.sessions, s.id)
-	}
 	return nil
+}
+
+// forget keeps lanes and repeated hellos from a session that is closing.
+func (srv *Server) forget(s *Destination, o *opening) {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	delete(srv.sessions, s.id)
+	if srv.openings[o.nonce] == o {
+		delete(srv.openings, o.nonce)
+	}
 }
 
 func (srv *Server) join(stream net.Conn, greeting []byte, welcome func(rdmaproto.Welcome) error) error {

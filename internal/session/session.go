@@ -52,7 +52,8 @@ type Session struct {
 
 	id         [rdmaproto.SessionSize]byte
 	secret     []byte
-	rdmaSecret []byte // nil unless RDMA is encrypted
+	encrypts   bool   // RDMA lanes are encrypted
+	rdmaSecret []byte // for those; at the destination, guarded by joining
 	accepts    bool   // this is the destination
 	secure     bool
 	timeout    resumeTimeout
