@@ -96,7 +96,8 @@ func (m *Migration) steer() (wait time.Duration) {
 	// Up to this rate, QEMU has too much left to stop the guest.
 	harmless := left / (limit + qemuLag).Seconds()
 	budget := limit / nearShare
-	if status.Paused {
+	// What is queued when QEMU lifts its cap crosses above that cap, so the queues stay short under one.
+	if status.Paused && status.Limits.Bandwidth == 0 {
 		budget = pausedBudget
 	} else if harmless > 2*rate {
 		budget = limit / farShare

@@ -100,18 +100,15 @@ func TestNoMoreCrossesThanACapAllows(t *testing.T) {
 			from := small(lab.Guest{}).Boot(t)
 			from.Do("stop", nil)
 			from.Set(lab.Args{"downtime-limit": 1})
-			slack := uint64(3 * MiB / 2) // for what is on its way when a cap begins
 			if name == "QEMU's" {
 				from.Set(lab.Args{"max-bandwidth": limit})
-				// QEMU lifts its cap at switchover, when a paused guest has a second or two queued.
-				lab.Fill(t, from, testguest.Base, 14*MiB)
-				slack += 3 * limit
 			}
 			to := from.Guest.Await(t)
 			sender, receiver := p.Start(t, from, to)
 			r := lab.Completed(t, sender, receiver)
 			lab.SameRAM(t, from, to)
-			if allowed := uint64(r.TotalMS)*limit/1000 + slack; r.BytesWire > allowed || r.BytesWire < 4*MiB {
+			// QEMU lifts its cap at switchover, when it holds a packet for each channel.
+			if allowed := uint64(r.TotalMS)*limit/1000 + 3*MiB/2; r.BytesWire > allowed || r.BytesWire < 4*MiB {
 				t.Errorf("%d bytes have crossed in %d ms", r.BytesWire, r.TotalMS)
 			}
 			if lifted := strings.Contains(sender.Log(), "lifted QEMU's default max-bandwidth"); lifted == (name == "QEMU's") {
