@@ -106,15 +106,17 @@ func (d device) watchHold(t *testing.T, proxy *lab.Process, stages bool) func() 
 func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 	d := labDevice(t)
 	for _, c := range []struct {
-		name, backend, registration string
-		capabilities                []string
-		long                        bool
-		placement                   rdmaproto.Placement
+		name, backend, flags string
+		capabilities         []string
+		long                 bool
+		placement            rdmaproto.Placement
 	}{
-		{"pinned in chunks", "", "chunk", nil, false, rdmaproto.Pinned},
-		{"pinned whole, with a preempt channel", "", "whole", []string{"postcopy-preempt"}, true, rdmaproto.Pinned},
-		{"paged on demand", "", "odp", nil, true, rdmaproto.ODP},
-		{"private", private, "auto", nil, true, rdmaproto.Staged},
+		{"pinned in chunks", "", "--registration chunk", nil, false, rdmaproto.Pinned},
+		{"pinned whole, with a preempt channel", "", "--registration whole", []string{"postcopy-preempt"}, true, rdmaproto.Pinned},
+		// A chunk gets its key once the source has seen 7/8 of it. Under QEMU's cap the source may
+		// read only 32 KiB ahead, which leaves more than half of a chunk this small to WRITEs.
+		{"paged on demand", "", "--registration odp --chunk-size 64KiB", nil, true, rdmaproto.ODP},
+		{"private", private, "", nil, true, rdmaproto.Staged},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			if c.long {
@@ -127,7 +129,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			from.Set(lab.Args{"max-bandwidth": 2 * MiB, "downtime-limit": 1})
 			to := from.Guest.Start(t, "-incoming", "defer", "-trace", discardTrace)
 
-			p := d.proxies("--registration", c.registration, "--resume-timeout", "5m")
+			p := d.proxies(append(strings.Fields(c.flags), "--resume-timeout", "5m")...)
 			receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
 			replies := newReplyWire(t, address)
 			requests := lab.NewWire(t, replies.Address)
@@ -163,7 +165,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			if (before.regions > 0) != shared || (before.mappings > 0) != shared || before.pinned != pinned {
 				t.Errorf("before the seal, the destination proxy held %+v", before)
 			}
-			if pinned { // on-demand paging writes only dense chunks, and so slow a stream shows few of them whole
+			if shared {
 				between(t, "bytes written", r.BytesRDMA, r.BytesDirect/2, r.BytesDirect)
 			}
 			t.Log(summary(r))

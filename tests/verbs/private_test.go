@@ -33,9 +33,9 @@ func TestVerbsPrivateMemoryIsStaged(t *testing.T) {
 				lab.Long(t)
 			}
 			p := d.proxies("--verify")
-			if os.Getenv("RDMA_VM") != "siw" { // that has no counters
-				received := d.meter(t)
-				defer func() { between(t, "bytes that the device has received", received(), dataSize, 1<<40) }()
+			var received func() uint64
+			if isSoftRoCE() { // Soft-iWARP has no counters
+				received = d.meter(t)
 			}
 			p.Send = []string{"--channels", c.channels}
 			_, r := p.Migrate(t, running(t, lab.Guest{Backend: private}))
@@ -43,6 +43,9 @@ func TestVerbsPrivateMemoryIsStaged(t *testing.T) {
 			lab.MostlyDirect(t, r)
 			between(t, "bytes written", r.BytesRDMA, 0, 0)
 			between(t, "bytes pinned", r.PeakPinnedBytes, 0, 0)
+			if received != nil {
+				between(t, "bytes that the device has received", received(), max(dataSize, r.BytesDirect), 1<<40)
+			}
 			if r.Transport != "rdma" {
 				t.Errorf("the transport is %s", r.Transport)
 			}

@@ -113,8 +113,11 @@ func TestVerbsMaxPinned(t *testing.T) {
 	d := labDevice(t)
 	lab.Long(t)
 	eachSize(t, 32*MiB, func(t *testing.T, size int) {
-		const budget, buffers = 16 * MiB, 3*300<<10 + 2*ringSize // three lanes' messages, and two rings
-		p := d.proxies()
+		const budget, buffers = 16 * MiB, 3 * 300 << 10 // three lanes' message buffers
+		// A lane that stages pages pins a ring beside the budget. None does here, since each
+		// chunk with data is registered, and the source's window never holds the whole budget.
+		p := d.proxies("--registration", "chunk")
+		p.Send = []string{"--max-window", "4MiB"}
 		p.Receive = []string{"--max-pinned", "16MiB"}
 		from := full(t, lab.Guest{Size: size, Backend: prealloc})
 		o := move(t, p, from, from.Guest.Await(t))
