@@ -12,12 +12,14 @@ const MaxGreeting = 48
 
 // Provider makes the connections of an RDMA-like fabric.
 type Provider interface {
-	// Locals returns the addresses from which it could dial.
+	// Locals returns the addresses from which it could dial. The unspecified address comes
+	// first if the configuration names none, so that the routing table chooses.
 	Locals() []netip.Addr
 	// Pinnable returns how much more memory the process should pin.
 	Pinnable() uint64
 	// Listen serves one migration. Unless the provider is configured with addresses, it
-	// listens where the peers can reach it, and prefers local.
+	// listens on local, which the session came to. It looks for an address that the peers can
+	// reach only if local has no device, or if peers lacks the unspecified address.
 	Listen(local netip.Addr, peers []netip.Addr, options Options) (Listener, error)
 	// Links returns one Link for each path to a listener's addresses.
 	Links(addrs []string, options Options) ([]Link, error)

@@ -7,8 +7,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/tests/internal/fabrictest"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
@@ -57,6 +59,56 @@ func TestVerbsTheAddressFollowsTheWayToThePeer(t *testing.T) {
 			}
 		}
 	}
+}
+
+// Each step changes the two hosts, and then sends one batch to a daemon at the far one.
+func TestVerbsRDMAKeepsToTheNetworkThatWasDialled(t *testing.T) {
+	h := newFarHost(t, 2)
+	first, second := h.links[0], h.links[1]
+	sh(t, "ip -n %s link set lo up", h.namespace) // without ::1, Go listens on IPv4 alone
+	serve := func(flags ...string) (port uint16) {
+		daemon := lab.Start(t, slices.Concat(h.prefix(), []string{lab.Binary, "serve", "--insecure", "--listen", "[::]:0", "--socket-dir", lab.TempDir(t, "") + "/run"}, flags)...)
+		return netip.MustParseAddrPort(daemon.AwaitLog(`listening.* address=(\S+)`)).Port()
+	}
+	port := serve()
+	// expect takes the far devices that are left, and which of them is to get the batch, if any.
+	expect := func(what string, source *rdma.Provider, dialled netip.Addr, devices []device, want device) {
+		t.Helper()
+		meters := map[device]func() uint64{}
+		for _, d := range devices {
+			meters[d] = d.meter(t)
+		}
+		link, err := check(t, session.Config{RDMA: source}, netip.AddrPortFrom(dialled, port).String())
+		lab.Check(t, err)
+		if (link.Transport == session.RDMA) != (want != device{}) {
+			t.Errorf("%s: the transport is %s: %s", what, link.Transport, link.Reason)
+		}
+		for d, received := range meters {
+			if bytes := received(); (bytes > 0) != (d == want) {
+				t.Errorf("%s: %s has received %d bytes", what, d.name, bytes)
+			}
+		}
+	}
+	both, unnamed := []device{first.far, second.far}, new(rdma.Provider)
+	expect("the first network", unnamed, first.far.addr, both, first.far)
+
+	// The first device's counter may still move as its connection closes.
+	awaitRest(t, "the first device", 100*time.Millisecond, first.far.meter(t))
+	expect("the second network, by IPv6", unnamed, second.far.addr6(), both, second.far)
+	expect("the source names another device", &rdma.Provider{Devices: []string{second.near.name}}, first.far.addr, both, second.far)
+	expect("the source names another address", &rdma.Provider{Addresses: []netip.Addr{second.near.addr}}, first.far.addr, both, second.far)
+
+	unnamedPort := port
+	port = serve("--device", second.far.name)
+	expect("the destination names another device", unnamed, first.far.addr, both, second.far)
+	port = unnamedPort
+
+	sh(t, "rdma link delete %s", first.near.name)
+	awaitRest(t, "the second device", 100*time.Millisecond, second.far.meter(t))
+	expect("only the destination has a device on the dialled network", unnamed, first.far.addr, both, device{})
+
+	sh(t, "rdma link delete %s", first.far.name)
+	expect("the dialled address has no device", unnamed, first.far.addr, []device{second.far}, second.far)
 }
 
 func TestVerbsADeviceWithoutAnAddressIsNotOpened(t *testing.T) {

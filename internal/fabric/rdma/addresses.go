@@ -86,6 +86,10 @@ func (p *Provider) Usable() error {
 	return err
 }
 
+// unbound stands among a source's addresses if its operator has named no device and no address.
+// Such a source dials by its routing table, as it has for the session.
+var unbound = netip.IPv4Unspecified()
+
 // Locals implements fabric.Provider.
 func (p *Provider) Locals() (locals []netip.Addr) {
 	if len(p.Addresses) > 0 {
@@ -98,6 +102,9 @@ func (p *Provider) Locals() (locals []netip.Addr) {
 				locals = append(locals, a.Addr())
 			}
 		}
+	}
+	if len(p.Devices) == 0 && len(locals) > 0 {
+		return slices.Insert(locals, 0, unbound)
 	}
 	return locals
 }
@@ -130,15 +137,28 @@ func (p *Provider) choose(near netip.Addr, peers []netip.Addr) ([]netip.Addr, er
 		all = append(all, d.Addresses...)
 	}
 	if len(all) > 0 {
-		if a := p.best(all, near, peers); a.Port.Active {
+		a := p.best(all, near, peers)
+		if a.Port.Active {
 			return []netip.Addr{a.Addr()}, nil
+		}
+		if a.Addr() == near {
+			return nil, fmt.Errorf("the RDMA port of %v is not active; see `rdma link`, or name another network in device or rdma-address", near)
 		}
 	}
 	return nil, cmp.Or(failure, errors.New("no RDMA device has an active port with an IP address"))
 }
 
 // best returns the first of the addresses that are most likely to reach one of the peers.
+//
+// The address at which an unbound source has reached this host is the operator's choice of
+// network. If that is among own, it is taken even where it cannot work: the migration then
+// stays on that network over TCP, and does not move to another.
 func (p *Provider) best(own []Address, near netip.Addr, peers []netip.Addr) Address {
+	dialled := slices.IndexFunc(own, func(a Address) bool { return a.Addr() == near })
+	if dialled >= 0 && slices.Contains(peers, unbound) {
+		return own[dialled]
+	}
+	peers = slices.DeleteFunc(slices.Clone(peers), netip.Addr.IsUnspecified)
 	var routed []netip.Addr
 	for _, peer := range peers {
 		routed = append(routed, p.library().Source(peer))
