@@ -8,6 +8,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
+const pathRemedy = "look for a slower hop or PCIe slot, a small MTU, a cap at the peer, or lost packets; on RoCE, set tos to the lossless class"
+
 // advise says what would limit a migration. Rates that differ by less than a fifth count as equal.
 func (f *Findings) advise(c *config.Config, link *Link) {
 	const check = "limit"
@@ -43,9 +45,12 @@ func (f *Findings) advise(c *config.Config, link *Link) {
 	case link.Window < 2*inFlight:
 		f.add(check, Warn, fmt.Sprintf("the window is too small for %s at this round trip", perSecond(link.PortRate)),
 			fmt.Sprintf("set max-window: %dMiB on both hosts", 2*inFlight>>20+1))
+	case link.Encrypted: // the rates cannot tell the CPUs from the path, so both are named
+		f.add(check, Warn, fmt.Sprintf("the encrypted lanes carry %s of the port's %s", perSecond(rate), perSecond(link.PortRate)),
+			"the CPUs encrypt and copy each page, so see whether they are busy; if not, "+pathRemedy+
+				". Only on a network that you trust, require-encryption: false on both hosts lets the NIC write shared memory")
 	default:
-		f.add(check, Warn, fmt.Sprintf("the lanes carry %s of the port's %s", perSecond(rate), perSecond(link.PortRate)),
-			"look for a slower hop or PCIe slot, a small MTU, a cap at the peer, or lost packets; on RoCE, set tos to the lossless class")
+		f.add(check, Warn, fmt.Sprintf("the lanes carry %s of the port's %s", perSecond(rate), perSecond(link.PortRate)), pathRemedy)
 	}
 	if below(own.OneLane, own.AllLanes) {
 		f.add(check, Warn, fmt.Sprintf("one lane carries %s, and several %s", perSecond(own.OneLane), perSecond(own.AllLanes)),

@@ -45,3 +45,17 @@ func TestEachLimitHasItsOwnAdvice(t *testing.T) {
 		}
 	}
 }
+
+// This host pins slowly and has few cores, which matters only where a NIC writes guest memory.
+func TestAnEncryptedLinkGetsNoAdviceOnPinning(t *testing.T) {
+	const gbit = 1e9 / 8
+	for rate, want := range map[uint64]string{95 * gbit: "no setting would help", 30 * gbit: "the CPUs encrypt"} {
+		link := &Link{Transport: session.RDMA, Encrypted: true, Cores: 2, PortRate: 100 * gbit, Window: 256 << 20, PinResident: gbit, PinHoles: gbit,
+			Rates: []Rate{{Staged: true, OneLane: rate, AllLanes: rate}, {Staged: true, Strict: true, OneLane: rate, AllLanes: rate}}}
+		var f Findings
+		f.advise(new(config.Config), link)
+		if len(f) != 1 || !strings.Contains(f[0].Detail+f[0].Remedy, want) {
+			t.Errorf("want only %q: %+v", want, f)
+		}
+	}
+}

@@ -53,6 +53,8 @@ func (f *Findings) devices(c *config.Config) {
 			f.add(check, Warn, "no port is active", "check the cable and `rdma link`; InfiniBand needs a subnet manager")
 		case len(d.Addresses) == 0:
 			f.add(check, Warn, "it has no IP address", "give its network interface one, and bring that up; on InfiniBand, that is IPoIB")
+		case c.RequireEncryption: // no guest memory is registered, so on-demand paging makes no difference
+			f.ok(check, "port active at %v", d.Addresses)
 		case !d.OnDemand:
 			f.ok(check, "port active at %v; no on-demand paging, so memory that cannot be pinned is staged", d.Addresses)
 		default:

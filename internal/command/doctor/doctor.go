@@ -88,7 +88,7 @@ func Migration(ctx context.Context, c *config.Config, domain string, peer config
 
 // Domain checks whether a domain can be migrated, and how.
 func Domain(ctx context.Context, c *config.Config, memory virt.Memory) (f Findings) {
-	f.memory(memory)
+	f.memory(c, memory)
 	f.disks(ctx, c, memory.Domain)
 	return f
 }
@@ -130,7 +130,7 @@ func (f *Findings) libvirt(ctx context.Context, c *config.Config) {
 	}
 	f.ok("libvirt", "version %s, QEMU runs as %s", version, virt.QEMUUser())
 	for _, memory := range domains {
-		f.memory(memory)
+		f.memory(c, memory)
 	}
 }
 

@@ -126,6 +126,8 @@ func (f *Findings) Peer(ctx context.Context, c *config.Config, peer config.Peer)
 	}
 	if found.Transport == session.RDMA {
 		link.Devices, _ = listDevices(c) // Host has reported that
+	}
+	if found.Transport == session.RDMA && !found.Encrypted { // an encrypted migration pins no guest memory
 		f.pinning(c, link)
 	}
 	f.advise(c, link)

@@ -12,11 +12,17 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
-// memory says who will write a domain's pages at the destination.
-func (f *Findings) memory(m virt.Memory) {
+// memory says who will write a domain's pages at the destination. A NIC does so only
+// where neither host requires encryption.
+func (f *Findings) memory(c *config.Config, m virt.Memory) {
 	check, size := "domain "+m.Domain, humanize.IBytes(m.Size)
+	writer := "a NIC can write"
+	if c.RequireEncryption || c.Transport == session.TCP {
+		writer = "the destination daemon writes"
+	}
 	switch {
 	case m.PrivateFile:
 		f.add(check, Warn, "its memory is not shared, but a private mapping of a file, so it is relayed and gains nothing",
@@ -27,9 +33,9 @@ func (f *Findings) memory(m virt.Memory) {
 		f.add(check, Warn, "it has memory limits or NUMA binding, and shared pages that the daemon touches first are charged to the daemon",
 			"add <allocation mode='immediate'/> to its <memoryBacking>")
 	case m.HugePages:
-		f.ok(check, "%s of shared memory in huge pages, which a NIC can write", size)
+		f.ok(check, "%s of shared memory in huge pages, which %s", size, writer)
 	default:
-		f.ok(check, "%s of shared memory, which a NIC can write; it gets no KSM, and no transparent huge pages unless shmem_enabled allows them", size)
+		f.ok(check, "%s of shared memory, which %s; it gets no KSM, and no transparent huge pages unless shmem_enabled allows them", size, writer)
 	}
 }
 

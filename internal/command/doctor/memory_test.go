@@ -4,7 +4,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
 func expect(t *testing.T, f Findings, result, detail string) {
@@ -31,9 +33,26 @@ func TestADomainsMemory(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			var f Findings
-			f.memory(c.memory)
+			f.memory(new(config.Config), c.memory)
 			expect(t, f, c.result, c.detail)
 		})
+	}
+}
+
+func TestANICIsNamedOnlyWhereItCanWrite(t *testing.T) {
+	for _, c := range []struct {
+		settings config.Config
+		writer   string
+	}{
+		{config.Config{}, "a NIC can write"},
+		{config.Config{RequireEncryption: true}, "the destination daemon writes"},
+		{config.Config{Transport: session.TCP}, "the destination daemon writes"},
+	} {
+		for _, memory := range []virt.Memory{{Shared: true}, {Shared: true, HugePages: true}} {
+			var f Findings
+			f.memory(&c.settings, memory)
+			expect(t, f, OK, c.writer)
+		}
 	}
 }
 
