@@ -66,8 +66,10 @@ var (
 	qemuRDMAInLargeChunks = rdmaWith("rdma-large-chunks", largeChunk)
 	qemuRDMAPinAll        = rdmaWith("rdma-pin-all", largeChunk, "rdma-pin-all")
 
+	// encryptingProxies have certificates, and so the default. proxiesOverRDMA have none, and move
+	// pages as on a trusted network: in the clear, as QEMU's rdma: does.
 	encryptingProxies = contender{name: "encrypted", channels: 2, prepare: func(t *trial) func() {
-		return throughProxies(t, "--transport", "rdma", "--require-encryption", "--tls-dir", t.certificates())
+		return throughProxies(t, "--transport", "rdma", "--tls-dir", t.certificates())
 	}}
 	proxiesOverRDMA = contender{name: "proxy", channels: 2, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "rdma") }}
 
@@ -170,6 +172,7 @@ func (t *trial) migrateTo(uri string) func() {
 }
 
 func (t *trial) certificates() (dir string) {
+	t.encrypted = true
 	lab.Run(t, lab.Binary, "certs", "--out", t.to.Path("pki"), t.link.host)
 	return filepath.Join(t.to.Path("pki"), t.link.host)
 }

@@ -20,6 +20,8 @@ type trial struct {
 
 	// The contender fills these in.
 	sending, receiving []*lab.Process
+	// encrypted means that the contender has certificates, which the report must bear out.
+	encrypted bool
 	// proxy, if set, prints a report.
 	proxy *lab.Process
 }
@@ -82,6 +84,9 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 	if t.proxy != nil {
 		t.proxy.Expect(0)
 		r := t.proxy.Report()
+		if r.Encrypted != t.encrypted {
+			t.Fatalf("the report of %s says encrypted: %t", c.name, r.Encrypted)
+		}
 		if !c.switchesToPostcopy {
 			lab.MostlyDirect(t, r)
 		}
