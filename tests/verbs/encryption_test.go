@@ -2,6 +2,7 @@ package verbs_test
 
 import (
 	"bytes"
+	"crypto/rand"
 	"fmt"
 	"net"
 	"strings"
@@ -25,8 +26,9 @@ func certificates(t *testing.T, host string) (dir string) {
 	return dir + "/" + host
 }
 
-// capture keeps all packets of an interface, until its function returns those of RoCE, joined.
-func capture(t *testing.T, name string) func() []byte {
+// capture keeps all packets of an interface. Its function returns them, joined, and how many
+// of their bytes are RoCE's.
+func capture(t *testing.T, name string) func() (all []byte, roce uint64) {
 	link, err := net.InterfaceByName(name)
 	lab.Check(t, err)
 	tap, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK, 0)
@@ -34,44 +36,89 @@ func capture(t *testing.T, name string) func() []byte {
 	t.Cleanup(func() { _ = unix.Close(tap) })
 	lab.Check(t, unix.SetsockoptInt(tap, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 256*MiB))
 	lab.Check(t, unix.Bind(tap, &unix.SockaddrLinklayer{Protocol: unix.ETH_P_ALL << 8, Ifindex: link.Index}))
-	return func() (all []byte) {
+	return func() (all []byte, roce uint64) {
 		for packet := make([]byte, 64<<10); ; {
 			n, err := unix.Read(tap, packet)
 			if err != nil {
-				return all
+				return all, roce
 			}
+			all = append(all, packet[:n]...)
 			if packet[0] == 0x45 && packet[9] == unix.IPPROTO_UDP {
-				all = append(all, packet[:n]...)
+				roce += uint64(n)
 			}
 		}
 	}
 }
 
-func TestVerbsACaptureHoldsNoByteOfAnEncryptedGuest(t *testing.T) {
-	const secret, size = "what the guest keeps to itself. ", 2 * MiB
-	for _, encrypted := range []bool{true, false} {
-		t.Run(fmt.Sprint("encrypted ", encrypted), func(t *testing.T) {
-			if !encrypted {
+// secret is in each page of a guest's data, amid noise, so that compression cannot hide it.
+const secret = "keep it!"
+
+func writeSecrets(t *testing.T, vm *lab.VM, size int) {
+	data := make([]byte, size)
+	rand.Read(data)
+	for at := page / 2; at < size; at += page {
+		copy(data[at:], secret)
+	}
+	lab.Write(t, vm, dataStart, data)
+}
+
+var trusted = []string{"--require-encryption=false"}
+
+// The proxies have certificates, and no setting but the one that a case gives.
+func TestVerbsAGuestIsEncryptedUnlessBothHostsTrustTheNetwork(t *testing.T) {
+	const size = 6 * MiB
+	for _, c := range []struct {
+		name            string
+		send, receive   []string
+		encrypted, long bool
+	}{
+		{"by default", nil, nil, true, false},
+		{"only the source trusts it", trusted, nil, true, true},
+		{"only the destination trusts it", nil, trusted, true, true},
+		{"both trust it", trusted, trusted, false, false},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			if c.long {
 				lab.Long(t)
 			}
 			h := newFarHost(t, 1)
-			from := lab.Guest{Size: 8 * MiB, Machine: "pc", Backend: prealloc}.Start(t, "-S")
-			lab.Write(t, from, dataStart, bytes.Repeat([]byte(secret), size/len(secret)))
-			to, captured := from.Guest.Await(t), capture(t, h.links[0].near.link)
-			p := lab.Proxies{Send: []string{"--channels", "2"}, Receive: []string{fmt.Sprint("--require-encryption=", encrypted)},
-				Both: []string{"--transport", "rdma", "--compress", "off", "--tls-dir", certificates(t, h.links[0].far.addr.String())}}
+			k := h.links[0]
+			from := lab.Guest{Size: dataStart + size + lab.OddSize, Machine: "pc"}.Start(t, "-S")
+			writeSecrets(t, from, size)
+			from.Set(lab.Args{"max-bandwidth": MiB})
+			to, captured := from.Guest.Await(t), capture(t, k.near.link)
+			p := lab.Proxies{Send: c.send, Receive: c.receive, Both: []string{"--tls-dir", certificates(t, k.far.addr.String())}}
 			sender, receiver := h.start(t, p, from, to)
+			lab.Eventually(t, "two chunks to land", func() bool {
+				return lab.Difference(t, from, to, []lab.Range{{Start: dataStart + 2*MiB, Size: page}}) == ""
+			})
+			var held hold
+			whileFrozen(from, func() { held = k.far.watchHold(t, receiver, true)() })
+			if held.mappings == 0 {
+				t.Fatal("the migration has ended early")
+			}
+			from.Converge()
 			r := lab.Completed(t, sender, receiver)
 			lab.SameRAM(t, from, to)
-			packets := captured()
-			between(t, "bytes captured", uint64(len(packets)), size, 1<<40)
-			if shown := bytes.Contains(packets, []byte(secret[:8])); shown == encrypted || r.Encrypted != encrypted || r.Transport != session.RDMA {
-				t.Errorf("the capture shows the guest: %t; %+v", shown, r)
+			if r.Transport != session.RDMA || r.Encrypted != c.encrypted || receiver.Report().Encrypted != c.encrypted {
+				t.Errorf("the reports are\n%+v\n%+v", r, receiver.Report())
 			}
-			if encrypted {
+			packets, roce := captured()
+			between(t, "bytes of RoCE", roce, size, 1<<40)
+			shown := uint64(bytes.Count(packets, []byte(secret)))
+			if c.encrypted {
 				lab.Placed(t, r, "ram", rdmaproto.Staged, "RDMA is encrypted")
+				between(t, "secrets in the capture", shown, 0, 0)
+				between(t, "bytes written", r.BytesRDMA, 0, 0)
 				between(t, "bytes pinned", r.PeakPinnedBytes, 0, 0)
+				between(t, "regions of guest memory that the kernel lists", held.regions, 0, 0)
+			} else {
+				lab.Placed(t, r, "ram", rdmaproto.Pinned, "")
+				between(t, "secrets in the capture", shown, size/page*9/10, 1<<40)
+				between(t, "bytes written", r.BytesRDMA, size/8, size)
+				between(t, "regions of guest memory that the kernel lists", held.regions, 1, size/MiB)
 			}
+			t.Log(summary(r))
 		})
 	}
 }

@@ -196,10 +196,26 @@ func TestVerbsRevokingCostsLessThanDeregistering(t *testing.T) {
 }
 
 func TestVerbsDeviceRemovalFallsBackToTCP(t *testing.T) {
+	// TCP has TLS, but the pages that went before it were in the clear.
+	t.Run("on a trusted network it is not called encrypted", func(t *testing.T) { fallBackToTCP(t, false) })
+	t.Run("by default it stays encrypted", func(t *testing.T) {
+		lab.Long(t)
+		fallBackToTCP(t, true)
+	})
+}
+
+func fallBackToTCP(t *testing.T, encrypted bool) {
 	d := spareDevice(t)
 	from := slow(t, guestSize)
 	to := from.Guest.Await(t)
-	sender, receiver := lab.Proxies{Both: []string{"--device", d.name, "--registration", "chunk"}, Send: []string{"--channels", "2"}}.Start(t, from, to)
+	p := lab.Proxies{
+		Both: []string{"--device", d.name, "--registration", "chunk", "--tls-dir", certificates(t, "127.0.0.1")},
+		Send: []string{"--channels", "2"},
+	}
+	if !encrypted {
+		p.Both = append(p.Both, trusted...)
+	}
+	sender, receiver := p.Start(t, from, to)
 	// That is more than two windows hold, so the peer has acknowledged some WRITEs.
 	lab.Eventually(t, "8 MiB to land", func() bool {
 		return lab.Difference(t, from, to, []lab.Range{{Start: 9 * MiB, Size: page}}) == ""
@@ -209,8 +225,11 @@ func TestVerbsDeviceRemovalFallsBackToTCP(t *testing.T) {
 	from.Converge()
 	r := lab.Completed(t, sender, receiver)
 	lab.SameRAM(t, from, to)
-	if r.Transport != "tcp" || !strings.Contains(r.TransportReason, "RDMA failed during the migration") || r.BytesRDMA == 0 {
+	if r.Transport != "tcp" || !strings.Contains(r.TransportReason, "RDMA failed during the migration") || (r.BytesRDMA == 0) != encrypted {
 		t.Errorf("the report: %+v", r)
+	}
+	if received := receiver.Report(); r.Encrypted != encrypted || received.Encrypted != encrypted {
+		t.Errorf("the source says encrypted: %t, and the destination %t", r.Encrypted, received.Encrypted)
 	}
 	t.Log(summary(r))
 }

@@ -58,8 +58,9 @@ type hold struct {
 
 var regionLine = regexp.MustCompile(` mrlen (\d+) pdn (\d+) pid (\d+) `)
 
-// ringSize is that of a lane's ring for staged pages.
-const ringSize = 4 * MiB
+// isRing knows a lane's ring for staged pages, whose size follows the round trip. The guests
+// that are watched have smaller chunks, and a size that is no multiple of 64 KiB.
+func isRing(size uint64) bool { return size >= 4*MiB && size%(64<<10) == 0 }
 
 // watchHold returns a function that gives a proxy's hold. Its first call must come while
 // the lanes are connected, since their message buffers, which may go a little after the
@@ -81,7 +82,7 @@ func (d device) watchHold(t *testing.T, proxy *lab.Process, stages bool) func() 
 			}
 			switch {
 			case !domains[domain] || size == bufferSize:
-			case stages && size == ringSize:
+			case stages && isRing(size):
 				rings += size
 			default:
 				h.regions++
