@@ -25,10 +25,13 @@ demo:
 	@$(MAKE) --no-print-directory build
 	'$(PROXY)' demo
 
+# The machine's options spare the emulator what it is slow at. Its one CPU is the limit, so compression would only cost time.
 demo-rdma:
 	@scripts/install-deps vm
 	@$(MAKE) --no-print-directory build
-	tests/lab/rdma-vm --kernel "$$(tests/lab/prepare kernel-odp)/kernel-odp" --cpus 1 -- '$(PROXY)' demo --transport rdma
+	tests/lab/rdma-vm --kernel "$$(tests/lab/prepare kernel-odp)/kernel-odp" --cpus 1 \
+		--qemu -cpu --qemu max,erms=off,la57=off --append 'init_on_alloc=0 norandmaps transparent_hugepage=never' -- \
+		sh -ec '"$$@"; echo; "$$@" --require-encryption=false' sh '$(PROXY)' demo --transport rdma --compress off --delta-memory 0
 
 lab:
 	@scripts/install-deps test

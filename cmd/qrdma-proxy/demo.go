@@ -17,7 +17,9 @@ func newDemo() *cobra.Command {
 		Use:   "demo",
 		Short: "Migrate a live guest on this host",
 		Long: `Start a small guest in QEMU, migrate it to a second QEMU through two proxies, and
-check it. That goes over RDMA where this host has a device, and else over TCP.`,
+check it. That goes over RDMA where this host has a device, and else over TCP.
+It is encrypted, with certificates that the demo makes. --require-encryption=false
+shows a trusted network, on which the device writes the guest's memory.`,
 	}, "", runDemo, []string{"channels", "json"}, config.LinkKeys)
 }
 

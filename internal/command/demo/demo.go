@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/qrdma/qrdma-proxy/internal/certs"
@@ -24,24 +25,29 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 	"github.com/qrdma/qrdma-proxy/qmp"
 )
 
-const (
-	// QEMU 7.2 without KVM loses pages by itself unless the size is an odd one.
-	ramSize     = "131080K"
-	stepTimeout = 2 * time.Minute
-)
+const stepTimeout = 2 * time.Minute
 
-// The guest writes faster than the link could carry whole pages.
-var load = testguest.Load{Hot: 8 << 20, Rate: 64 << 20}
+// scene is a guest and the link that it crosses.
+type scene struct {
+	// QEMU 7.2 without KVM loses pages by itself unless ramSize is an odd one.
+	ramSize string
+	load    testguest.Load
+	// Behind its hot pages, the guest holds sampleSize bytes of QEMU's own program, as real data.
+	sampleSize int
+	// linkRate stands in for a link, unless the user gives another. 0 means no cap.
+	linkRate uint64
+}
 
-const (
-	// Behind its hot pages, the guest holds this much of QEMU's own program, as a sample of real data.
-	sampleSize = 64 << 20
-	// linkRate stands in for a link, unless the user gives another. It is 200 Mbit/s.
-	linkRate = 25e6
+var (
+	// slowLink has a guest that writes faster than 200 Mbit/s could carry whole pages.
+	slowLink = scene{ramSize: "131080K", load: testguest.Load{Hot: 8 << 20, Rate: 64 << 20}, sampleSize: 64 << 20, linkRate: 25e6}
+	// overRDMA shows who writes the guest's memory. It is small, since the device may be an emulated one.
+	overRDMA = scene{ramSize: "24584K", load: testguest.Load{Hot: 64 << 10, Rate: 2 << 20}, sampleSize: 16 << 20}
 )
 
 // Demo is one run.
@@ -52,11 +58,16 @@ type Demo struct {
 	// Say tells the user of a step.
 	Say func(string)
 
+	scene
 	dir string
 }
 
 // Run starts the guest, migrates it, and checks it.
 func (d *Demo) Run(ctx context.Context) (err error) {
+	d.scene = slowLink
+	if d.Config.Transport == session.RDMA {
+		d.scene = overRDMA
+	}
 	program, err := findQEMU()
 	if err != nil {
 		return err
@@ -65,7 +76,7 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 		return err
 	}
 	defer os.RemoveAll(d.dir)
-	if err := errors.Join(os.WriteFile(d.path("bios"), load.Image(), 0o600), d.makeSample(program), d.makeCertificates()); err != nil {
+	if err := errors.Join(os.WriteFile(d.path("bios"), d.load.Image(), 0o600), d.makeSample(program), d.makeCertificates()); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancelCause(ctx)
@@ -75,8 +86,9 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 		_ = qemus.Wait() // both were killed, and the helper has ended
 	}()
 
+	d.Say(d.protection())
 	d.Say("Starting a guest that keeps rewriting and checking its memory, and a second QEMU to receive it.")
-	loader := fmt.Sprint("loader,file=sample,force-raw=on,addr=", testguest.Base+load.Hot)
+	loader := fmt.Sprint("loader,file=sample,force-raw=on,addr=", testguest.Base+d.load.Hot)
 	qemus.Go(func() error {
 		return d.runQEMU(ctx, stop, program, "source", "-device", loader, "-qmp", "unix:helper.qmp,server=on,wait=off")
 	})
@@ -84,8 +96,12 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 	if err := d.awaitGuest(ctx, "source"); err != nil {
 		return err
 	}
-	d.Config.MaxBandwidth = cmp.Or(d.Config.MaxBandwidth, linkRate)
-	d.Say(fmt.Sprintf("Migrating it through two proxies, over a link that is capped at %d Mbit/s.", d.Config.MaxBandwidth*8/1e6))
+	d.Config.MaxBandwidth = cmp.Or(d.Config.MaxBandwidth, d.linkRate)
+	if d.Config.MaxBandwidth > 0 {
+		d.Say(fmt.Sprintf("Migrating it through two proxies, over a link that is capped at %d Mbit/s.", d.Config.MaxBandwidth*8/1e6))
+	} else {
+		d.Say("Migrating it through two proxies.")
+	}
 	qemus.Go(func() error { return d.helpIfStuck(ctx) })
 	if err := d.migrate(ctx); err != nil {
 		return err
@@ -94,7 +110,22 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 		return err
 	}
 	d.Say("The guest runs at the destination, and its memory is intact.")
+	if written := d.Tracker.Report().BytesRDMA; written > 0 {
+		d.Say(fmt.Sprintf("The RDMA device wrote %s straight into the guest's memory.", humanize.IBytes(written)))
+	}
 	return nil
+}
+
+// protection says which of the ways to migrate the settings ask for.
+func (d *Demo) protection() string {
+	switch {
+	case d.Config.Insecure:
+		return "Insecure: the proxies have no certificates, and the guest crosses in the clear."
+	case d.Config.RequireEncryption:
+		return "Encrypted (the default): the proxies have certificates, and no page crosses in the clear."
+	default:
+		return "Trusted network (require-encryption: false): over RDMA, the NIC writes pages into guest memory, in the clear."
+	}
 }
 
 func findQEMU() (string, error) {
@@ -113,7 +144,7 @@ func (d *Demo) makeSample(program string) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(d.path("sample"), bytes.Repeat(data, sampleSize/len(data)+1)[:sampleSize], 0o600)
+	return os.WriteFile(d.path("sample"), bytes.Repeat(data, d.sampleSize/len(data)+1)[:d.sampleSize], 0o600)
 }
 
 func (d *Demo) makeCertificates() error {
@@ -125,10 +156,10 @@ func (d *Demo) makeCertificates() error {
 }
 
 func (d *Demo) runQEMU(ctx context.Context, stop context.CancelCauseFunc, program, name string, more ...string) error {
-	// The memory is shared, so that an RDMA device writes it where this host has one.
+	// The memory is shared, so that an RDMA device can write it on a trusted network.
 	qemu := exec.CommandContext(ctx, program, append([]string{
-		"-machine", "pc,memory-backend=ram", "-accel", "tcg", "-m", ramSize, "-nodefaults", "-display", "none",
-		"-object", "memory-backend-memfd,id=ram,share=on,size=" + ramSize, "-bios", "bios",
+		"-machine", "pc,memory-backend=ram", "-accel", "tcg", "-m", d.ramSize, "-nodefaults", "-display", "none",
+		"-object", "memory-backend-memfd,id=ram,share=on,size=" + d.ramSize, "-bios", "bios",
 		"-serial", "file:" + name + ".serial", "-qmp", "unix:" + name + ".qmp,server=on,wait=off",
 	}, more...)...)
 	qemu.Dir, qemu.SysProcAttr = d.dir, &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
@@ -206,7 +237,7 @@ func (d *Demo) compare(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		err = monitor.Execute(ctx, "pmemsave", map[string]any{"val": testguest.Base + load.Hot, "size": sampleSize, "filename": d.path("memory")}, nil)
+		err = monitor.Execute(ctx, "pmemsave", map[string]any{"val": testguest.Base + d.load.Hot, "size": d.sampleSize, "filename": d.path("memory")}, nil)
 		if monitor.Close(); err == nil {
 			copies[i], err = os.ReadFile(d.path("memory"))
 		}
