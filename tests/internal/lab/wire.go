@@ -123,6 +123,11 @@ func (w *Wire) HoldReply() Hold {
 	return w.hold(func(next []byte, _ Place) bool { return bytes.Contains(next, []byte(`{"id":`)) }, true)
 }
 
+// HoldWelcome is HoldAt for the first bytes that come back, which without TLS are the welcome.
+func (w *Wire) HoldWelcome() Hold {
+	return w.hold(func([]byte, Place) bool { return true }, true)
+}
+
 func (w *Wire) hold(when Cue, back bool) Hold {
 	h := Hold{make(chan struct{}), make(chan struct{})}
 	w.mu.Lock()
