@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"time"
 
@@ -144,10 +145,8 @@ func randomScenario(seed uint64) scenario {
 	if r.IntN(50) == 0 {
 		s.SetUp = resumeTimeout + 10*time.Second
 	}
-	if r.IntN(200) == 0 { // enough for the largest ring to wrap
-		s.Guest.Blocks = append(s.Guest.Blocks, qemusim.Block{Name: "large", Pages: 600, Shared: r.IntN(4) > 0})
-		s.Guest.Rounds, s.Guest.Dirty, s.Guest.Multifd = 3, 100, min(s.Guest.Multifd, 1)
-		s.Buffer = 200 << 10
+	if r.IntN(200) == 0 {
+		s.addLargeBlock(r.IntN(4) > 0)
 	}
 	if s.Guest.Obstacle.Early() {
 		s.Backing = holes // QEMU alone leaves old content in the pages that it is not sent
@@ -175,6 +174,13 @@ func randomScenario(seed uint64) scenario {
 	s.addShrinking(rand.New(rand.NewPCG(seed, 4)))
 	s.addNIC(rand.New(rand.NewPCG(seed, 5)))
 	return s
+}
+
+// addLargeBlock sends enough for the largest ring to wrap.
+func (s *scenario) addLargeBlock(shared bool) {
+	s.Guest.Blocks = append(s.Guest.Blocks, qemusim.Block{Name: fmt.Sprint("large", len(s.Guest.Blocks)), Pages: 600, Shared: shared})
+	s.Guest.Rounds, s.Guest.Dirty, s.Guest.Multifd = 3, 100, min(s.Guest.Multifd, 1)
+	s.Buffer = 200 << 10
 }
 
 // addNIC runs some migrations on the real engine, and encrypts some.
@@ -221,6 +227,13 @@ func (s *scenario) addRareCases(r *rand.Rand) {
 	if s.Transport == session.Auto && r.IntN(12) == 0 {
 		s.Registration, s.MaxPinned, s.Refuse = placement.Whole, 0, refusesNothing
 		s.Faults = append(s.Faults, fault{Kind: loseRDMA, From: probed, After: 20 + r.IntN(60)})
+	}
+	// A silent stripe must replay its pages after the others have gone round the small ring of RDMA.
+	if s.Guest.Multifd == 0 && s.Guest.Obstacle == "" && r.IntN(30) == 0 {
+		s.addLargeBlock(true)
+		s.Guest.Dirty, s.Guest.Zero, s.Guest.Free = 5, 0, 0 // one dense pass, whose damage no later one mends
+		s.Transport, s.Devices, s.Stripes = session.Auto, 2, pick(r, 2, 4)
+		s.Faults = append(s.Faults, fault{Kind: silence, From: striping, After: r.IntN(20), Some: true})
 	}
 }
 
