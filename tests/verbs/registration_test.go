@@ -114,9 +114,9 @@ func TestVerbsMaxPinned(t *testing.T) {
 	lab.Long(t)
 	eachSize(t, 32*MiB, func(t *testing.T, size int) {
 		const budget, buffers = 16 * MiB, 3 * 300 << 10 // three lanes' message buffers
-		// A lane that stages pages pins a ring beside the budget. None does here, since each
-		// chunk with data is registered, and the source's window never holds the whole budget.
-		p := d.proxies("--registration", "chunk")
+		// A lane that stages pages pins a ring beside the budget. None does here: no page is
+		// compressed, each chunk with data is registered, and the window never holds the whole budget.
+		p := d.plainProxies("--registration", "chunk")
 		p.Send = []string{"--max-window", "4MiB"}
 		p.Receive = []string{"--max-pinned", "16MiB"}
 		from := full(t, lab.Guest{Size: size, Backend: prealloc})
