@@ -45,7 +45,7 @@ test: lab
 
 test-long: lab
 	@scripts/install-deps long
-	@tests/lab/prepare siw >/dev/null
+	@tests/lab/prepare siw firewalld-1.3 firewalld-2.3 >/dev/null
 	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests TIMEOUT=3h RACE_SEEDS=0-1999
 
 # These three are the parts of test, and count on lab.

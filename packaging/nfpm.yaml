@@ -31,6 +31,7 @@ contents:
   - {dst: /etc/qrdma, type: dir}
   - {src: configs/qrdma.yaml, dst: /etc/qrdma/qrdma.yaml, type: config|noreplace}
   - {src: configs/qrdma-proxy.service, dst: /usr/lib/systemd/system/qrdma-proxy.service}
+  - {src: configs/qrdma-guard.service, dst: /usr/lib/systemd/system/qrdma-guard.service}
   - {src: configs, dst: /usr/share/qrdma-proxy, type: tree}
   - {src: man/*, dst: /usr/share/man/man1/}
   - {src: doc, dst: /usr/share/doc/qrdma-proxy, type: tree}

@@ -67,7 +67,7 @@ type Hello struct {
 	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
 	// RDMA lists the addresses from which the source can make RDMA lanes.
 	RDMA []netip.Addr `json:"rdma,omitempty"`
-	// Encrypt asks for those to be encrypted, and StrictOrdering for no relaxed ordering.
+	// Encrypt asks for nothing of the guest to cross in the clear, and StrictOrdering for no relaxed ordering.
 	Encrypt        bool `json:"encrypt,omitempty"`
 	StrictOrdering bool `json:"strict_ordering,omitempty"`
 }
@@ -122,6 +122,8 @@ type Welcome struct {
 	ResumeTimeoutIsDefault bool `json:"resume_timeout_is_default,omitempty"`
 	// Encrypt means that RDMA lanes are encrypted.
 	Encrypt bool `json:"encrypt,omitempty"`
+	// DisksInClear means that the guest's disks are being copied past the proxies, without QEMU's TLS.
+	DisksInClear bool `json:"disks_in_clear,omitempty"`
 }
 
 // WriteGreeting writes a [Hello] or a [Welcome].

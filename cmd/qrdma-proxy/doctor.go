@@ -33,7 +33,9 @@ func examine(ctx context.Context, in invocation) error {
 		if err != nil {
 			return err
 		}
-		link = findings.Peer(ctx, in.Config, config.Peer{Name: in.Peer, Address: address})
+		peer := config.Peer{Name: in.Peer, Address: address}
+		findings.Listed(in.Config, peer)
+		link = findings.Peer(ctx, in.Config, peer)
 	}
 	var err error
 	if in.JSON {

@@ -95,7 +95,7 @@ usage or config; 3 the outcome is unknown, and the message says what to check.`,
 		DisableAutoGenTag: true,
 	}
 	root.SetFlagErrorFunc(suggestFlag)
-	root.AddCommand(newSend(), newReceive(), newServe(), newMigrate(), newEvacuate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan(), newKeeper())
+	root.AddCommand(newSend(), newReceive(), newServe(), newGuard(), newMigrate(), newEvacuate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan(), newKeeper())
 	// Left alone, cobra answers an unknown shell with its help and exit code 0.
 	root.InitDefaultCompletionCmd()
 	completion, _, _ := root.Find([]string{"completion"})

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"os/signal"
 	"syscall"
@@ -16,7 +17,7 @@ import (
 )
 
 func newServe() *cobra.Command {
-	return withSettings(&cobra.Command{
+	cmd := withSettings(&cobra.Command{
 		Use:   "serve",
 		Short: "Carry libvirt's migrations, as a daemon",
 		Long: `Carry libvirt's migrations to and from this host. With --redirect, that is every
@@ -27,6 +28,17 @@ migration to a peer, whoever starts it. Without, it is those that name the peer'
 The settings come from ` + config.DefaultFile + `. SIGHUP reloads them and the
 certificates. SIGTERM lets the live migrations end first; a second one aborts them.`,
 	}, config.DefaultFile, serve, config.DaemonKeys, config.LinkKeys)
+	// The guard does not wait for a daemon that cannot start, whatever the cause.
+	start := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		_, _, unguarded := loadGuard(cmd.Flags())
+		err := start(cmd, args)
+		if err != nil && unguarded != nil {
+			fmt.Fprintf(screen, "qrdma-proxy: the guard is not in force: %v\n", unguarded)
+		}
+		return err
+	}
+	return cmd
 }
 
 func serve(ctx context.Context, in invocation) error {

@@ -20,7 +20,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
-	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -75,7 +74,7 @@ func status(ctx context.Context, in invocation) error {
 func headline(s daemon.Status) string {
 	parts := []string{fmt.Sprintf("%s: qrdma-proxy %s", s.Name, s.Version), humanize.IBytes(s.PinnedBytes) + " pinned"}
 	if len(s.Redirect) > 0 {
-		redirected := slices.DeleteFunc(slices.Clone(s.Redirect), func(p redirect.PeerStatus) bool { return !p.Redirected })
+		redirected := slices.DeleteFunc(slices.Clone(s.Redirect), func(p daemon.PeerStatus) bool { return !p.Redirected })
 		parts = append(parts, fmt.Sprintf("%d of %d peers redirected", len(redirected), len(s.Redirect)))
 	}
 	if s.Draining {
@@ -91,7 +90,7 @@ func direction(role string) string {
 	return map[string]string{report.Source: "to", report.Destination: "from"}[role]
 }
 
-func peerOf(r report.Report) string { return direction(r.Role) + " " + r.Peer }
+func peerOf(r report.Report) string { return direction(r.Role) + " " + cmp.Or(r.Peer, "?") }
 
 func diskLines(s daemon.Status) (lines []string) {
 	for _, d := range s.Disks {
@@ -111,15 +110,20 @@ func printStatus(out io.Writer, s daemon.Status) error {
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\t%d\t%d\t%s\t%s\n", r.ID, cmp.Or(r.Guest, "-"), peerOf(r), r.Status, r.Transport,
 			humanize.IBytes(r.BytesDirect+r.BytesRelayed), perSecond(r.Rate), r.Pass, placements(r.Blocks),
 			humanize.IBytes(r.PinnedBytes), r.WorkRequests, r.Completions, milliseconds(&r.TotalMS), milliseconds(r.DowntimeMS))
-		if r.Status == report.Running {
+		if r.Waiting {
+			notes = append(notes, r.ID+": "+r.Advice)
+		} else if r.Status == report.Running {
 			state := join(", ", r.Phase, leftOf(r), "dirtying "+perSecond(r.DirtyRate), limitOf(r), savedBy(r), outlook(r))
 			notes = append(notes, join(": ", r.ID, state, r.Advice))
 		} else if r.Error != "" {
 			notes = append(notes, r.ID+": "+r.Error)
 		}
 	}
+	if s.RedirectTrouble != "" {
+		notes = append(notes, "redirect: "+s.RedirectTrouble)
+	}
 	for _, p := range s.Redirect {
-		if p.Trouble != "" {
+		if p.Trouble != s.RedirectTrouble {
 			notes = append(notes, fmt.Sprintf("redirect to %s: %s", p.Peer, p.Trouble))
 		}
 	}

@@ -132,6 +132,17 @@ func (id *Identity) ServerConfig() *tls.Config {
 
 // ClientConfig requires a server certificate from a trusted CA that names host.
 func (id *Identity) ClientConfig(host string) *tls.Config {
+	return id.ClientConfigFor(func(cert *x509.Certificate) error {
+		if IsFor(cert, host) {
+			return nil
+		}
+		return advice.With(fmt.Errorf("the certificate is for %q, not %q", Names(cert), host),
+			"dial the host by one of those names, or its server-cert.pem must be issued for this one too")
+	})
+}
+
+// ClientConfigFor requires a server certificate from a trusted CA that check accepts.
+func (id *Identity) ClientConfigFor(check func(*x509.Certificate) error) *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{id.own},
 		// Go's own check would refuse libvirt's older certificates, which name the
@@ -139,9 +150,8 @@ func (id *Identity) ClientConfig(host string) *tls.Config {
 		InsecureSkipVerify: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			err := id.verify(state.PeerCertificates, Server)
-			if cert := state.PeerCertificates[0]; err == nil && !IsFor(cert, host) {
-				err = advice.With(fmt.Errorf("the certificate is for %q, not %q", Names(cert), host),
-					"dial the host by one of those names, or its server-cert.pem must be issued for this one too")
+			if err == nil {
+				err = check(state.PeerCertificates[0])
 			}
 			if err != nil {
 				return fmt.Errorf("its certificate is refused: %w", err)

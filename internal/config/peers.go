@@ -31,7 +31,8 @@ func (p Peer) Host() string {
 	return host
 }
 
-func (p Peer) port() string {
+// Port returns the port of the peer's address.
+func (p Peer) Port() string {
 	_, port, _ := net.SplitHostPort(p.Address)
 	return port
 }
@@ -131,20 +132,28 @@ func (p Peer) IsNamedBy(cert *x509.Certificate) bool {
 	return false
 }
 
-// PeerNamed returns the configured peer that has a name. Failing that, the name may be the host
-// of one peer's address, or one peer's name with or without its domain.
-func (c *Config) PeerNamed(name string) (Peer, error) {
+// PeersNamed returns the peer that has a name. Failing that, it returns those whose address has that
+// host, or else those whose name is the same with or without its domain.
+func PeersNamed(peers []Peer, name string) []Peer {
 	for _, matches := range []func(Peer) bool{
 		func(p Peer) bool { return sameHost(p.Name, name) },
 		func(p Peer) bool { return sameHost(p.Host(), strings.Trim(name, "[]")) },
 		func(p Peer) bool { return alike(p.Name, name) },
 	} {
-		switch found := slices.DeleteFunc(slices.Clone(c.Peers), func(p Peer) bool { return !matches(p) }); {
-		case len(found) == 1:
-			return found[0], nil
-		case len(found) > 1:
-			return Peer{}, Errorf("%q may be the peer %q or %q; give the whole name", name, found[0].Name, found[1].Name)
+		if found := slices.DeleteFunc(slices.Clone(peers), func(p Peer) bool { return !matches(p) }); len(found) > 0 {
+			return found
 		}
+	}
+	return nil
+}
+
+// PeerNamed returns the one configured peer that [PeersNamed] finds.
+func (c *Config) PeerNamed(name string) (Peer, error) {
+	switch found := PeersNamed(c.Peers, name); {
+	case len(found) == 1:
+		return found[0], nil
+	case len(found) > 1:
+		return Peer{}, Errorf("%q may be the peer %q or %q; give the whole name", name, found[0].Name, found[1].Name)
 	}
 	var others []string
 	for _, p := range c.Cluster(context.Background()).Others {
@@ -208,7 +217,7 @@ func (c *Config) IsSelf(ctx context.Context, p Peer) bool {
 	}
 	// Otherwise the address must lead to this very daemon, since another may run beside it.
 	listen := Peer{Address: c.Listen}
-	if len(local) == 0 || p.port() != listen.port() {
+	if len(local) == 0 || p.Port() != listen.Port() {
 		return false
 	}
 	return listen.Host() == "" || slices.ContainsFunc(listen.Resolve(ctx), func(addr netip.Addr) bool {

@@ -5,11 +5,10 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"sync"
-	"time"
 
 	"github.com/prometheus/procfs"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -19,72 +18,63 @@ import (
 func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.Answer {
 	s := d.settings.Load()
 	if hello.Listener.IsValid() {
-		listener, err := d.whatListens(ctx, s, hello.Listener)
-		if err != nil {
-			return rdmaproto.Answer{Listener: rdmaproto.ListenerPlain, Reason: err.Error()}
-		}
-		return rdmaproto.Answer{Listener: listener}
+		return d.whatListens(ctx, s, hello.Listener)
 	}
 	if hello.ID != "" {
 		return rdmaproto.Answer{DowntimeMS: d.registry.awaitEnd(ctx, hello.ID).DowntimeMS}
 	}
-	answer := d.survey.of(s)
-	answer.Draining, answer.Room = d.registry.isDraining(), d.registry.roomFor(hello.Host, s.MaxMigrations)
+	answer := rdmaproto.Answer{
+		Addresses:     slices.DeleteFunc(proc.Addresses(), func(addr netip.Addr) bool { return !addr.IsGlobalUnicast() }),
+		MigrationHost: virt.MigrationHost(), FreeHugeMemory: proc.FreeHugeMemory(),
+		Draining: d.registry.isDraining(), Room: d.registry.roomFor(hello.Host, s.MaxMigrations),
+	}
 	if fs, err := procfs.NewDefaultFS(); err == nil {
 		if memory, err := fs.Meminfo(); err == nil && memory.MemAvailableBytes != nil {
 			answer.FreeMemory = *memory.MemAvailableBytes
 		}
 	}
-	answer.FreeHugeMemory = proc.FreeHugeMemory()
 	return answer
 }
 
-// whatListens returns an error for a listener that is, or may be, a migration's, and that the daemon will not serve.
-func (d *Daemon) whatListens(ctx context.Context, s *settings, addr netip.AddrPort) (rdmaproto.Listener, error) {
-	if err := s.checkPort(addr); err != nil {
-		return "", err
+// whatListens tells nothing of a socket but that it is an incoming domain's, or not.
+func (d *Daemon) whatListens(ctx context.Context, s *settings, addr netip.AddrPort) rdmaproto.Answer {
+	// No connection comes from port 0, so only a listener is found.
+	socket := proc.SocketFor(addr, netip.AddrPortFrom(addr.Addr(), 0), 0)
+	incoming := d.refresh(true)
+	i := slices.IndexFunc(incoming, func(t *transfer) bool { return socket != 0 && t.QEMU.Holds(socket) })
+	if i < 0 {
+		return rdmaproto.Answer{Listener: rdmaproto.ListenerOther}
 	}
-	pid := proc.TCPListener(addr)
-	domain, err := s.libvirt.DomainOf(ctx, pid)
-	switch {
-	case pid == 0:
-		return rdmaproto.ListenerNone, nil
-	case errors.Is(err, virt.ErrNoDomain) && !pid.IsQEMU():
-		return rdmaproto.ListenerOther, nil
-	case err != nil:
+	t := incoming[i]
+	answer := rdmaproto.Answer{GuestUUID: t.UUID, RequiresEncryption: s.RequireEncryption}
+	var err error
+	if answer.Listener, err = d.kindOf(ctx, s, t, addr); err != nil {
+		answer.Listener = rdmaproto.ListenerPlain
+		answer.Reason, answer.Remedy = advice.Split(err)
+		answer.Busy = errors.Is(err, virt.ErrSlow)
+		d.transfers.update(func() { t.cause = err })
+	}
+	return answer
+}
+
+// kindOf returns an error for a listener that is a migration's, and that the daemon will not serve.
+func (d *Daemon) kindOf(ctx context.Context, s *settings, t *transfer, addr netip.AddrPort) (rdmaproto.Listener, error) {
+	domain, err := s.waitingDomain(ctx, t.UUID)
+	if err != nil {
 		return "", err
-	case domain.Phase == virt.Settled:
-		return "", s.notWaiting(domain)
 	}
 	listener, err := s.tcpListener(ctx, domain, addr)
 	switch {
+	case errors.Is(err, virt.ErrNotListening):
+		return rdmaproto.ListenerOther, nil
 	case err != nil:
 		return "", err
-	case listener.Disks && d.registry.isDraining() && !s.RequireEncryption:
-		return "", errDraining
-	case listener.Disks:
+	}
+	if err := d.registry.wouldCarry(domain.PID, t.Recovers); err != nil {
+		return "", err
+	}
+	if listener.Disks {
 		return rdmaproto.ListenerDisks, nil
-	case listener.Bypassed():
-		return "", errBypassed
-	case s.RequireEncryption: // the source might send the guest in the clear, so let the session be refused
-		return rdmaproto.ListenerMigration, nil
 	}
-	return rdmaproto.ListenerMigration, d.registry.wouldCarry(domain, s.MaxMigrations)
-}
-
-// survey is the part of an answer that is slow to find out. Every peer of a cluster keeps asking for it.
-type survey struct {
-	mu     sync.Mutex
-	at     time.Time
-	latest rdmaproto.Answer
-}
-
-func (v *survey) of(s *settings) rdmaproto.Answer {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if time.Since(v.at) > time.Second {
-		v.latest.Addresses = slices.DeleteFunc(proc.Addresses(), func(addr netip.Addr) bool { return !addr.IsGlobalUnicast() })
-		v.latest.OtherPorts, v.at = proc.ServicePorts(s.RedirectPorts.Has), time.Now()
-	}
-	return v.latest
+	return rdmaproto.ListenerMigration, s.vet(ctx, domain)
 }

@@ -9,15 +9,16 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // Daemon is a running service.
@@ -29,10 +30,12 @@ type Daemon struct {
 	registry registry
 	budget   placement.Budget
 	dir      *socketDir
-	survey   survey
 	timings  timings
 
-	redirect   redirect.Redirect
+	transfers transfers
+	peers     peers
+	// redirect is nil until the settings first turn it on.
+	redirect   atomic.Pointer[redirect.Redirect]
 	redirected intake.Port // it has no listener of its own
 
 	// migrations ends to abort them, and serving to close the listeners.
@@ -53,6 +56,7 @@ func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger)
 	}
 	d := &Daemon{log: log, version: version, keeper: k, sockets: map[string]*peerSocket{}, timings: newTimings()}
 	d.redirected.Keeper = k
+	d.transfers.dir.Path = c.LibvirtRunDir
 	d.migrations, d.abort = context.WithCancelCause(context.Background())
 	d.serving, d.stop = context.WithCancel(context.Background())
 	d.settings.Store(s)
@@ -67,13 +71,7 @@ func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger)
 }
 
 func (d *Daemon) listen(s *settings) error {
-	d.keepHistory(s.stateFile("history.json"))
-	d.redirect = redirect.Redirect{
-		Ask: func(ctx context.Context, peer config.Peer) (rdmaproto.Answer, error) {
-			return d.settings.Load().ask(ctx, peer, rdmaproto.Hello{})
-		},
-		Carrying: d.registry.sendsTo, Take: d.takeOver, AddressFile: s.stateFile("addresses.json"), Log: d.log,
-	}
+	d.keepHistory(stateFile(s.Config, "history.json"))
 	if err := d.openSockets(s); err != nil {
 		return err
 	}
@@ -95,9 +93,10 @@ func (d *Daemon) listen(s *settings) error {
 	}
 	server := &session.Server{Config: func() session.Config { return d.settings.Load().server }, Admit: d.admit, Answer: d.answer, Log: d.log}
 	d.serve(peers, func(listener net.Listener) { server.Serve(d.migrations, listener) })
-	if err := d.redirect.Configure(s.redirect()); err != nil {
+	if err := d.configureRedirect(s); err != nil {
 		return err
 	}
+	d.workers.Go(d.watchTransfers)
 	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir, "redirect", s.Redirect)
 	return nil
 }
@@ -110,6 +109,20 @@ func (d *Daemon) serve(listener net.Listener, serve func(net.Listener)) {
 	})
 }
 
+// acceptAll handles each connection in a goroutine of its own, until the listener is closed.
+func (d *Daemon) acceptAll(listener net.Listener, handle func(net.Conn)) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			_ = notify.Sleep(d.serving, 100*time.Millisecond) // descriptors may come free
+			continue
+		}
+		d.workers.Go(func() { handle(conn) })
+	}
+}
+
 // Reload applies new settings to the migrations to come, and the cap to all. After an
 // error, the old ones still hold.
 func (d *Daemon) Reload(c *config.Config) error {
@@ -117,9 +130,10 @@ func (d *Daemon) Reload(c *config.Config) error {
 	if c.File == "" && old.File != "" { // the defaults would drop allowed-peers and require-encryption
 		return config.Errorf("%s is gone", old.File)
 	}
-	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen || c.StateDir != old.StateDir {
-		d.log.Warn("listen, socket-dir, state-dir and metrics-listen change only at a restart")
+	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen || c.StateDir != old.StateDir || c.LibvirtRunDir != old.LibvirtRunDir {
+		d.log.Warn("listen, socket-dir, state-dir, libvirt-run-dir and metrics-listen change only at a restart")
 		c.Listen, c.SocketDir, c.MetricsListen, c.StateDir = old.Listen, old.SocketDir, old.MetricsListen, old.StateDir
+		c.LibvirtRunDir = old.LibvirtRunDir
 	}
 	s, err := newSettings(c, old.server.Shared)
 	if err != nil {
@@ -139,14 +153,15 @@ func (d *Daemon) adopt(s *settings) error {
 	}
 	d.settings.Store(s)
 	s.server.Shared.SetCap(s.MaxBandwidth)
+	d.registry.state.Update(func() {}) // a higher max-migrations ends a wait
 	d.closeSockets(s.Others)
-	return d.redirect.Configure(s.redirect())
+	return d.configureRedirect(s)
 }
 
 // Drain refuses new migrations, and returns when the live ones have ended or ctx has.
+// One whose disks are being copied counts as live.
 func (d *Daemon) Drain(ctx context.Context) {
 	d.log.Info("draining", "migrations", d.registry.drain())
-	d.redirect.Drain()
 	_ = d.registry.awaitIdle(ctx)
 }
 
@@ -155,7 +170,8 @@ func (d *Daemon) Close() {
 	d.registry.drain()
 	d.abort(errors.New("the daemon is stopping"))
 	_ = d.registry.awaitIdle(context.Background()) // until then, lanes may need the port
-	d.redirect.Close()
+	d.peers.stopFollowing()
+	d.closeRedirect()
 	d.redirected.Wait()
 	d.stop()
 	d.closeSockets(nil)

@@ -1,14 +1,13 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
-	"fmt"
 	"net"
 	"sync/atomic"
 
-	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/tunnel"
@@ -27,24 +26,32 @@ type Disk struct {
 // liveDisk counts the bytes of one.
 type liveDisk struct {
 	Disk
+	qemu  proc.PID
 	bytes atomic.Uint64
 }
 
+func newDisk(id, role, peer string, domain virt.Domain) *liveDisk {
+	return &liveDisk{Disk: Disk{ID: id, Role: role, Peer: peer, Guest: domain.Name}, qemu: domain.PID}
+}
+
 // sendDisk carries a connection to a peer's NBD server.
-func (d *Daemon) sendDisk(s *settings, peer config.Peer, conn *redirect.Conn) {
+func (d *Daemon) sendDisk(by way, conn tunnel.Conn) {
+	s := d.settings.Load()
 	domain, err := s.domainOf(d.migrations, proc.Peer(conn))
-	disk := &liveDisk{Disk: Disk{ID: report.NewID(), Role: report.Source, Peer: peer.Name, Guest: domain.Name}}
-	if err == nil {
+	d.claimDisks(domain.PID)
+	disk := newDisk(report.NewID(), report.Source, by.peer, domain)
+	config, address, unlisted := s.reach(by)
+	if err = cmp.Or(err, unlisted); err == nil {
 		err = d.registry.addDisk(disk)
 	}
 	var t tunnel.Source
 	if err == nil {
-		hello := rdmaproto.Hello{ID: disk.ID, GuestUUID: domain.UUID, Listener: conn.Dialled}
-		t, err = tunnel.Dial(d.migrations, s.client(peer.Address), peer.Address, hello, d.log.With("migration", disk.ID))
+		hello := rdmaproto.Hello{ID: disk.ID, GuestUUID: domain.UUID, Listener: by.dialled}
+		t, err = tunnel.Dial(d.migrations, config, address, hello, d.log.With("migration", disk.ID))
 	}
 	if err != nil {
-		d.registry.endDisk(disk)
-		d.giveUp(s, peer.Name, conn, nil, err)
+		d.refuseDisk(disk, domain, err)
+		_ = conn.Close()
 		return
 	}
 	d.recordDisk(disk, t.Run(d.migrations, conn, &disk.bytes))
@@ -53,26 +60,31 @@ func (d *Daemon) sendDisk(s *settings, peer config.Peer, conn *redirect.Conn) {
 // admitDisk ties a session to the NBD server of the domain that it names.
 func (d *Daemon) admitDisk(ctx context.Context, s *settings, peer *session.Destination) (session.Handler, error) {
 	domain, err := s.waitingDomain(ctx, peer.Hello.GuestUUID)
-	if err != nil {
-		return nil, err
-	}
-	listener, err := s.tcpListener(ctx, domain, peer.Hello.Listener)
-	if err == nil && !listener.Disks {
-		err = fmt.Errorf("port %d of domain %q is not its NBD server", peer.Hello.Listener.Port(), domain.Name)
-	}
-	disk := &liveDisk{Disk: Disk{ID: peer.Hello.ID, Role: report.Destination, Peer: peer.Hello.Host, Guest: domain.Name}}
+	disk := newDisk(peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
+	var server door
 	if err == nil {
+		d.claimDisks(domain.PID)
+		server, err = s.findDoor(ctx, domain, peer.Hello)
+	}
+	if err == nil {
+		defer server.Close()
 		err = d.registry.addDisk(disk)
 	}
 	var conn net.Conn
 	if err == nil {
-		conn, err = listener.Dial(ctx)
+		conn, err = server.Dial(ctx)
 	}
 	if err != nil {
-		d.registry.endDisk(disk)
+		d.refuseDisk(disk, domain, err)
 		return nil, err
 	}
-	return tunnel.New(peer, conn.(*net.TCPConn), &disk.bytes, func(result error) { d.recordDisk(disk, result) }), nil
+	return tunnel.New(peer, conn.(tunnel.Conn), &disk.bytes, func(result error) { d.recordDisk(disk, result) }), nil
+}
+
+// refuseDisk records the refusal of the whole migration, which cannot go on without the disk.
+func (d *Daemon) refuseDisk(disk *liveDisk, domain virt.Domain, cause error) {
+	d.registry.endDisk(disk)
+	d.refuse(newLive(disk.ID, disk.Role, disk.Peer, domain), cause)
 }
 
 func (d *Daemon) recordDisk(disk *liveDisk, result error) {

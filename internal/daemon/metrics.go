@@ -12,13 +12,14 @@ import (
 // The names and labels are a promise to users: add to them, and never change one.
 var (
 	activeMetric     = metric("migrations_active", "Migrations under way.", "role")
-	endedMetric      = metric("migrations_total", "Migrations that have ended or were refused.", "role", "result")
+	waitingMetric    = metric("migrations_waiting", "Migrations that wait their turn.")
+	endedMetric      = metric("migrations_total", "Migrations that have ended, were refused, or have gone past the daemon.", "role", "result")
 	bytesMetric      = metric("bytes_total", "Bytes placed directly, relayed, on the wire, and of disks.", "role", "kind")
 	savedMetric      = metric("saved_bytes_total", "Bytes that did not have to cross.", "role", "by")
 	reconnectsMetric = metric("reconnects_total", "Broken links that came back.", "role")
 	pinnedMetric     = metric("pinned_bytes", "Guest memory pinned now.")
 	redirectedMetric = metric("peer_redirected", "Whether migrations to a peer are redirected.", "peer")
-	passedMetric     = metric("plain_connections_total", "Redirected connections of migrations that were left to plain QEMU.")
+	passedMetric     = metric("plain_connections_total", "Connections of migrations that were left to plain QEMU.")
 
 	infoMetric       = ofMigration("info", "The phase of a migration under way, and what limits it.", "phase", "limited_by")
 	remainingMetric  = ofMigration("remaining_bytes", "What is left of its pass.")
@@ -79,8 +80,13 @@ func oneIf(condition bool) float64 {
 func (d *Daemon) collect(into chan<- prometheus.Metric) {
 	out := samples(into)
 	current, _, ended := d.registry.reports()
+	var waiting float64
 	active, shown := map[string]float64{}, map[[2]string]bool{}
 	for _, r := range slices.Backward(current) { // a second try may run beside the end of the first
+		if r.Waiting {
+			waiting++
+			continue
+		}
 		ended[r.Role].add(r)
 		active[r.Role]++
 		if key := [2]string{r.Role, r.Guest}; !shown[key] {
@@ -93,6 +99,8 @@ func (d *Daemon) collect(into chan<- prometheus.Metric) {
 		out.count(endedMetric, sum.completed, role, "completed")
 		out.count(endedMetric, sum.failed, role, "failed")
 		out.count(endedMetric, sum.unknown, role, "unknown")
+		out.count(endedMetric, sum.refused, role, report.Refused)
+		out.count(endedMetric, sum.bypassed, role, report.Bypassed)
 		out.count(bytesMetric, sum.direct, role, "direct")
 		out.count(bytesMetric, sum.relayed, role, "relayed")
 		out.count(bytesMetric, sum.wire, role, "wire")
@@ -101,9 +109,10 @@ func (d *Daemon) collect(into chan<- prometheus.Metric) {
 		out.count(savedMetric, sum.compressed, role, "compression")
 		out.count(reconnectsMetric, sum.reconnects, role)
 	}
+	out.gauge(waitingMetric, waiting)
 	out.count(passedMetric, ended[report.Source].passed)
 	out.gauge(pinnedMetric, float64(d.budget.Used()))
-	for _, peer := range d.redirect.Status() {
+	for _, peer := range d.peerStatus() {
 		out.gauge(redirectedMetric, oneIf(peer.Redirected), peer.Peer)
 	}
 }

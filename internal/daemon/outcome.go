@@ -2,29 +2,47 @@ package daemon
 
 import (
 	"cmp"
-	"fmt"
+	"errors"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
+// refusal is the result of a migration that was not begun.
+type refusal struct{ error }
+
+func (r refusal) Error() string { return "refused: " + r.error.Error() }
+func (r refusal) Unwrap() error { return r.error }
+
 func (d *Daemon) refuse(m *live, cause error) {
-	cause = fmt.Errorf("refused: %w", cmp.Or(proc.Shortage(cause), cause))
+	cause = refusal{cmp.Or(proc.Shortage(cause), cause)}
 	if m.recovers {
 		cause = handover.Verdict{Owner: handover.Split, Advice: handover.AskLibvirt, Cause: cause}
 	}
 	d.record(m, cause)
 }
 
+// recordBypass notes a migration that has gone past the daemon, whatever has become of it.
+func (d *Daemon) recordBypass(m *live, encrypted bool, cause error) {
+	m.tracker.End(cause)
+	r := m.tracker.Report()
+	r.Status, r.Phase, r.Encrypted = report.Bypassed, handover.Opening.String(), encrypted
+	d.log.Warn("migration bypassed", "migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer, "encrypted", encrypted, "cause", r.Error)
+	d.registry.end(m, r)
+}
+
 // record logs how a migration has ended, and takes it off the live ones.
 func (d *Daemon) record(m *live, result error) {
 	m.tracker.End(result)
 	r := m.tracker.Report()
+	if errors.As(result, new(refusal)) && !r.OutcomeUnknown {
+		r.Status = report.Refused
+	}
 	defer d.registry.end(m, r)
 	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)
 	if r.Status != report.Completed {
-		log.Error("migration failed", "cause", r.Error)
+		log.Error("migration "+r.Status, "cause", r.Error)
 		return
 	}
 	d.timings.observe(r)

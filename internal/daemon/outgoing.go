@@ -1,60 +1,77 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 
-	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// way is how a QEMU's connection has come to the daemon.
+// way is how a QEMU's connection has come to the daemon, and where it goes on.
 type way struct {
 	peer string
 	port *intake.Port
-	// dialled is valid if it was redirected.
+	// These are set if it was redirected: what QEMU has dialled, and the peer's daemon at that same address.
 	dialled netip.AddrPort
+	daemon  string
+}
+
+// reach returns the settings and the address for a session on that way.
+func (s *settings) reach(by way) (session.Config, string, error) {
+	peer, listed := s.peer(by.peer)
+	if !listed {
+		return session.Config{}, "", advice.With(fmt.Errorf("%s is no longer a peer", by.peer), "add it to peers, and reload")
+	}
+	return s.client(peer.Address), cmp.Or(by.daemon, peer.Address), nil
 }
 
 // take gives a connection to the migration of the QEMU that writes to it, and starts that migration
-// at its main channel. If it cannot be started, take returns it with the cause.
-func (d *Daemon) take(ctx context.Context, by way, in intake.Channel) (taken bool, refused *live, err error) {
+// at its main channel.
+func (d *Daemon) take(ctx context.Context, by way, in intake.Channel) bool {
 	if m := d.registry.outgoing(in.PID, by.peer); m != nil && m.outgoing.Listener == by.dialled && m.outgoing.Take(in) {
-		return true, nil, nil
+		return true
 	}
 	if in.Kind == stream.ChannelMultifd || in.Silent {
-		return false, nil, nil
+		return false
 	}
-	refused, err = d.startOutgoing(ctx, by, in)
-	return err == nil, refused, err
+	m, err := d.startOutgoing(ctx, by, in)
+	if err != nil {
+		d.refuse(m, err)
+	}
+	return err == nil
 }
 
+// startOutgoing returns the migration even with an error, so that it can be recorded.
 func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (*live, error) {
 	s := d.settings.Load()
+	t := d.claim(in.PID)
 	var domain virt.Domain
 	err := fmt.Errorf("the input is not a QEMU migration stream: it begins with %q", in.Head)
 	if in.Kind != stream.ChannelUnknown {
 		domain, err = s.domainOf(ctx, in.PID)
 	}
 	m := newLive(report.NewID(), report.Source, by.peer, domain)
-	peer, listed := s.peer(by.peer)
-	if err != nil {
+	config, address, unlisted := s.reach(by)
+	if err = cmp.Or(err, unlisted); err != nil {
 		return m, err
-	} else if !listed {
-		return m, fmt.Errorf("%s is no longer a peer", by.peer)
 	}
+	m.waiting = true
 	m.outgoing = source.New(source.Options{
-		Session: s.client(peer.Address), Peer: peer.Address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
+		Session: config, Peer: address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
 		Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain}, GuestUUID: domain.UUID, Port: by.port, Listener: by.dialled,
+		InTurn: func(ctx context.Context, dial func() error) error { return d.inTurn(ctx, m, domain, dial) },
 	})
 	ctx, m.abort = context.WithCancelCause(d.migrations)
 	if earlier := d.registry.outgoing(in.PID, by.peer); earlier != nil {
@@ -65,22 +82,18 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 		return m, err
 	}
 	m.outgoing.Take(in)
+	d.workers.Go(func() { endWithJob(ctx, m, t) })
 	d.workers.Go(func() {
 		defer m.abort(nil)
 		result := m.outgoing.Run(ctx)
 		if result == nil {
-			d.askDowntime(s, peer, m)
+			// A domain that was not defined here is gone by now, and libvirt's figures with it.
+			answer, _ := ask(d.migrations, config, address, rdmaproto.Hello{ID: m.tracker.Report().ID})
+			m.setDowntime(answer.DowntimeMS)
 		}
 		d.record(m, result)
 	})
 	return m, nil
-}
-
-// askDowntime gets the downtime from the destination. A domain that was not defined here is gone
-// by now, and libvirt's figures with it.
-func (d *Daemon) askDowntime(s *settings, peer config.Peer, m *live) {
-	answer, _ := s.ask(d.migrations, peer, rdmaproto.Hello{ID: m.tracker.Report().ID})
-	m.setDowntime(answer.DowntimeMS)
 }
 
 // domainOf proves that the writer is the domain that it claims to be. Otherwise a

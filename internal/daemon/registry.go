@@ -2,8 +2,6 @@ package daemon
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
@@ -13,11 +11,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/source"
 )
 
-const (
-	// maxRecent is how many ended migrations the status shows.
-	maxRecent = 64
-	maxDisks  = 64
-)
+// maxRecent is how many ended migrations the status shows.
+const maxRecent = 64
 
 // live is a migration under way.
 type live struct {
@@ -29,6 +24,9 @@ type live struct {
 	// Set for an outgoing one.
 	outgoing *source.Migration
 	abort    context.CancelCauseFunc
+	// waiting means that it does not count towards max-migrations yet, and deferred that the peer
+	// has had no room for it. Both are guarded by the registry's state.
+	waiting, deferred bool
 }
 
 func newLive(id, role, peer string, domain virt.Domain) *live {
@@ -45,6 +43,7 @@ func (m *live) ended() bool { return m.tracker.Report().Status != report.Running
 // totals add up the migrations of one role that have ended.
 type totals struct {
 	completed, failed, unknown  uint64
+	refused, bypassed           uint64
 	direct, relayed, wire       uint64
 	unchanged, compressed, disk uint64
 	reconnects, passed          uint64
@@ -58,6 +57,10 @@ func (t *totals) add(r report.Report) {
 		t.failed++
 	case r.Status == report.Completed:
 		t.completed++
+	case r.Status == report.Refused:
+		t.refused++
+	case r.Status == report.Bypassed:
+		t.bypassed++
 	}
 	t.direct, t.relayed, t.wire = t.direct+r.BytesDirect, t.relayed+r.BytesRelayed, t.wire+r.BytesWire
 	t.unchanged, t.compressed = t.unchanged+r.BytesUnchanged, t.compressed+r.BytesSavedByCompression
@@ -71,96 +74,8 @@ type registry struct {
 	recent         []report.Report // the oldest first
 	changes        int             // to those two
 	disks          []*liveDisk
-	held           int
 	sent, received totals
 	draining       bool
-}
-
-var errDraining = errors.New("the daemon is shutting down; try again when it is back")
-
-// add admits a migration, or says why not.
-func (r *registry) add(m *live, limit int) error {
-	r.state.Lock()
-	defer r.state.Unlock()
-	if m.outgoing == nil && r.has(m.qemu) {
-		return errors.New("the domain is in another migration")
-	}
-	if err := r.refusal(m.qemu, limit); err != nil && !m.recovers {
-		return err
-	}
-	r.live = append(r.live, m)
-	r.changes++
-	r.state.Broadcast()
-	return nil
-}
-
-// has says whether a QEMU is in a migration. The caller holds state.
-func (r *registry) has(qemu proc.PID) bool {
-	return slices.ContainsFunc(r.live, func(m *live) bool { return m.qemu == qemu && !m.ended() })
-}
-
-// refusal says why there is no room for a QEMU's migration. Those that are on their way out do not
-// count, so a second try need not wait for the first to be cleared away. The caller holds state.
-func (r *registry) refusal(qemu proc.PID, limit int) error {
-	if r.draining {
-		return errDraining
-	}
-	if r.count(func(m *live) bool { return m.qemu != qemu }) >= limit {
-		return fmt.Errorf("the daemon is at its limit of %d migrations at once; wait for one to end, or raise max-migrations", limit)
-	}
-	return nil
-}
-
-func (r *registry) count(counts func(*live) bool) (n int) {
-	for _, m := range r.live {
-		if counts(m) && !m.ended() {
-			n++
-		}
-	}
-	return n
-}
-
-// wouldCarry says why one more connection for an incoming domain would be refused.
-func (r *registry) wouldCarry(domain virt.Domain, limit int) error {
-	r.state.Lock()
-	defer r.state.Unlock()
-	if domain.Phase == virt.Postcopy || r.has(domain.PID) {
-		return nil
-	}
-	return r.refusal(domain.PID, limit)
-}
-
-// roomFor returns how many migrations a peer may have to this host, those under way included.
-func (r *registry) roomFor(peer string, limit int) int {
-	r.state.Lock()
-	defer r.state.Unlock()
-	return max(0, limit-r.count(func(m *live) bool { return m.outgoing != nil || m.peer != peer }))
-}
-
-func (r *registry) sendsTo(peer string) bool {
-	r.state.Lock()
-	defer r.state.Unlock()
-	return r.count(func(m *live) bool { return m.outgoing != nil && m.peer == peer }) > 0
-}
-
-// hold makes a drain wait for a migration that only passes through the daemon.
-func (r *registry) hold() (release func()) {
-	r.state.Update(func() { r.held++ })
-	return func() { r.state.Update(func() { r.held-- }) }
-}
-
-// addDisk admits the copy of a disk, or says why not.
-func (r *registry) addDisk(disk *liveDisk) error {
-	r.state.Lock()
-	defer r.state.Unlock()
-	ofGuest := slices.DeleteFunc(slices.Clone(r.disks), func(other *liveDisk) bool { return other.Guest != disk.Guest })
-	if r.draining {
-		return errDraining
-	} else if len(ofGuest) >= maxDisks {
-		return fmt.Errorf("the daemon copies at most %d disks of a domain", maxDisks)
-	}
-	r.disks = append(r.disks, disk)
-	return nil
 }
 
 // endDisk takes one that may not have been admitted.
@@ -264,8 +179,20 @@ func (r *registry) liveDisks() (disks []Disk) {
 }
 
 func (r *registry) drain() (remaining int) {
-	r.state.Update(func() { r.draining, remaining = true, len(r.live) })
+	r.state.Update(func() { r.draining, remaining = true, r.guests() })
 	return remaining
+}
+
+// guests counts the QEMUs whose memory or disks are being carried. The caller holds state.
+func (r *registry) guests() int {
+	qemus := map[proc.PID]bool{}
+	for _, m := range r.live {
+		qemus[m.qemu] = true
+	}
+	for _, disk := range r.disks {
+		qemus[disk.qemu] = true
+	}
+	return len(qemus)
 }
 
 func (r *registry) isDraining() bool {
@@ -275,5 +202,5 @@ func (r *registry) isDraining() bool {
 }
 
 func (r *registry) awaitIdle(ctx context.Context) error {
-	return r.state.Wait(ctx, func() bool { return len(r.live)+len(r.disks)+r.held == 0 })
+	return r.state.Wait(ctx, func() bool { return len(r.live)+len(r.disks) == 0 })
 }

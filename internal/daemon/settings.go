@@ -7,22 +7,23 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // settings are what a reload replaces. A migration keeps those that it began with.
 type settings struct {
 	*config.Config
 	config.Cluster
-	server  session.Config
-	client  func(address string) session.Config
-	libvirt virt.Host
-	owner   owner
+	server session.Config
+	client func(address string) session.Config
+	// identity is that of client, and nil without certificates.
+	identity *certs.Identity
+	libvirt  virt.Host
+	owner    owner
 }
 
 // newSettings takes what all migrations share, whichever settings they began with.
@@ -41,6 +42,11 @@ func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error)
 		config.Shared = shared
 		return config
 	}
+	if !c.Insecure {
+		if s.identity, err = certs.Load(c.TLSDir, certs.Client); err != nil {
+			return nil, err
+		}
+	}
 	s.owner, err = lookUpOwner(c.SocketOwner)
 	return s, err
 }
@@ -52,19 +58,7 @@ func (s *settings) peer(name string) (config.Peer, bool) {
 	return config.Peer{}, false
 }
 
-func (s *settings) ask(ctx context.Context, peer config.Peer, question rdmaproto.Hello) (rdmaproto.Answer, error) {
-	welcome, err := session.Ask(ctx, s.client(peer.Address), peer.Address, question)
-	if err != nil {
-		return rdmaproto.Answer{}, err
-	}
-	return *welcome.Answer, nil
-}
-
-func (s *settings) redirect() redirect.Settings {
-	return redirect.Settings{On: s.Redirect, Peers: s.Others, Ports: s.RedirectPorts, Guard: s.RequireEncryption}
-}
-
 // stateFile returns the path of a file that outlives the daemon. systemd gives a unit's StateDirectory in a variable.
-func (s *settings) stateFile(name string) string {
-	return filepath.Join(cmp.Or(s.StateDir, os.Getenv("STATE_DIRECTORY"), s.SocketDir), name)
+func stateFile(c *config.Config, name string) string {
+	return filepath.Join(cmp.Or(c.StateDir, os.Getenv("STATE_DIRECTORY"), c.SocketDir), name)
 }

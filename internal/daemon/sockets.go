@@ -1,8 +1,10 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,7 +13,10 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 )
 
-const socketName = "sock"
+const (
+	socketName = "sock"
+	disksName  = "disks"
+)
 
 // SocketPath returns where QEMU connects to migrate to a host. On that host, it is
 // where QEMU listens.
@@ -19,16 +24,25 @@ func SocketPath(c *config.Config, host string) string {
 	return filepath.Join(c.SocketDir, host, socketName)
 }
 
-// peerSocket is the socket that leads to one peer.
-type peerSocket struct {
-	dir  *socketDir
-	file fs.FileInfo // nil if it could not be read
-	stop context.CancelFunc
+// DisksPath is [SocketPath] for the copies of a guest's disks.
+func DisksPath(c *config.Config, host string) string {
+	return filepath.Join(c.SocketDir, host, disksName)
 }
 
-func (p *peerSocket) isAt(path string) bool {
-	now, err := os.Lstat(path)
-	return err == nil && os.SameFile(now, p.file)
+// peerSocket is the sockets that lead to one peer.
+type peerSocket struct {
+	dir   *socketDir
+	files map[string]fs.FileInfo // by path; nil for one that could not be read
+	stop  context.CancelFunc
+}
+
+func (p *peerSocket) isInPlace() bool {
+	for path, file := range p.files {
+		if now, err := os.Lstat(path); err != nil || !os.SameFile(now, file) {
+			return false
+		}
+	}
+	return true
 }
 
 // openSockets also replaces a socket whose file has been removed or bound anew.
@@ -42,8 +56,8 @@ func (d *Daemon) openSockets(s *settings) error {
 	}
 	for _, p := range s.Others {
 		var err error
-		if open := d.sockets[p.Name]; open != nil && open.isAt(SocketPath(s.Config, p.Name)) {
-			err = open.dir.give(socketName, s.owner, s.SocketMode)
+		if open := d.sockets[p.Name]; open != nil && open.isInPlace() {
+			err = cmp.Or(open.dir.give(socketName, s.owner, s.SocketMode), open.dir.give(disksName, s.owner, s.SocketMode))
 		} else {
 			d.closeSocket(p.Name)
 			err = d.openSocket(s, p.Name)
@@ -65,18 +79,26 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 		dir.close()
 		return err
 	}
+	disks, err := dir.listen(disksName, s.owner, s.SocketMode)
+	if err != nil {
+		_ = listener.Close()
+		dir.remove(socketName)
+		dir.close()
+		return err
+	}
 	ctx, stop := context.WithCancel(context.Background())
-	file, _ := os.Lstat(SocketPath(s.Config, peer))
-	d.sockets[peer] = &peerSocket{dir, file, stop}
+	open := &peerSocket{dir, map[string]fs.FileInfo{}, stop}
+	for _, path := range []string{SocketPath(s.Config, peer), DisksPath(s.Config, peer)} {
+		open.files[path], _ = os.Lstat(path)
+	}
+	d.sockets[peer] = open
+	d.workers.Go(func() {
+		defer context.AfterFunc(ctx, func() { _ = disks.Close() })()
+		d.acceptAll(disks, func(conn net.Conn) { d.sendDisk(way{peer: peer}, conn.(*net.UnixConn)) })
+	})
 	d.workers.Go(func() {
 		port := &intake.Port{Listener: listener, Keeper: d.keeper, Dial: intake.Dialer("unix", SocketPath(s.Config, peer))}
-		take := func(in intake.Channel) bool {
-			taken, refused, err := d.take(ctx, way{peer: peer, port: port}, in)
-			if err != nil {
-				d.refuse(refused, err)
-			}
-			return taken
-		}
+		take := func(in intake.Channel) bool { return d.take(ctx, way{peer: peer, port: port}, in) }
 		port.Serve(ctx, take, func(cause error) { d.log.Error("cannot take a connection from QEMU", "cause", cause) })
 	})
 	return nil
@@ -96,6 +118,7 @@ func (d *Daemon) closeSocket(peer string) {
 	if socket := d.sockets[peer]; socket != nil {
 		socket.stop()
 		socket.dir.remove(socketName)
+		socket.dir.remove(disksName)
 		socket.dir.close()
 		delete(d.sockets, peer)
 	}

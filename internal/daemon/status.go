@@ -11,9 +11,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
-	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
-	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
@@ -39,7 +37,10 @@ type Status struct {
 	MaxMigrations int             `json:"max_migrations"`
 	Disks         []Disk          `json:"disks,omitempty"`
 	// Redirect is absent if that is off.
-	Redirect []redirect.PeerStatus `json:"redirect,omitempty"`
+	Redirect []PeerStatus `json:"redirect,omitempty"`
+	// RedirectTrouble is why no migration can come to the daemon by the redirect.
+	RedirectTrouble   string `json:"redirect_trouble,omitempty"`
+	RequireEncryption bool   `json:"require_encryption"`
 }
 
 func (d *Daemon) status() Status {
@@ -47,7 +48,8 @@ func (d *Daemon) status() Status {
 	status := Status{
 		Name: d.settings.Load().Name, Version: d.version, Draining: d.registry.isDraining(), PinnedBytes: d.budget.Used(),
 		Migrations:    append(append([]report.Report{}, current...), recent...),
-		MaxMigrations: d.settings.Load().MaxMigrations, Disks: d.registry.liveDisks(), Redirect: d.redirect.Status(),
+		MaxMigrations: d.settings.Load().MaxMigrations, Disks: d.registry.liveDisks(), Redirect: d.peerStatus(),
+		RedirectTrouble: d.peers.ownTrouble(), RequireEncryption: d.settings.Load().RequireEncryption,
 	}
 	if limit := memlock.Limit(); limit != memlock.Unlimited {
 		status.LockedMemoryLimit = &limit
@@ -58,22 +60,13 @@ func (d *Daemon) status() Status {
 func (d *Daemon) serveStatus(listener net.Listener) {
 	defer d.dir.remove(controlSocket)
 	clients := make(chan struct{}, maxStatusClients) // each holds a whole status until it has read it
-	for {
-		conn, err := listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			_ = notify.Sleep(d.serving, 100*time.Millisecond) // descriptors may come free
-			continue
-		}
+	d.acceptAll(listener, func(conn net.Conn) {
+		defer conn.Close()
 		clients <- struct{}{}
-		d.workers.Go(func() {
-			defer func() { <-clients }()
-			defer conn.Close()
-			_ = conn.SetDeadline(time.Now().Add(controlTimeout))
-			_ = json.NewEncoder(conn).Encode(d.status()) // a client that has gone needs no status
-		})
-	}
+		defer func() { <-clients }()
+		_ = conn.SetDeadline(time.Now().Add(controlTimeout))
+		_ = json.NewEncoder(conn).Encode(d.status()) // a client that has gone needs no status
+	})
 }
 
 // ReadStatus asks the daemon that uses socketDir.

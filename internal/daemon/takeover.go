@@ -2,104 +2,120 @@ package daemon
 
 import (
 	"cmp"
-	"errors"
+	"context"
 	"fmt"
+	"slices"
 	"sync"
+	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
-	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
-// takeOver finds the way for redirected connections to one address. Only the peer can tell what
-// they are: an NBD server speaks first, so there may be no bytes to go by. It is asked anew each
-// time, since libvirt reuses a port at once.
-func (d *Daemon) takeOver(name string, conns []*redirect.Conn) {
+// answerTime is how long a host may leave a migration's SYN unanswered. TCP would keep libvirt waiting for two minutes.
+const answerTime = 8 * time.Second
+
+// takeOver decides on a connection that the kernel holds. It is a migration's only if a domain
+// is leaving this host, if that domain's QEMU or libvirt has made it, and if the peer has that
+// same domain waiting at its address. Any other passes. That is safe even where the peer gives no
+// answer, since the guard resets a connection that turns out to be a migration in the clear.
+func (d *Daemon) takeOver(ctx context.Context, a *redirect.Attempt) {
 	s := d.settings.Load()
-	answer, err := rdmaproto.Answer{}, errors.New("the address is no longer a peer's")
-	peer, listed := s.peer(name)
-	if listed {
-		answer, err = s.ask(d.migrations, peer, rdmaproto.Hello{Listener: conns[0].Dialled})
+	owner, leaving := s.ownerOf(a, d.refresh(false))
+	if owner == 0 {
+		a.Pass()
+		return
 	}
-	for _, conn := range conns {
-		switch {
-		// All channels of a migration must go one way, even if the link is down for a moment.
-		case answer.Listener == rdmaproto.ListenerMigration || err != nil && conn.Beside(redirect.Carried):
-			d.carry(s, name, conn)
-		case answer.Listener == rdmaproto.ListenerDisks:
-			d.workers.Go(func() { d.sendDisk(s, peer, conn) })
-		case answer.Listener == rdmaproto.ListenerOther || !d.mayBeMigration(s, conn):
-			d.pass(conn, nil, func() {})
-		default:
-			d.giveUp(s, name, conn, nil, cmp.Or(err, fmt.Errorf("%s says: %s", name, cmp.Or(answer.Reason, "nothing listens there"))))
+	// All channels of a migration must go one way, even if the link is down for a moment.
+	by, carried := d.transfers.wayOf(leaving[0], a.Dialled)
+	answer := rdmaproto.Answer{Listener: rdmaproto.ListenerMigration, GuestUUID: leaving[0].UUID}
+	var err error
+	if !carried || owner != leaving[0].QEMU {
+		by, answer, err = d.askAbout(ctx, s, a.Dialled)
+	}
+	i := slices.IndexFunc(leaving, func(t *transfer) bool { return t.UUID == answer.GuestUUID })
+	recovery := slices.IndexFunc(leaving, func(t *transfer) bool { return t.Recovers && d.transfers.stageOf(t).Performing })
+	switch {
+	case err != nil && recovery >= 0 && owner != leaving[recovery].QEMU: // the guard could only stall it
+		d.giveUp(ctx, a, owner, leaving[recovery], by, err, s.RequireEncryption)
+	case err != nil:
+		d.transfers.notePassed(leaving, a.From, by.peer, err)
+		a.Pass()
+	case i < 0 || answer.Listener == rdmaproto.ListenerOther:
+		a.Pass()
+	default:
+		if err := d.carry(ctx, a, owner, leaving[i], by, answer); err != nil {
+			d.giveUp(ctx, a, owner, leaving[i], by, err, s.RequireEncryption || answer.RequiresEncryption)
 		}
 	}
 }
 
-// mayBeMigration is false only if the process that has connected is known to be doing something else.
-func (d *Daemon) mayBeMigration(s *settings, conn *redirect.Conn) bool {
-	pid := proc.Peer(conn)
-	domain, err := s.libvirt.DomainOf(d.migrations, pid)
+// ownerOf returns the process that has made an attempt, and those of the transfers that it may be for.
+// libvirt connects a single channel itself, and only then hands the socket to QEMU.
+func (s *settings) ownerOf(a *redirect.Attempt, leaving []*transfer) (proc.PID, []*transfer) {
+	if len(leaving) == 0 || a.Socket == 0 {
+		return 0, nil
+	}
+	for i, t := range leaving {
+		if t.user == a.User && t.QEMU.Holds(a.Socket) {
+			return t.QEMU, leaving[i : i+1]
+		}
+	}
+	if driver := s.libvirt.Driver(); driver.Holds(a.Socket) {
+		return driver, leaving
+	}
+	return 0, nil
+}
+
+// carry treats a connection as one that QEMU has made to the peer's socket, or says why it cannot.
+func (d *Daemon) carry(ctx context.Context, a *redirect.Attempt, owner proc.PID, t *transfer, by way, answer rdmaproto.Answer) error {
+	if answer.Listener != rdmaproto.ListenerMigration && answer.Listener != rdmaproto.ListenerDisks {
+		cause := fmt.Errorf("%s says: %s", by.peer, answer.Reason)
+		return advice.With(cause, "%s", cmp.Or(session.Printable(answer.Remedy), "run `qrdma-proxy doctor` there"))
+	}
+	if err := d.registry.wouldCarry(t.QEMU, t.Recovers); err != nil {
+		return err
+	}
+	if answer.Listener == rdmaproto.ListenerMigration { // first, since QEMU connects the next channel at once
+		d.transfers.update(func() { t.way = &by })
+	}
+	conn, err := a.Carry(ctx, owner)
 	if err != nil {
-		return pid == 0 || pid.IsLibvirt() || pid.IsQEMU()
+		d.transfers.update(func() { t.way = nil })
+		return err
 	}
-	job, err := s.libvirt.Job(d.migrations, domain.Name)
-	return err != nil || job.Active
-}
-
-// carry treats a connection as one that QEMU has made to the peer's socket.
-func (d *Daemon) carry(s *settings, peer string, conn *redirect.Conn) {
-	conn.Go(redirect.Carried)
-	owner := sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
+	if answer.Listener == rdmaproto.ListenerDisks {
+		d.workers.Go(func() { d.sendDisk(by, conn) })
+		return nil
+	}
+	d.claim(t.QEMU)
+	writer := sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
 	d.redirected.Add(d.migrations, conn, func(in intake.Channel) bool {
-		if !s.RequireEncryption && conn.Beside(redirect.Passed) { // as the main channel has gone
-			d.pass(conn, in.Head, d.registry.hold())
-			return true
-		}
 		if in.Kind == stream.ChannelMultifd {
-			in.PID = owner()
+			in.PID = writer()
 		}
-		taken, refused, err := d.take(d.migrations, way{peer, &d.redirected, conn.Dialled}, in)
-		if err != nil && s.RequireEncryption {
-			d.refuse(refused, err)
-		} else if err != nil {
-			d.giveUp(s, peer, conn, in.Head, err)
-			return true
-		}
-		return taken
+		return d.take(d.migrations, by, in)
 	})
+	return nil
 }
 
 // giveUp leaves a connection of a migration to plain QEMU, unless that would send a guest in the clear.
-func (d *Daemon) giveUp(s *settings, peer string, conn *redirect.Conn, head []byte, cause error) {
-	if s.RequireEncryption {
-		domain, _ := s.libvirt.DomainOf(d.migrations, proc.Peer(conn)) // libvirt may have connected, and then the domain is not known
-		conn.Reset()
-		d.refuse(newLive(report.NewID(), report.Source, peer, domain), fmt.Errorf("require-encryption is set, and the migration cannot be carried: %w", cause))
-		return
+func (d *Daemon) giveUp(ctx context.Context, a *redirect.Attempt, owner proc.PID, t *transfer, by way, cause error, required bool) {
+	d.transfers.update(func() { t.peer, t.cause = by.peer, cause })
+	if !required || d.transfers.stageOf(t).TLS {
+		d.registry.countPassed()
+		a.Pass()
+		if notify.Sleep(ctx, answerTime) != nil || !a.Refuse(owner) {
+			return
+		}
+		cause = fmt.Errorf("%v does not answer QEMU alone, and %w", a.Dialled, cause)
 	}
-	if !conn.Beside(redirect.Passed) {
-		d.log.Warn("a migration is left to plain QEMU", "peer", peer, "address", conn.Dialled, "cause", cause)
-	}
-	d.registry.countPassed()
-	d.pass(conn, head, d.registry.hold())
-}
-
-// pass joins a connection to the address that it was meant for. It returns once that is connected,
-// so that the order of connections holds. ended is called in any case.
-func (d *Daemon) pass(conn *redirect.Conn, head []byte, ended func()) {
-	far, err := conn.DialOn(d.migrations)
-	if err != nil {
-		conn.Reset()
-		ended()
-		return
-	}
-	conn.Go(redirect.Passed)
-	d.workers.Go(func() {
-		defer ended()
-		conn.Splice(d.migrations, far, head)
-	})
+	d.recordRefusal(t, by.peer, cause)
+	a.Refuse(owner)
 }

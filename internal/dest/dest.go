@@ -107,6 +107,7 @@ func New(s *session.Destination, options Options) *Migration {
 func (m *Migration) Describe(w *rdmaproto.Welcome) {
 	w.Managed = m.traits.Control == handover.QMP
 	w.Held, w.OneChannel = m.traits.Held, m.traits.OneChannel
+	w.DisksInClear = m.Tracker.DisksInClear.Load()
 }
 
 // Sink implements [session.Handler].

@@ -35,7 +35,7 @@ type Channel struct {
 
 	keeper *keeper.Keeper
 	kept   bool
-	farEnd proc.FarEnd
+	farEnd proc.Socket
 }
 
 func (c *Channel) identify() error {
@@ -100,10 +100,10 @@ type tcpConn interface {
 func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
 	if socket, isTCP := c.Conn.(tcpConn); isTCP {
 		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
-		if c.farEnd == (proc.FarEnd{}) {
+		if c.farEnd == 0 {
 			c.farEnd = proc.FarEndOf(socket)
 		}
-		return qemu.SetTCPSendBuffer(c.farEnd, max(size, least))
+		return qemu.SetSendBuffer(c.farEnd, max(size, least))
 	}
 	err = errors.ErrUnsupported
 	if c.Local {

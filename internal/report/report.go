@@ -14,6 +14,9 @@ const (
 	Running   = "running"
 	Completed = "completed"
 	Failed    = "failed"
+	// Refused is a migration that was not begun, and Bypassed one that has gone past the daemon.
+	Refused  = "refused"
+	Bypassed = "bypassed"
 )
 
 // The roles.
@@ -44,6 +47,7 @@ type Report struct {
 	Started        time.Time `json:"started"`
 	Status         string    `json:"status"`
 	Phase          string    `json:"phase"`
+	Waiting        bool      `json:"waiting,omitempty"`
 	Error          string    `json:"error,omitempty"`
 	OutcomeUnknown bool      `json:"outcome_unknown,omitempty"`
 
@@ -87,7 +91,7 @@ type Report struct {
 // SetResult makes the report that of a migration which has ended with err.
 func (r *Report) SetResult(err error) {
 	r.Status, r.Phase, r.Error, r.OutcomeUnknown = Completed, handover.Done.String(), "", handover.IsUnknown(err)
-	r.EtaMS, r.OutageMS = nil, 0
+	r.EtaMS, r.OutageMS, r.Waiting = nil, 0, false
 	if err != nil {
 		r.Status, r.Phase, r.Error = Failed, handover.Failed.String(), err.Error()
 	} else {

@@ -17,6 +17,8 @@ import (
 // Tracker collects a report while the migration runs. Any goroutine may use it.
 type Tracker struct {
 	Direct, RDMA, Zero, Relayed, Unchanged, Saved atomic.Uint64
+	// DisksInClear keeps the report from saying that the migration was encrypted.
+	DisksInClear atomic.Bool
 
 	mu      sync.Mutex // guards the fields below
 	report  Report
@@ -76,7 +78,8 @@ func (t *Tracker) Follow(fill func(*Report)) {
 func (t *Tracker) FollowSession(s *session.Session) {
 	t.Follow(func(r *Report) {
 		status, c := s.Status(), &s.Counters
-		r.Transport, r.TransportReason, r.Encrypted, r.Reconnects = status.Transport, status.Reason, status.Encrypted, status.Reconnects
+		r.Transport, r.TransportReason, r.Reconnects = status.Transport, status.Reason, status.Reconnects
+		r.Encrypted = status.Encrypted && !t.DisksInClear.Load()
 		r.OutageMS = status.Outage.Milliseconds()
 		r.BytesWire = c.Sent.Load() + c.Received.Load()
 		r.WorkRequests, r.Completions, r.CgoCalls = c.WorkRequests.Load(), c.Completions.Load(), c.CgoCalls.Load()

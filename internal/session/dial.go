@@ -53,8 +53,9 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 	}
 	transport := s.config.Transport
 	if transport != TCP {
-		hello.RDMA, hello.Encrypt, hello.StrictOrdering = s.config.RDMA.Locals(), s.config.RequireEncryption, s.config.StrictOrdering
+		hello.RDMA, hello.StrictOrdering = s.config.RDMA.Locals(), s.config.StrictOrdering
 	}
+	hello.Encrypt = s.config.RequireEncryption
 	hello.Host, hello.Transport, hello.Pinning = s.config.Host, transport, s.config.Pinning
 	hello.ResumeTimeoutMS, hello.ResumeTimeoutIsDefault = s.config.ResumeTimeout.Milliseconds(), s.config.ResumeTimeoutIsDefault
 	stream, welcome, err := s.config.greetThroughResets(ctx, s.address, hello, func(cause error) {

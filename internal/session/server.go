@@ -76,7 +76,9 @@ func (srv *Server) Serve(ctx context.Context, listener net.Listener) {
 			handler, err := srv.handshake(ctx, c)
 			waiting.remove(c)
 			if err != nil {
-				srv.Log.Warn("handshake failed", "from", socket.RemoteAddr(), "cause", Printable(err.Error()))
+				if !errors.Is(err, ErrBusy) { // the source keeps trying, and logs that it waits
+					srv.Log.Warn("handshake failed", "from", socket.RemoteAddr(), "cause", Printable(err.Error()))
+				}
 				_ = socket.Close()
 			} else if handler != nil {
 				handler.Run(ctx)

@@ -69,17 +69,43 @@ func (m *Migration) connect(ctx context.Context) error {
 		m.Tracker.Restart(r.ID, r.Peer)
 	}
 	hello := rdmaproto.Hello{ID: m.Tracker.Report().ID, GuestUUID: cmp.Or(m.GuestUUID, m.qemu().UUID()), Listener: m.Listener}
-	s, err := session.Dial(ctx, m.Session, m.Peer, hello, m.log)
-	if err != nil {
+	if err := m.dial(ctx, hello); err != nil {
 		return err
 	}
-	m.session = s
+	s := m.session
+	m.Tracker.DisksInClear.Store(s.Welcome.DisksInClear)
 	s.Link.Unchanged, s.Link.Saved = &m.Tracker.Unchanged, &m.Tracker.Saved
 	m.Tracker.FollowSession(&s.Session)
 	m.log.Info("migration started", "peer", m.Peer, "transport", s.Status().Transport)
 	m.spawn(s.AwaitFailure)
 	m.spawn(m.announce)
 	return nil
+}
+
+// ErrGivenUp is the cause of a migration that has ended before its turn had come.
+var ErrGivenUp = errors.New("the job was ended while it waited its turn")
+
+// dial opens the session. Nobody reads QEMU's channels until then, and a QEMU that is cancelled
+// waits for its multifd channels. It has closed the main one by then.
+func (m *Migration) dial(ctx context.Context, hello rdmaproto.Hello) error {
+	dial := func() (err error) {
+		m.session, err = session.Dial(ctx, m.Session, m.Peer, hello, m.log)
+		return err
+	}
+	if m.InTurn == nil {
+		return dial()
+	}
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	m.spawn(func(context.Context) error {
+		for notify.Sleep(waiting, noticeInterval) == nil {
+			if m.channels()[0].HungUp() {
+				return ErrGivenUp
+			}
+		}
+		return nil
+	})
+	return m.InTurn(ctx, dial)
 }
 
 // prepare readies the destination, and tells it which files the guest runs on.

@@ -46,6 +46,8 @@ type Options struct {
 	Listener netip.AddrPort
 	// Port is where QEMU's connections come from, if it can make more than one.
 	Port *intake.Port
+	// InTurn, if set, decides when the peer is dialled. It may call dial again after an error.
+	InTurn func(ctx context.Context, dial func() error) error
 	// Stripes, if set, is over how many lanes the pages of a single channel go.
 	Stripes int
 	Tracker *report.Tracker

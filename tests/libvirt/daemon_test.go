@@ -25,7 +25,11 @@ func (h *host) tlsDir() string     { return filepath.Join(h.dir, "pki", h.name) 
 // metricsAddress is the host's own, even where the hosts share a network.
 func (h *host) metricsAddress() string { return h.ip() + ":49299" }
 
-const redirectOn = "redirect: true"
+const (
+	redirectOn = "redirect: true"
+	trusted    = "require-encryption: false"
+	everywhere = "listen: '[::]:49300'"
+)
 
 // configure writes the config file. Each setting is a line that replaces the usual
 // one of its key, or removes it if it has no value.
@@ -108,6 +112,20 @@ func (h *host) ended(g *guest) (r report.Report) {
 		return r.ID != "" && r.Status != report.Running && strings.Contains(h.daemon.Log(), "migration "+r.Status+`" migration=`+r.ID)
 	})
 	return r
+}
+
+// awaitRow is ended for a migration other than an earlier one.
+func (h *host) awaitRow(g *guest, earlier string) report.Report {
+	h.t.Helper()
+	lab.Eventually(h.t, h.name+" to have a new row for "+g.name, func() bool { return h.latest(g).ID != earlier })
+	return h.ended(g)
+}
+
+// stop ends the daemon as systemd would.
+func (h *host) stop() {
+	h.t.Helper()
+	h.daemon.Signal(syscall.SIGTERM)
+	h.daemon.Expect(0)
 }
 
 // metrics returns the daemon's samples, by name and labels.

@@ -316,15 +316,37 @@ func (g *guest) arrived() report.Report {
 
 // stays checks that a migration fails, and returns the source's report.
 func (g *guest) stays(client *lab.Process) report.Report {
+	g.on.t.Helper()
+	return g.staysAs(report.Failed, client)
+}
+
+func (g *guest) staysAs(status string, client *lab.Process) report.Report {
 	t := g.on.t
 	t.Helper()
 	client.Expect(1)
 	g.runsOn(g.on)
 	r := g.on.ended(g)
-	if r.Status != report.Failed || r.OutcomeUnknown {
-		t.Fatalf("the daemon does not report a plain failure: %+v", r)
+	if r.Status != status || r.OutcomeUnknown {
+		t.Fatalf("the daemon does not report it as %s: %+v", status, r)
 	}
 	return r
+}
+
+// isRefused checks that a migration does not begin, and that the source's daemon has a row, a log
+// line and a count for that. It returns the cause and the remedy.
+func (g *guest) isRefused(options ...string) string {
+	h := g.on
+	h.t.Helper()
+	const counter = `qrdma_migrations_total{result="refused",role="source"}`
+	earlier, before := h.latest(g).ID, h.metrics()[counter]
+	virsh := g.startMigration(options...)
+	virsh.Expect(1)
+	h.awaitRow(g, earlier)
+	r := g.staysAs(report.Refused, virsh)
+	if counted := h.metrics()[counter] - before; counted != 1 || r.Encrypted {
+		h.t.Errorf("%v refusals are counted for %+v", counted, r)
+	}
+	return r.Error
 }
 
 // placedDirectly checks that the guest's pages went past the destination QEMU.

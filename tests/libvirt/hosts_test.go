@@ -93,20 +93,27 @@ func idleHosts(t *testing.T) (a, b *host) {
 	a.peer, b.peer = b, a
 	lab.Run(t, lab.Binary, "certs", "--out", dir+"/pki", a.name, b.name)
 	for _, h := range []*host{a, b} {
-		conn, err := net.Dial("unix", h.path("/run/libvirt/libvirt-sock"))
-		lab.Check(t, err)
-		h.libvirt = libvirt.NewWithDialer(dialers.NewAlreadyConnected(conn))
-		lab.Check(t, h.libvirt.ConnectToURI(libvirt.QEMUSystem))
+		h.connect()
 		t.Cleanup(func() {
 			_ = h.libvirt.Disconnect()
 			_ = os.RemoveAll(h.path("/run/qrdma"))
-			if h.redirects { // a killed daemon leaves its leases and its guard
+			if h.redirects { // a killed daemon leaves its rules and its routes
+				h.run("ss", "--kill", "--tcp", "state", "fin-wait-1") // what the guard has stalled must not cross in the next test
+				h.run(lab.Binary, "guard", "--lift")
 				h.run("nft", "flush", "ruleset")
 			}
 		})
 		h.configure()
 	}
 	return a, b
+}
+
+func (h *host) connect() {
+	h.t.Helper()
+	conn, err := net.Dial("unix", h.path("/run/libvirt/libvirt-sock"))
+	lab.Check(h.t, err)
+	h.libvirt = libvirt.NewWithDialer(dialers.NewAlreadyConnected(conn))
+	lab.Check(h.t, h.libvirt.ConnectToURI(libvirt.QEMUSystem))
 }
 
 // hosts returns the hosts with their daemons running.
@@ -202,9 +209,11 @@ func (h *host) libvirtURI() string { return "qemu+tcp://" + h.name + "/system" }
 // that fails on cue.
 func (h *host) wire(settings ...string) *lab.Wire {
 	h.t.Helper()
-	w := lab.Splice(h.t, h.listen("127.0.0.1:0"), func() (net.Conn, error) { return h.dial(h.peer.address()) })
+	// The wire is in front of the peer's daemon, since the redirect dials the address that QEMU has.
+	const behind = "127.0.0.1:49300"
+	w := lab.Splice(h.t, h.peer.listen(h.peer.ip()+":0"), func() (net.Conn, error) { return h.peer.dial(behind) })
 	settings = append(settings, "tls-dir:", "insecure: true")
-	h.peer.serve(settings...)
+	h.peer.serve(append(settings, "listen: '[::]:49300'")...)
 	h.serve(append(settings, fmt.Sprintf("peers: [{name: %s, address: %q, libvirt-uri: %q}]", h.peer.name, w.Address, h.peer.libvirtURI()))...)
 	return w
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/testguest"
+	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
@@ -22,7 +23,7 @@ func TestAParallelMigrationToADaemonThatIsDownFailsWithoutAStall(t *testing.T) {
 	for _, channels := range []string{"16", "32"} {
 		virsh := g.startMigration("--parallel", "--parallel-connections", channels)
 		virsh.WaitFor(bound)
-		lab.Contains(t, g.stays(virsh).Error, "connection refused")
+		lab.Contains(t, g.staysAs(report.Refused, virsh).Error, "connection refused")
 	}
 	b.restart()
 	g.placedDirectly(g.migrate("--parallel"))

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"net"
 	"os"
+	"runtime"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -69,22 +71,92 @@ func sixAtOnce(t *testing.T, a, b *host) {
 	}
 }
 
-func TestTheLimitOnMigrationsRefusesClearly(t *testing.T) {
-	a, b := hosts(t)
-	first, second := a.boot(spec{}), a.boot(spec{})
+func TestAFullDaemonMakesMigrationsWaitTheirTurn(t *testing.T) { bySocketAndByRedirect(t, waitInTurn) }
+
+func waitInTurn(t *testing.T, a, b *host) {
+	settings := []string{"redirect: " + strconv.FormatBool(a.redirects), "max-migrations: 1"}
+	noClearBytes(b)
+	first, second, third := a.boot(spec{}), a.boot(spec{}), a.boot(spec{})
 	virsh := first.startSlowly()
-	for i, h := range []*host{a, a, b, b} {
-		h.reload("reloaded", "max-migrations: 1")
-		h.peer.reload("reloaded")
-		earlier := a.latest(second).ID
-		r := second.stays(second.startMigration(ways(i)...))
-		if lab.Contains(t, r.Error, "refused", "limit of 1", "raise max-migrations"); r.ID == earlier {
-			t.Error("the refusal is not in the status")
-		}
+	waits := func(g *guest, full *host, options ...string) *lab.Process {
+		t.Helper()
+		client := g.startMigration(options...)
+		lab.Eventually(t, g.name+" to wait for "+full.name, func() bool {
+			r := a.latest(g)
+			return r.Waiting && strings.Contains(r.Advice, full.name+" is at its max-migrations")
+		})
+		lab.AwaitGuest(t, a.path(g.serial()))
+		return client
 	}
+	for i, full := range []*host{a, b} {
+		full.reload("reloaded", settings...)
+		full.peer.reload("reloaded", settings[0])
+		client := waits(second, full, ways(i)...)
+		lab.Contains(t, a.run(lab.Binary, "status"), "waits its turn")
+		if m := a.metrics(); m["qrdma_migrations_waiting"] != 1 || m[`qrdma_migrations_active{role="source"}`] != 1 {
+			t.Errorf("the metrics are %v", m)
+		}
+		a.run("virsh", "domjobabort", second.name)
+		lab.Contains(t, second.stays(client).Error, "waited its turn")
+	}
+
+	t.Log("they go in the order in which they came")
+	second.hurry()
+	third.hurry()
+	clients := []*lab.Process{waits(second, b, "--parallel"), waits(third, b)}
 	first.hurry()
 	first.arrives(virsh)
-	second.migrate()
+	second.placedDirectly(second.arrives(clients[0]))
+	third.placedDirectly(third.arrives(clients[1]))
+	if !b.latest(second).Started.Before(b.latest(third).Started) {
+		t.Error("the later one has gone first")
+	}
+}
+
+// Each host is full with its own migration to the other, unless it gives its place up.
+func TestTwoFullHostsDoNotBlockEachOther(t *testing.T) {
+	lab.Long(t)
+	a, b := hosts(t, redirectOn, "max-migrations: 1")
+	migrateAtOnce(a.boot(spec{}), b.boot(spec{}), a.boot(spec{}), b.boot(spec{}))
+}
+
+func TestABurstOf64OnBusyCPUsIsCarried(t *testing.T) {
+	lab.Long(t)
+	a, b := hosts(t, redirectOn)
+	noClearBytes(b)
+	var guests []*guest
+	for range 64 {
+		g := a.boot(spec{})
+		a.run("virsh", "suspend", g.name) // so many would starve each other
+		guests = append(guests, g)
+	}
+	for range 2 * runtime.NumCPU() {
+		a.start("sh", "-c", "while :; do :; done")
+	}
+	var clients []*lab.Process
+	for i, g := range guests {
+		clients = append(clients, g.startMigration(append(ways(i), "--p2p")...))
+	}
+	for i, g := range guests {
+		if clients[i].WaitFor(15*time.Minute) != 0 {
+			t.Fatalf("%s has not moved: %s", g.name, clients[i].Log())
+		}
+	}
+	for _, g := range guests {
+		g.holds(b, noiseAt, g.still)
+	}
+	lab.Eventually(t, "all to be counted", func() bool { return a.metrics()[`qrdma_migrations_total{result="completed",role="source"}`] == 64 })
+}
+
+func migrateAtOnce(guests ...*guest) {
+	var clients []*lab.Process
+	for i, g := range guests {
+		g.hurry()
+		clients = append(clients, g.startMigration(ways(i)...))
+	}
+	for i, g := range guests {
+		g.placedDirectly(g.arrives(clients[i]))
+	}
 }
 
 // By the time of a slow refusal, QEMU has filled its multifd channels.

@@ -44,7 +44,7 @@ func TestAReloadDoesNotDisturbAMigration(t *testing.T) {
 		t.Errorf("the link was broken: %+v", r)
 	}
 
-	lab.Contains(t, g.stays(g.startMigration()).Error, "certificate") // hosta still has the old ones
+	lab.Contains(t, g.isRefused(), "certificate") // hosta still has the old ones
 	a.reload("reloaded")
 	g.migrate()
 	g.migrate()
@@ -57,7 +57,7 @@ func TestSIGTERMDrains(t *testing.T) {
 	b.daemon.Signal(syscall.SIGTERM)
 	b.daemon.AwaitLog("draining migrations=1")
 	lab.Contains(t, b.run(lab.Binary, "status"), "draining")
-	lab.Contains(t, second.stays(second.startMigration()).Error, "shutting down")
+	lab.Contains(t, second.isRefused(), "shutting down")
 	a.start(lab.Binary, "migrate", first.name, b.name).Expect(1, "shutting down", "was not started")
 	first.hurry()
 	virsh.Expect(0)
@@ -128,6 +128,7 @@ func TestSocketsBelongToQEMUsUser(t *testing.T) {
 		}
 	}
 	has("hostb/sock", qemu.Uid+":0 600")
+	has("hostb/disks", qemu.Uid+":0 600")
 	has("hostb", "0:0 755")
 	has("hosta", qemu.Uid+":0 755")
 	has("control.sock", "0:0 660")

@@ -27,7 +27,7 @@ func TestVirshMigratesOverVerbs(t *testing.T) {
 		return
 	}
 
-	a, b := hosts(t, "transport: rdma")
+	a, b := hosts(t, "transport: rdma", trusted)
 	lab.Contains(t, a.run(lab.Binary, "doctor", "--peer", b.name), "device rxe0", "rdma, encrypted: false")
 	g := a.boot(spec{})
 	before := map[*host]holdings{a: a.holdings(), b: b.holdings()}

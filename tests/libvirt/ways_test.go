@@ -96,11 +96,15 @@ func TestAPrivateMappingOfAFileIsRelayed(t *testing.T) {
 
 func TestQEMUsOwnTLSIsRelayed(t *testing.T) { bySocketAndByRedirect(t, withQEMUsTLS) }
 
+func (h *host) giveQEMUCertificates() {
+	h.t.Helper()
+	files, _ := filepath.Glob(h.tlsDir() + "/*.pem")
+	h.run(append([]string{"install", "-m", "644", "-t", "/etc/libvirt/pki"}, files...)...)
+}
+
 func withQEMUsTLS(t *testing.T, a, b *host) {
-	for _, h := range []*host{a, b} { // QEMU takes the same certificates as the daemon
-		files, _ := filepath.Glob(h.tlsDir() + "/*.pem")
-		h.run(append([]string{"install", "-m", "644", "-t", "/etc/libvirt/pki"}, files...)...)
-	}
+	a.giveQEMUCertificates()
+	b.giveQEMUCertificates()
 	g := a.boot(spec{})
 	for _, more := range [][]string{nil, {"--parallel"}} {
 		r := g.migrate(append(more, "--tls", "--tls-destination", g.on.peer.name)...)
@@ -108,15 +112,6 @@ func withQEMUsTLS(t *testing.T, a, b *host) {
 			t.Errorf("the guest was not relayed: %+v", r)
 		}
 	}
-}
-
-func TestDisksAreCopiedBesideTheRAM(t *testing.T) {
-	lab.Long(t)
-	a, b := hosts(t)
-	disk := a.newDisk("vda")
-	g := a.boot(spec{devices: disk.xml})
-	g.placedDirectly(g.migrate("--copy-storage-all", "--disks-uri", "tcp://hostb"))
-	disk.isOn(b)
 }
 
 func TestASecondTrySucceedsAfterAnAbort(t *testing.T) {
@@ -171,6 +166,25 @@ func TestSharedMemoryIsPlacedDirectlyUntilPostcopy(t *testing.T) {
 	g.placedUntilPostcopy(g.arrives(virsh))
 }
 
+func (g *guest) awaitBrokenPostcopy() {
+	g.on.t.Helper()
+	lab.Eventually(g.on.t, "both QEMUs to notice", func() bool {
+		_, reason := g.state(g.on.peer)
+		return libvirt.DomainRunningReason(reason) == libvirt.DomainRunningPostcopyFailed && strings.Contains(g.log(g.on), "Migration paused")
+	})
+}
+
+func (g *guest) recover() {
+	g.on.t.Helper()
+	virsh := g.startMigration("--postcopy", "--postcopy-resume", "--postcopy-bandwidth", "10000")
+	// libvirt 9.0 takes a recovery that has yet to reach the destination for one
+	// that has failed. It sees the migration through all the same.
+	if virsh.Wait() != 0 {
+		lab.Contains(g.on.t, virsh.Log(), "failed in post-copy phase")
+	}
+	g.arrived()
+}
+
 func TestPostcopyResumesAfterACut(t *testing.T) {
 	for _, cut := range []struct {
 		name string
@@ -189,11 +203,8 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 			if !cut.crowded { // CI has time for one
 				lab.Long(t)
 			}
-			a, b := idleHosts(t)
+			a, _ := idleHosts(t)
 			wire := a.wire("resume-timeout: 0", "max-migrations: 1", cut.redirect)
-			if a.redirects {
-				a.awaitRedirect(b.ip())
-			}
 			g := a.boot(spec{backing: cut.backing, more: asRoot})
 			virsh := g.startPostcopy()
 			cut.do(g, wire)
@@ -202,23 +213,14 @@ func TestPostcopyResumesAfterACut(t *testing.T) {
 			if r := a.latest(g); !r.OutcomeUnknown || !strings.Contains(r.Error, "--postcopy-resume") {
 				t.Errorf("the report does not say what to do: %+v", r)
 			}
-			lab.Eventually(t, "both QEMUs to notice", func() bool {
-				_, reason := g.state(b)
-				return libvirt.DomainRunningReason(reason) == libvirt.DomainRunningPostcopyFailed && strings.Contains(g.log(a), "Migration paused")
-			})
+			g.awaitBrokenPostcopy()
 			var other *guest
 			var otherVirsh *lab.Process
 			if cut.crowded {
 				other = a.boot(spec{})
 				otherVirsh = other.startSlowly()
 			}
-			virsh = g.startMigration("--postcopy", "--postcopy-resume", "--postcopy-bandwidth", "10000")
-			// libvirt 9.0 takes a recovery that has yet to reach the destination for one
-			// that has failed. It sees the migration through all the same.
-			if virsh.Wait() != 0 {
-				lab.Contains(t, virsh.Log(), "failed in post-copy phase")
-			}
-			if g.arrived(); cut.crowded {
+			if g.recover(); cut.crowded {
 				other.hurry()
 				other.arrives(otherVirsh)
 			}

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/dustin/go-humanize"
 
@@ -62,7 +61,7 @@ func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.devices(c)
 	f.certificates(ctx, c)
 	f.libvirt(ctx, c)
-	f.redirect(c, f.daemon(ctx, c))
+	f.redirect(ctx, c, f.daemon(ctx, c))
 	f.rightToWrite(c)
 	return f
 }
@@ -95,7 +94,9 @@ func Domain(ctx context.Context, c *config.Config, memory virt.Memory) (f Findin
 
 // Daemon checks this host's daemon.
 func Daemon(ctx context.Context, c *config.Config) (f Findings) {
-	f.daemon(ctx, c)
+	if status := f.daemon(ctx, c); status != nil && len(status.Redirect) > 0 {
+		f.wayToDaemon(ctx, c, status)
+	}
 	return f
 }
 
@@ -165,28 +166,4 @@ func (f *Findings) daemon(ctx context.Context, c *config.Config) *daemon.Status 
 	}
 	f.lockedMemory(c, "the daemon", limit, "set LimitMEMLOCK=infinity in its unit, and restart it")
 	return &status
-}
-
-func (f *Findings) redirect(c *config.Config, status *daemon.Status) {
-	if !c.Redirect || status == nil {
-		return
-	}
-	if ports := virt.MigrationPorts(); ports != c.RedirectPorts.String() {
-		f.add("redirect", Warn, fmt.Sprintf("libvirt's migration ports are %s, and redirect-ports are %v", ports, c.RedirectPorts),
-			"set redirect-ports to the range in qemu.conf, on all hosts")
-	}
-	if len(status.Redirect) == 0 {
-		f.add("redirect", Warn, "the daemon redirects nothing", "list the other hosts in peers, and run `systemctl reload qrdma-proxy`")
-	}
-	for _, p := range status.Redirect {
-		switch check := "redirect to " + p.Peer; {
-		case p.Trouble != "":
-			cause, remedy, _ := strings.Cut(p.Trouble, "; ")
-			f.add(check, Warn, cause, cmp.Or(remedy, "run `qrdma-proxy doctor` there"))
-		case !p.Redirected:
-			f.add(check, Warn, "it has no address that is neither link-local nor another host's too", "give it one in peers")
-		default:
-			f.ok(check, "for %v", p.Addresses)
-		}
-	}
 }

@@ -16,8 +16,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
-	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 const (
@@ -84,7 +82,7 @@ func (e *Evacuation) Plan(ctx context.Context, peers []config.Peer) error {
 		if e.Show(findings); findings.Failed() {
 			continue
 		}
-		answer, err := e.ask(ctx, peer)
+		answer, err := ask(ctx, e.Config, peer)
 		if err != nil {
 			e.Log.Warn("a peer is left out", "peer", peer.Name, "cause", err)
 			continue
@@ -96,18 +94,6 @@ func (e *Evacuation) Plan(ctx context.Context, peers []config.Peer) error {
 	}
 	_, err := e.discover(ctx)
 	return err
-}
-
-func (e *Evacuation) ask(ctx context.Context, peer config.Peer) (rdmaproto.Answer, error) {
-	client, err := e.Config.Client()
-	if err != nil {
-		return rdmaproto.Answer{}, err
-	}
-	welcome, err := session.Ask(ctx, client(peer.Address), peer.Address, rdmaproto.Hello{})
-	if err != nil {
-		return rdmaproto.Answer{}, err
-	}
-	return *welcome.Answer, nil
 }
 
 // discover plans for the active domains that are new. The largest go first, since they are the hardest to fit.
@@ -270,7 +256,7 @@ func (e *Evacuation) refresh(ctx context.Context, t *target) {
 	if time.Since(t.askedAt) < lookInterval {
 		return
 	}
-	answer, err := e.ask(ctx, t.Peer)
+	answer, err := ask(ctx, e.Config, t.Peer)
 	if answer.Draining {
 		err = fmt.Errorf("the daemon of %s is shutting down", t.Name)
 	}

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"net/url"
 	"runtime"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -22,6 +21,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 const pollInterval = 200 * time.Millisecond
@@ -30,14 +30,11 @@ var errNotConverging = errors.New("the guest dirties memory faster than that is 
 
 // CheckOptions refuses those that contradict each other.
 func CheckOptions(c *config.Config) error {
-	copies := c.CopyStorageAll || c.CopyStorageInc
 	switch {
 	case c.CopyStorageAll && c.CopyStorageInc:
 		return config.Errorf("give either --copy-storage-all or --copy-storage-inc")
 	case c.TimeoutPostcopy && c.Timeout == 0:
 		return config.Errorf("--timeout-postcopy needs --timeout")
-	case copies && c.RequireEncryption && !c.Redirect:
-		return config.Errorf("require-encryption is set, and disks would cross in the clear; set redirect: true, so that the daemon carries them")
 	}
 	return nil
 }
@@ -82,19 +79,18 @@ func (m *Move) Run(ctx context.Context) error {
 	watching, stop := context.WithCancel(context.Background())
 	var watcher sync.WaitGroup
 	watcher.Go(func() { m.watch(watching, abort) })
-	err := m.libvirt.Migrate(ctx, m.describe(ctx))
+	migration, err := m.describe(ctx)
+	if err == nil {
+		err = m.libvirt.Migrate(ctx, migration)
+	}
 	stop()
 	watcher.Wait()
 
 	m.own.End(err)
-	final := m.look()
-	for tries := 0; final.Status == report.Running && tries < 100; tries++ { // the daemon ends a moment after libvirt
-		time.Sleep(50 * time.Millisecond)
-		final = m.look()
-	}
+	final := m.lastWord()
 	switch {
-	case err == nil && final.ID == "":
-		m.log.Warn("the daemon has not carried this migration, so QEMU has made it alone; the daemon's log says why")
+	case err == nil && (final.ID == "" || final.Status == report.Bypassed):
+		m.log.Warn("the daemon has not carried this migration, so it has crossed in the clear", "cause", cmp.Or(final.Error, "see the daemon's log"))
 	case err == nil:
 	case ctx.Err() != nil && !errors.Is(err, virt.ErrUnsettled):
 		err = fmt.Errorf("aborted: %w", context.Cause(ctx))
@@ -109,6 +105,18 @@ func (m *Move) Run(ctx context.Context) error {
 	return err
 }
 
+// lastWord returns the daemon's report once that has ended, which is a moment after libvirt's job.
+// A job that has failed before any connection has none.
+func (m *Move) lastWord() report.Report {
+	const untilBegun, untilEnded = time.Second, 5 * time.Second
+	for began := time.Now(); ; time.Sleep(50 * time.Millisecond) {
+		r, waited := m.look(), time.Since(began)
+		if r.ID == "" && waited > untilBegun || r.ID != "" && r.Status != report.Running || waited > untilEnded {
+			return r
+		}
+	}
+}
+
 // channelsFor gives each of some migrations its share of half the cores. Where that is a single
 // one, multifd only costs: the daemon spreads one channel over several connections too, and the
 // migration thread of QEMU 7.2 spins while it waits for a multifd channel.
@@ -116,7 +124,7 @@ func channelsFor(migrations int) int {
 	return max(1, min(runtime.NumCPU()/2/migrations, host.DefaultChannels()))
 }
 
-func (m *Move) describe(ctx context.Context) virt.Migration {
+func (m *Move) describe(ctx context.Context) (virt.Migration, error) {
 	c := &m.config
 	d := virt.Migration{
 		Domain: m.domain, Destination: cmp.Or(c.DestinationURI, m.peer.LibvirtURI, uri("qemu+ssh", m.peer.Host(), "/system")),
@@ -127,16 +135,25 @@ func (m *Move) describe(ctx context.Context) virt.Migration {
 	if d.Postcopy { // most QEMUs do not have both postcopy and multifd
 		d.Channels = cmp.Or(c.Channels, 1)
 	}
-	// The redirect takes the disks too, and a confined QEMU needs no rule for it.
-	if address, redirected := m.redirected(ctx); redirected {
-		d.URI = uri("tcp", address, "")
-		return d
+	// The redirect keeps to the network that the peer's libvirt has been given, and a confined QEMU needs no rule for it.
+	if status, _ := daemon.ReadStatus(ctx, c.SocketDir); len(status.Redirect) > 0 {
+		answer, err := ask(ctx, c, m.peer)
+		d.URI = uri("tcp", cmp.Or(answer.MigrationHost, m.peer.Host()), "")
+		return d, err
 	}
 	d.URI = uri("unix", "", daemon.SocketPath(c, m.peer.Name))
 	if c.CopyStorageAll || c.CopyStorageInc {
-		d.DisksURI = uri("tcp", m.peer.Host(), "")
+		d.DisksURI = uri("unix", "", daemon.DisksPath(c, m.peer.Name))
 	}
-	return d
+	return d, nil
+}
+
+func ask(ctx context.Context, c *config.Config, peer config.Peer) (rdmaproto.Answer, error) {
+	client, err := c.Client()
+	if err != nil {
+		return rdmaproto.Answer{}, err
+	}
+	return daemon.AskPeer(ctx, client(peer.Address), peer)
 }
 
 func uri(scheme, host, path string) string {
@@ -146,28 +163,12 @@ func uri(scheme, host, path string) string {
 	return (&url.URL{Scheme: scheme, Host: host, Path: path}).String()
 }
 
-// redirected returns the peer's address, if the daemon takes the connections to that.
-func (m *Move) redirected(ctx context.Context) (address string, is bool) {
-	status, _ := daemon.ReadStatus(ctx, m.config.SocketDir)
-	for _, peer := range status.Redirect {
-		if peer.Peer != m.peer.Name || !peer.Redirected {
-			continue
-		}
-		for _, addr := range m.peer.Resolve(ctx) {
-			if slices.Contains(peer.Addresses, addr) {
-				return addr.String(), true
-			}
-		}
-	}
-	return "", false
-}
-
 // look returns the daemon's report of this migration, or the move's own if there is none.
 func (m *Move) look() report.Report {
 	own := m.own.Report()
 	status, _ := daemon.ReadStatus(context.Background(), m.config.SocketDir)
 	for _, r := range status.Migrations {
-		if r.Role == own.Role && r.Guest == own.Guest && r.Peer == own.Peer && r.Started.After(own.Started) {
+		if r.Role == own.Role && r.Guest == own.Guest && r.Started.After(own.Started) {
 			return r
 		}
 	}

@@ -1,10 +1,14 @@
-// Package redirect has the kernel hand the daemon this host's connections to its peers' migration ports.
+// Package redirect gives the daemon the connections of this host's migrations, and no others.
 //
-//	leases.go   which addresses are whose, and which peers' daemons answer
-//	rules.go    the nftables table that follows from that
-//	conn.go     a connection that has come in, and how to pass it on
+// The kernel drops the SYN of a connection that may be a migration's, and tells the daemon. The daemon
+// finds out whose it is, and then either lets it pass untouched or takes it by marking its socket.
 //
-// A peer's addresses are in the table on a lease, so a daemon that has died does no harm for long.
+//	rules.go     the nftables table
+//	guard.go     its part that resets a migration in the clear, with or without a daemon
+//	packets.go   the packets that the table tells of
+//	attempt.go   a connection that is held, and its ways on
+//	route.go     how a marked socket's packets come to the daemon
+//	probe.go     the proof that they do
 package redirect
 
 import (
@@ -12,276 +16,267 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"net"
 	"net/netip"
-	"os"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/daemon/state"
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-const renewInterval = 2 * time.Second
+const renewInterval = leaseTime / 3
 
-// Settings are what a reload changes.
-type Settings struct {
-	On    bool
-	Peers []config.Peer
-	Ports config.Ports
-	// Guard refuses the connections that are not redirected, even after the daemon has ended.
-	Guard bool
+// Refusal is a connection that the guard has reset.
+type Refusal struct {
+	From, To netip.AddrPort
+	// Incoming means that another host had made it.
+	Incoming bool
 }
 
-// Redirect does nothing until it is configured to. One goroutine may call Configure and Close.
+// Handlers are told what the kernel has done.
+type Handlers struct {
+	// Held must have each attempt passed, carried or refused. It has a goroutine of its own.
+	Held func(context.Context, *Attempt)
+	// Refused must not block.
+	Refused func(Refusal)
+	Log     *slog.Logger
+}
+
+// Redirect keeps the rules in force.
 type Redirect struct {
-	// Ask asks a peer how it stands.
-	Ask func(context.Context, config.Peer) (rdmaproto.Answer, error)
-	// Carrying says whether a migration to the peer is under way.
-	Carrying func(peer string) bool
-	// Take owns connections to one address, which are in the order of their arrival. The next
-	// call for that address waits for it to return. peer is "" if the address is no longer one's.
-	Take func(peer string, conns []*Conn)
-	// AddressFile remembers the peers' addresses, so that the guard covers a peer that is down
-	// when the daemon starts. It also shows that a table may have been left behind.
-	AddressFile string
-	Log         *slog.Logger
+	Handlers
+	// Missed is how many connections the guard had reset while no daemon ran.
+	Missed uint64
 
-	listeners [len(families)]*net.TCPListener
-	ports     [len(families)]uint16
-	open      openConns
-	accepting sync.WaitGroup
-	// tending is the tasks that follow the settings, and urgent has them renew the rules now.
-	tending    sync.WaitGroup
-	endTending context.CancelFunc
-	urgent     chan struct{}
+	listeners       []*net.TCPListener
+	packets, events *netlink.Conn
+	stop            context.CancelFunc
+	workers         sync.WaitGroup
 
-	mu       sync.Mutex // guards the fields below
-	settings Settings
-	peers    map[string]*peer
-	owners   map[netip.Addr]string
-	leased   map[string]bool
-	trouble  string // why the rules could not be renewed
-	waiting  map[netip.AddrPort][]*Conn
-	draining bool
-	stopped  bool
+	writing sync.Mutex // guards the next four
+	kernel  *nftables.Conn
+	rules   Rules
+	users   Users
+	stale   bool // the kernel may have other rules
+
+	state    notify.Cond // guards the fields below
+	held     map[flow]bool
+	expected map[netip.AddrPort]chan *net.TCPConn
 }
 
-func (r *Redirect) file() state.File[map[string][]netip.Addr] {
-	return state.File[map[string][]netip.Addr]{Path: r.AddressFile, Version: 1}
-}
-
-// Configure returns once the rules follow the settings.
-func (r *Redirect) Configure(s Settings) error {
-	if !s.On {
-		s = Settings{Ports: s.Ports}
+// Start returns once the rules are in force.
+func Start(rules Rules, handlers Handlers) (*Redirect, error) {
+	r := &Redirect{Handlers: handlers, rules: rules, stale: true, held: map[flow]bool{}, expected: map[netip.AddrPort]chan *net.TCPConn{}}
+	if err := r.open(); err != nil {
+		r.close()
+		return nil, err
 	}
-	if r.urgent == nil && !s.On {
-		r.removeLeftovers()
-		return nil
-	} else if r.urgent == nil {
-		if err := r.listen(); err != nil {
+	ctx, stop := context.WithCancel(context.Background())
+	r.stop = stop
+	for _, listener := range r.listeners {
+		r.workers.Go(func() { r.accept(listener) })
+	}
+	r.workers.Go(func() { receive(ctx, r.packets, func(m netlink.Message) { r.handle(ctx, m) }) })
+	r.workers.Go(func() { receive(ctx, r.events, r.notice) })
+	r.workers.Go(func() { r.tend(ctx) })
+	return r, nil
+}
+
+func (r *Redirect) open() (err error) {
+	for i, f := range families {
+		listener, failure := f.listen()
+		if failure != nil { // the host may lack one of the two IP versions
+			err = failure
+			continue
+		}
+		r.listeners = append(r.listeners, listener)
+		r.rules.listeners[i] = listener.Addr().(*net.TCPAddr).AddrPort().Port()
+	}
+	if len(r.listeners) == 0 {
+		return fmt.Errorf("redirect: %w", err)
+	}
+	if r.packets, err = openLog(); err != nil {
+		return err
+	}
+	if r.events, err = netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTABLES - 1)}); err != nil {
+		return fmt.Errorf("follow the rule set: %w", err)
+	}
+	if r.kernel, err = connect(); err != nil {
+		return fmt.Errorf("reach nftables: %w", err)
+	}
+	r.Missed = takeRefusals(r.kernel)
+	return r.mend()
+}
+
+// receive calls handle for each message, and with an empty one if some were lost.
+func receive(ctx context.Context, conn *netlink.Conn, handle func(netlink.Message)) {
+	for ctx.Err() == nil {
+		messages, err := conn.Receive()
+		if errors.Is(err, unix.ENOBUFS) {
+			messages = []netlink.Message{{}}
+		} else if err != nil {
+			_ = notify.Sleep(ctx, 100*time.Millisecond)
+		}
+		for _, message := range messages {
+			handle(message)
+		}
+	}
+}
+
+// handle takes a packet. A SYN that is lost on its way here comes again.
+func (r *Redirect) handle(ctx context.Context, message netlink.Message) {
+	p, valid := parsePacket(message)
+	switch {
+	case valid && p.prefix == refusedPrefix:
+		r.writing.Lock()
+		takeRefusals(r.kernel) // the counter keeps only those that no daemon has heard of
+		r.writing.Unlock()
+		r.Refused(Refusal{p.from, p.to, p.incoming})
+	case valid && p.prefix == heldPrefix:
+		r.state.Lock()
+		again := r.held[flow{p.from, p.to}]
+		r.held[flow{p.from, p.to}] = true
+		r.state.Unlock()
+		if !again {
+			r.workers.Go(func() { r.Held(ctx, r.newAttempt(p)) })
+		}
+	}
+}
+
+func (r *Redirect) forget(a *Attempt) {
+	r.state.Update(func() { delete(r.held, flow{a.syn.from, a.syn.to}) })
+}
+
+// notice puts the table back at once when somebody flushes the rule set.
+func (r *Redirect) notice(event netlink.Message) {
+	switch event.Header.Type {
+	case 0, unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_DELTABLE, unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_DELRULE:
+		r.writing.Lock()
+		defer r.writing.Unlock()
+		if !inForce(r.kernel) {
+			_ = r.write() // tend tries again, and tells of a failure
+		}
+	}
+}
+
+func (r *Redirect) tend(ctx context.Context) {
+	failing := false
+	for notify.Tick(ctx, renewInterval) == nil {
+		err := r.mend()
+		if err != nil && !failing {
+			r.Log.Error("cannot renew the redirect", "cause", err)
+		}
+		failing = err != nil
+	}
+}
+
+// mend puts back whatever has been removed, and renews the leases.
+func (r *Redirect) mend() error {
+	r.writing.Lock()
+	defer r.writing.Unlock()
+	for i, f := range families {
+		if r.rules.listeners[i] == 0 {
+			continue
+		}
+		if err := f.addRoute(); err != nil {
 			return err
 		}
 	}
-	r.stopTending()
-	remembered, err := r.file().Load()
-	if err != nil {
-		r.Log.Warn("cannot read the peers' addresses", "cause", err)
-	}
-	r.adopt(s, remembered)
-	if err := r.plan().apply(r.ports); err != nil {
-		return err
-	}
-	// With the redirect turned off, the empty table stays, for the connections that came through it.
-	if ctx, cancel := context.WithCancel(context.Background()); s.On {
-		r.endTending = cancel
-		r.tending.Go(func() { r.renew(ctx, !errors.Is(err, state.ErrLater)) })
-		for _, p := range s.Peers {
-			r.tending.Go(func() { r.follow(ctx, p) })
-		}
-	} else {
-		cancel()
-	}
-	return nil
+	return r.write()
 }
 
-func (r *Redirect) adopt(s Settings, remembered map[string][]netip.Addr) {
-	peers := map[string]*peer{}
-	var lookups sync.WaitGroup
-	for _, p := range s.Peers {
-		known := &peer{claimed: remembered[p.Name], answered: time.Now()}
-		peers[p.Name] = known
-		lookups.Go(func() { known.resolved = p.Resolve(context.Background()) })
+// write renews the leases, and writes the rules too unless they are in force. The caller holds writing.
+func (r *Redirect) write() error {
+	users := slices.Compact(slices.Sorted(slices.Values(slices.Concat(r.rules.Users, r.users.OfDomains))))
+	b := &batch{Conn: r.kernel}
+	if r.stale || !inForce(r.kernel) {
+		r.rules.write(b)
 	}
-	lookups.Wait()
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.settings, r.peers = s, peers
+	b.setUsers(userSet(usersSet, 0), users)
+	b.setUsers(userSet(onPortsSet, leaseTime), users)
+	b.setUsers(userSet(onAllPortsSet, leaseTime), r.users.Migrating)
+	if r.rules.Guard {
+		b.setUsers(userSet(splitSet, 0), r.users.Splitting)
+	}
+	err := b.commit()
+	r.stale = err != nil
+	return err
 }
 
-// listen prefers privileged ports, which no user can take over while a dead daemon's leases run out.
-func (r *Redirect) listen() error {
-	var failures []error
-	for i, f := range families {
-		var err error
-		for _, port := range []uint16{1002, 1003, 1004, 1005, 1006, 1007, 0} {
-			if r.listeners[i], err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(f.loopback, port))); err == nil {
-				r.ports[i] = r.listeners[i].Addr().(*net.TCPAddr).AddrPort().Port()
-				r.accepting.Go(func() { r.accept(r.listeners[i]) })
-				break
-			}
-		}
-		if err != nil { // the host may lack one of the two IP versions
-			failures = append(failures, err)
-		}
-	}
-	if len(failures) == len(families) {
-		return fmt.Errorf("redirect: %w", errors.Join(failures...))
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.urgent = make(chan struct{}, 1)
-	return nil
+func (r *Redirect) transact(fill func(*batch)) error {
+	r.writing.Lock()
+	defer r.writing.Unlock()
+	b := &batch{Conn: r.kernel}
+	fill(b)
+	return b.commit()
 }
 
-func (r *Redirect) hurry() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	select {
-	case r.urgent <- struct{}{}:
-	default:
+// Configure returns once other rules are in force.
+func (r *Redirect) Configure(rules Rules) error {
+	r.writing.Lock()
+	defer r.writing.Unlock()
+	rules.listeners = r.rules.listeners
+	r.rules, r.stale = rules, true
+	return r.write()
+}
+
+// Users are those whose connections matter just now. Each list is sorted, and names a user once.
+type Users struct {
+	// OfDomains are those as whom QEMUs run.
+	OfDomains []uint32
+	// Migrating may be about to connect for a migration. They are held on all ports, since it may be given any.
+	Migrating []uint32
+	// Splitting may have to connect for a postcopy recovery. Without a daemon, they are refused the migration ports.
+	Splitting []uint32
+}
+
+// Follow returns once the rules apply to other users.
+func (r *Redirect) Follow(users Users) {
+	r.writing.Lock()
+	defer r.writing.Unlock()
+	if !reflect.DeepEqual(users, r.users) {
+		r.users = users
+		_ = r.write() // tend tries again, and tells of a failure
 	}
 }
 
-// renew keeps the rules in force until ctx ends.
-func (r *Redirect) renew(ctx context.Context, maySave bool) {
-	var saved map[string][]netip.Addr
-	for {
-		if now := r.addresses(); maySave && (saved == nil || !maps.EqualFunc(now, saved, slices.Equal)) {
-			if err := r.file().Save(now); err != nil {
-				r.Log.Warn("cannot save the peers' addresses", "cause", err)
-			}
-			saved = now
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-r.urgent:
-		case <-time.After(renewInterval):
-		}
-		var trouble string
-		if err := r.plan().apply(r.ports); err != nil {
-			trouble = err.Error()
-		}
-		r.mu.Lock()
-		if trouble != "" && r.trouble == "" {
-			r.Log.Error("cannot renew the redirect", "cause", trouble)
-		}
-		r.trouble = trouble
-		r.mu.Unlock()
-	}
-}
-
-func (r *Redirect) accept(listener *net.TCPListener) {
-	for {
-		socket, err := listener.AcceptTCP()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			r.Log.Error("cannot take a redirected connection", "cause", err)
-			_ = notify.Sleep(context.Background(), 100*time.Millisecond) // descriptors may come free
-			continue
-		}
-		dialled, err := originalDestination(socket)
-		if err != nil || dialled.Addr().IsLoopback() { // it was made to this very port
-			_ = socket.Close()
-			continue
-		}
-		c := &Conn{TCPConn: socket, Dialled: dialled, open: &r.open}
-		r.open.add(c)
-		r.mu.Lock()
-		if r.waiting == nil {
-			r.waiting = map[netip.AddrPort][]*Conn{}
-		}
-		earlier, served := r.waiting[dialled]
-		r.waiting[dialled] = append(earlier, c)
-		r.mu.Unlock()
-		if !served {
-			r.accepting.Go(func() { r.serve(dialled) })
-		}
-	}
-}
-
-// serve keeps the connections to one address in order, which is how some QEMUs tell them apart.
-func (r *Redirect) serve(dialled netip.AddrPort) {
-	for {
-		r.mu.Lock()
-		conns, peer := r.waiting[dialled], r.owners[dialled.Addr()]
-		r.waiting[dialled] = nil
-		if len(conns) == 0 {
-			delete(r.waiting, dialled)
-		}
-		r.mu.Unlock()
-		if len(conns) == 0 {
-			return
-		}
-		r.Take(peer, conns)
-	}
-}
-
-// Drain ends the leases that no migration needs.
-func (r *Redirect) Drain() {
-	r.mu.Lock()
-	r.draining = true
-	r.mu.Unlock()
-	r.hurry()
-}
-
-func (r *Redirect) stopTending() {
-	if r.endTending != nil {
-		r.endTending()
-	}
-	r.tending.Wait()
-}
-
-// Close removes the table, or all of it but the guard.
-func (r *Redirect) Close() {
-	if r.urgent == nil {
-		return
-	}
-	r.stopTending()
-	r.mu.Lock()
-	r.stopped = true
-	r.mu.Unlock()
-	if !r.settings.Guard {
-		r.removeTable()
-	} else if err := r.plan().apply(r.ports); err != nil {
-		r.Log.Error("cannot end the redirect", "cause", err)
+// Close leaves the guard in force, if there is one, and nothing else.
+func (r *Redirect) Close() error {
+	r.stop()
+	for _, conn := range []*netlink.Conn{r.packets, r.events} {
+		_ = conn.SetReadDeadline(time.Now())
 	}
 	for _, listener := range r.listeners {
-		if listener != nil {
-			_ = listener.Close()
+		_ = listener.Close()
+	}
+	r.workers.Wait()
+	defer r.close()
+	if !r.rules.Guard {
+		return Lift()
+	}
+	removeRoutes()
+	return r.transact(func(b *batch) {
+		b.FlushSet(userSet(onPortsSet, leaseTime))
+		b.FlushSet(userSet(onAllPortsSet, leaseTime))
+	})
+}
+
+func (r *Redirect) close() {
+	for _, listener := range r.listeners {
+		_ = listener.Close()
+	}
+	for _, conn := range []*netlink.Conn{r.packets, r.events} {
+		if conn != nil {
+			_ = conn.Close()
 		}
 	}
-	r.accepting.Wait()
-}
-
-// removeLeftovers is for a daemon whose last run had the redirect on, and may have left its guard.
-func (r *Redirect) removeLeftovers() {
-	if _, err := os.Stat(r.AddressFile); err == nil && r.removeTable() {
-		_ = os.Remove(r.AddressFile)
+	if r.kernel != nil {
+		_ = r.kernel.CloseLasting()
 	}
-}
-
-func (r *Redirect) removeTable() bool {
-	err := removeTable()
-	if err != nil {
-		r.Log.Error("cannot end the redirect", "cause", err)
-	}
-	return err == nil
 }

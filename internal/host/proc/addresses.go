@@ -18,7 +18,13 @@ func Addresses() (addrs []netip.Addr) {
 }
 
 // IsLocal says whether a connection to an address stays on this host.
-func IsLocal(addr netip.Addr) bool {
-	addr = addr.Unmap().WithZone("")
-	return addr.IsLoopback() || addr.IsUnspecified() || slices.Contains(Addresses(), addr)
+func IsLocal(addr netip.Addr) bool { return Local()(addr) }
+
+// Local returns [IsLocal] as of now, for many addresses.
+func Local() func(netip.Addr) bool {
+	own := Addresses()
+	return func(addr netip.Addr) bool {
+		addr = addr.Unmap().WithZone("")
+		return addr.IsLoopback() || addr.IsUnspecified() || slices.Contains(own, addr)
+	}
 }

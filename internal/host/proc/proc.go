@@ -76,9 +76,11 @@ func (p PID) Resident() uint64 {
 	return status.VmRSS + status.VmSwap
 }
 
-// IsLibvirt says whether the program is named as libvirt's daemons are.
-func (p PID) IsLibvirt() bool {
-	return slices.Contains([]string{"libvirtd", "virtqemud"}, filepath.Base(p.Arguments()[0]))
+// User returns the user as whom the process makes its sockets.
+func (p PID) User() (uid uint32, known bool) {
+	status, err := p.proc().NewStatus()
+	const fileSystem = 3
+	return uint32(status.UIDs[fileSystem]), err == nil
 }
 
 // QEMUAncestor returns the nearest ancestor of this process that is a QEMU.

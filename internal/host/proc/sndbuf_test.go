@@ -52,7 +52,7 @@ func TestTheFarEndOfALocalTCPConnectionIsFound(t *testing.T) {
 	}
 	defer near.Close()
 	const size = 50 << 10
-	if err := PID(os.Getpid()).SetTCPSendBuffer(FarEndOf(near), size); err != nil {
+	if err := PID(os.Getpid()).SetSendBuffer(FarEndOf(near), size); err != nil {
 		t.Fatal(err)
 	}
 	raw, _ := far.SyscallConn()

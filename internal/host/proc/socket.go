@@ -2,6 +2,7 @@ package proc
 
 import (
 	"fmt"
+	"iter"
 	"net"
 	"os"
 	"slices"
@@ -46,47 +47,107 @@ func UnixListener(path string) PID {
 func SocketFileOwner(path string) PID {
 	const listening = "00010000"
 	table, _ := os.ReadFile("/proc/net/unix")
-	var inodes []string
+	var sockets []Socket
 	for line := range strings.Lines(string(table)) {
 		if f := strings.Fields(line); len(f) > 7 && f[3] == listening && strings.HasSuffix(line, " "+path+"\n") {
-			inodes = append(inodes, f[6])
+			inode, _ := strconv.ParseUint(f[6], 10, 64)
+			sockets = append(sockets, Socket(inode))
 		}
 	}
-	if len(inodes) != 1 { // the path has been bound again, and leads to only one of them
+	if len(sockets) != 1 { // the path has been bound again, and leads to only one of them
 		return 0
 	}
-	return owner(inodes[0])
+	return sockets[0].owner()
 }
 
+// Socket is the inode of one. 0 is none.
+type Socket uint64
+
 // owner returns a process that has the socket open, a QEMU if there is one.
-func owner(inode string) PID {
-	if inode == "" {
+func (s Socket) owner() PID {
+	if s == 0 {
 		return 0
 	}
 	var others []PID
 	for _, p := range slices.Backward(numbersIn[PID]("/proc")) { // a destination is young
 		if !p.IsQEMU() {
 			others = append(others, p)
-		} else if _, holds := p.socket(inode); holds {
+		} else if p.Holds(s) {
 			return p
 		}
 	}
 	for _, p := range others {
-		if _, holds := p.socket(inode); holds {
+		if p.Holds(s) {
 			return p
 		}
 	}
 	return 0
 }
 
-// socket returns the descriptor under which p has a socket open.
-func (p PID) socket(inode string) (fd int, holds bool) {
-	for _, fd := range slices.Backward(numbersIn[int](fmt.Sprintf("/proc/%d/fd", p))) {
-		if target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", p, fd)); target == "socket:["+inode+"]" {
+// Sockets yields the descriptors under which p has sockets open, the highest first.
+func (p PID) Sockets() iter.Seq2[int, Socket] {
+	return func(yield func(int, Socket) bool) {
+		for _, fd := range slices.Backward(numbersIn[int](fmt.Sprintf("/proc/%d/fd", p))) {
+			target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", p, fd))
+			var s Socket
+			if _, err := fmt.Sscanf(target, "socket:[%d]", &s); err == nil && !yield(fd, s) {
+				return
+			}
+		}
+	}
+}
+
+func (p PID) descriptor(wanted Socket) (fd int, holds bool) {
+	for fd, s := range p.Sockets() {
+		if s == wanted {
 			return fd, true
 		}
 	}
 	return 0, false
+}
+
+// Holds says whether p has a socket open.
+func (p PID) Holds(s Socket) bool {
+	_, holds := p.descriptor(s)
+	return holds
+}
+
+// WithSocket calls use with a descriptor of one of p's sockets. It needs the right to trace p.
+func (p PID) WithSocket(s Socket, use func(fd int) error) error {
+	number, holds := p.descriptor(s)
+	if !holds {
+		return fmt.Errorf("process %d does not hold the socket", p)
+	}
+	process := p.Open()
+	defer process.Close()
+	fd, err := process.Duplicate(number)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil || Socket(stat.Ino) != s {
+		return fmt.Errorf("process %d has closed the socket", p)
+	}
+	return use(fd)
+}
+
+// IsClientOf says whether p has a unix connection to a socket that another process listens on.
+func (p PID) IsClientOf(server PID) bool {
+	process := p.Open()
+	defer process.Close()
+	for number := range p.Sockets() {
+		fd, err := process.Duplicate(number)
+		if err != nil {
+			continue
+		}
+		peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		_ = unix.Close(fd)
+		if err == nil && PID(peer.Pid) == server {
+			return true
+		}
+	}
+	return false
 }
 
 // numbersIn returns the names in a folder that are numbers, in rising order.

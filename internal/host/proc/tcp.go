@@ -1,48 +1,12 @@
 package proc
 
 import (
-	"encoding/binary"
-	"encoding/hex"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
+
+	"golang.org/x/sys/unix"
 )
-
-// tcpSocket is a line of /proc/net/tcp. Its addresses are unmapped.
-type tcpSocket struct {
-	local, remote          netip.AddrPort
-	listening, established bool
-	// inode is "" while no process has the socket: before it is accepted, and after it is closed.
-	inode string
-}
-
-func tcpSockets() (sockets []tcpSocket) {
-	const established, listening = "01", "0A"
-	for _, name := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
-		table, _ := os.ReadFile(name)
-		for line := range strings.Lines(string(table)) {
-			if f := strings.Fields(line); len(f) >= 10 && f[9] != "inode" {
-				sockets = append(sockets, tcpSocket{parseAddr(f[1]), parseAddr(f[2]), f[3] == listening, f[3] == established, strings.TrimLeft(f[9], "0")})
-			}
-		}
-	}
-	return sockets
-}
-
-// parseAddr reads an address that the kernel prints as words in host order.
-func parseAddr(text string) netip.AddrPort {
-	host, port, _ := strings.Cut(text, ":")
-	raw, _ := hex.DecodeString(host)
-	number, _ := strconv.ParseUint(port, 16, 16)
-	for i := 0; i+4 <= len(raw); i += 4 {
-		binary.NativeEndian.PutUint32(raw[i:], binary.BigEndian.Uint32(raw[i:]))
-	}
-	addr, _ := netip.AddrFromSlice(raw)
-	return netip.AddrPortFrom(addr.Unmap(), uint16(number))
-}
 
 func plain(addr netip.AddrPort) netip.AddrPort {
 	return netip.AddrPortFrom(addr.Addr().Unmap().WithZone(""), addr.Port())
@@ -53,85 +17,114 @@ func ends(conn net.Conn) (near, far netip.AddrPort) {
 	return plain(conn.LocalAddr().(*net.TCPAddr).AddrPort()), plain(conn.RemoteAddr().(*net.TCPAddr).AddrPort())
 }
 
-func connectedInode(sockets []tcpSocket, local, remote netip.AddrPort) string {
-	for _, s := range sockets {
-		if s.inode != "" && s.local == local && s.remote == remote {
-			return s.inode
-		}
-	}
-	return ""
-}
-
 // Reaches says whether a connection to an address comes to a listener that is bound to another.
 func Reaches(dialled, bound netip.AddrPort) bool {
 	dialled, bound = plain(dialled), plain(bound)
 	return dialled == bound || dialled.Port() == bound.Port() && bound.Addr().IsUnspecified()
 }
 
-func listenerInode(sockets []tcpSocket, addr netip.AddrPort) string {
-	for _, s := range sockets {
-		if s.listening && Reaches(addr, s.local) {
-			return s.inode
+// TCPListener returns the process that listens on a local address.
+func TCPListener(addr netip.AddrPort) PID {
+	for _, s := range tcpSockets() {
+		if s.listening() && Reaches(addr, s.local) {
+			return s.owner()
 		}
 	}
-	return ""
+	return 0
 }
 
-// TCPListener returns the process that listens on a local address.
-func TCPListener(addr netip.AddrPort) PID { return owner(listenerInode(tcpSockets(), addr)) }
+// FarEndOf returns the other socket of a TCP connection within this host, or 0 while that has not
+// been accepted. A connection may tell for itself, since NAT can hide the other end's address.
+func FarEndOf(conn net.Conn) Socket {
+	if telling, tells := conn.(interface{ FarEnd() Socket }); tells {
+		return telling.FarEnd()
+	}
+	near, far := ends(conn)
+	return SocketFor(far, near, 0)
+}
 
 // tcpPeer returns the process at the other end of a connection within this host.
 func tcpPeer(conn net.Conn) PID {
-	near, far := ends(conn)
-	sockets := tcpSockets()
-	if inode := connectedInode(sockets, far, near); inode != "" {
-		return owner(inode)
+	if socket := FarEndOf(conn); socket != 0 {
+		return socket.owner()
 	}
-	if near.Addr() == far.Addr() || far.Addr().IsLoopback() { // it is not accepted yet
-		return owner(listenerInode(sockets, far))
+	if _, far := ends(conn); IsLocal(far.Addr()) {
+		return TCPListener(far)
 	}
-	if IsLocal(near.Addr()) {
-		return 0
-	}
-	// The connection was redirected, and NAT has changed its source port too, to keep it apart
-	// from another. That leaves no doubt if one process has all the connections to that address.
-	var only PID
-	for _, s := range sockets {
-		if s.remote == near && s.inode != "" {
-			p := owner(s.inode)
-			if only != 0 && p != only {
-				return 0
-			}
-			only = p
-		}
-	}
-	return only
+	return 0
 }
 
-// HasRemoteClient says whether another host has a connection to a port that p listens on.
-func (p PID) HasRemoteClient(port uint16) bool {
-	return slices.ContainsFunc(tcpSockets(), func(s tcpSocket) bool {
-		if !s.established || s.local.Port() != port || s.remote.Addr() == s.local.Addr() || s.remote.Addr().IsLoopback() {
+// ownSocket is a TCP socket, and whether a certain process has it open.
+type ownSocket struct {
+	tcpSocket
+	held bool
+}
+
+func (p PID) tcpSockets() (sockets []ownSocket) {
+	all, held := tcpSockets(), map[Socket]bool{}
+	for _, s := range p.Sockets() {
+		held[s] = true
+	}
+	for _, s := range all {
+		sockets = append(sockets, ownSocket{s, held[s.Socket]})
+	}
+	return sockets
+}
+
+// ServesAlone says whether p has the sockets at a local address, and no other process has any. A
+// connection to that address has then come to p, whatever NAT has made of its source.
+func (p PID) ServesAlone(addr netip.AddrPort) bool {
+	serves := false
+	for _, s := range p.tcpSockets() {
+		if s.Socket == 0 || !Reaches(addr, s.local) || !s.listening() && !s.established() {
+			continue
+		}
+		if !s.held {
 			return false
 		}
-		_, holds := p.socket(s.inode)
-		return holds || s.inode == ""
-	})
+		serves = true
+	}
+	return serves
 }
 
-// ServicePorts returns those of the wanted ports on which something other than a QEMU listens.
-func ServicePorts(wanted func(port uint16) bool) (ports []uint16) {
-	for _, s := range tcpSockets() {
-		if port := s.local.Port(); s.listening && wanted(port) && !slices.Contains(ports, port) && !isQEMUs(s.inode) {
-			ports = append(ports, port)
+// Connection is one between a process and another host.
+type Connection struct {
+	// Socket is 0 until the process has accepted it.
+	Socket
+	Local, Remote netip.AddrPort
+	// Incoming means that it has come to a socket that the process listens on.
+	Incoming bool
+}
+
+// Connections returns those of p.
+func (p PID) Connections() (connections []Connection) {
+	sockets, isLocal := p.tcpSockets(), Local()
+	listeners := slices.DeleteFunc(slices.Clone(sockets), func(s ownSocket) bool { return !s.held || !s.listening() })
+	for _, s := range sockets {
+		if !s.established() || isLocal(s.remote.Addr()) {
+			continue
+		}
+		incoming := slices.ContainsFunc(listeners, func(l ownSocket) bool { return Reaches(s.local, l.local) })
+		if s.held || incoming && s.Socket == 0 {
+			connections = append(connections, Connection{s.Socket, s.local, s.remote, incoming})
 		}
 	}
-	slices.Sort(ports)
-	return ports
+	return connections
 }
 
-// isQEMUs also counts a socket that nobody has any more, such as libvirt binds to try a port.
-func isQEMUs(inode string) bool {
-	p := owner(inode)
-	return p == 0 || p.IsQEMU() || p.IsLibvirt()
+// Traffic returns how many bytes have crossed one of p's connections, or zeros if that cannot be told.
+func (p PID) Traffic(s Socket) (sent, received uint64) {
+	_ = p.WithSocket(s, func(fd int) error {
+		info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+		if err == nil {
+			sent, received = info.Bytes_sent, info.Bytes_received
+		}
+		return err
+	})
+	return sent, received
+}
+
+// Cut shuts one of p's connections down, so that p and its other end both see it close.
+func (p PID) Cut(s Socket) error {
+	return p.WithSocket(s, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RDWR) })
 }

@@ -19,6 +19,7 @@ type Job struct {
 	// Pass is 0 until memory is being sent.
 	Pass                     int
 	Remaining, DiskRemaining uint64
+	Sent, DiskSent           uint64
 	DirtyRate                uint64
 	// The limits, which platforms change as a migration goes on. Bandwidth is in bytes a second.
 	DowntimeLimit time.Duration
@@ -53,6 +54,7 @@ func jobOf(l *libvirt.Libvirt, domain libvirt.Domain) (Job, error) {
 	return Job{
 		Active: libvirt.DomainJobType(kind) != libvirt.DomainJobNone, Pass: int(s[libvirt.DomainJobMemoryIteration]),
 		Remaining: s[libvirt.DomainJobMemoryRemaining], DiskRemaining: s[libvirt.DomainJobDiskRemaining],
+		Sent: s[libvirt.DomainJobMemoryProcessed], DiskSent: s[libvirt.DomainJobDiskProcessed],
 		DirtyRate: s[libvirt.DomainJobMemoryDirtyRate] * s[libvirt.DomainJobMemoryPageSize],
 	}, err
 }

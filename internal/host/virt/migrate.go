@@ -122,3 +122,8 @@ func (h Host) Suspend(ctx context.Context, name string) error {
 func (h Host) StartPostcopy(ctx context.Context, name string) error {
 	return h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error { return l.DomainMigrateStartPostCopy(domain, 0) })
 }
+
+// Abort ends the named domain's migration, unless that is in postcopy. The guest runs on at the source.
+func (h Host) Abort(ctx context.Context, name string) error {
+	return h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error { return l.DomainAbortJob(domain) })
+}

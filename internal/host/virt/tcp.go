@@ -2,11 +2,13 @@ package virt
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -20,15 +22,18 @@ import (
 type TCPListener struct {
 	// Disks means that it is the NBD server, and not the migration's own listener.
 	Disks bool
+	// Doubtful means that the domain has QEMU options of its own, which may have opened the socket.
+	Doubtful bool
 
-	pid proc.PID
+	pid   proc.PID
+	bound netip.AddrPort
 	// local leads to it from this host. It is the socket's own address, and never a peer's word.
 	local netip.AddrPort
 }
 
-// FindTCPListener returns the socket of a domain that a connection to an address would reach.
-// It never connects to find out, since QEMU takes its first connection for the migration.
-func (h Host) FindTCPListener(ctx context.Context, d Domain, dialled netip.AddrPort) (found *TCPListener, err error) {
+// TCPListeners returns those of a domain's sockets that belong to none of its devices. It never
+// connects to find out, since QEMU takes its first connection for the migration.
+func (h Host) TCPListeners(ctx context.Context, d Domain) (found []*TCPListener, err error) {
 	var description string
 	if err := h.ask(ctx, func(l *libvirt.Libvirt) (err error) {
 		description, err = l.DomainGetXMLDesc(d.handle, 0)
@@ -36,22 +41,28 @@ func (h Host) FindTCPListener(ctx context.Context, d Domain, dialled netip.AddrP
 	}); err != nil {
 		return nil, err
 	}
-	if mentionsPort(description, dialled.Port()) {
-		return nil, fmt.Errorf("%w on port %d, which is one of its devices'", ErrNotListening, dialled.Port())
-	}
 	err = findListening(d.PID, func(socket int, name unix.Sockaddr) (bool, error) {
 		bound, local := tcpAddresses(socket, name)
-		if !bound.IsValid() || !proc.Reaches(dialled, bound) {
+		if !bound.IsValid() || mentionsPort(description, bound.Port()) {
 			return false, nil
 		}
 		info, err := unix.GetsockoptTCPInfo(socket, unix.IPPROTO_TCP, unix.TCP_INFO)
 		if err == nil {
-			found = &TCPListener{Disks: isNBDBacklog(info.Sacked), pid: d.PID, local: local} // a listener has its backlog there
+			backlog := info.Sacked // a listener has it there
+			found = append(found, &TCPListener{
+				Disks: isNBDBacklog(backlog), Doubtful: strings.Contains(description, "<qemu:arg"), pid: d.PID, bound: bound, local: local,
+			})
 		}
-		return true, err
+		return false, err
 	})
+	if errors.Is(err, ErrNotListening) {
+		err = nil
+	}
 	return found, err
 }
+
+// Takes says whether a connection to an address would come to the socket.
+func (l *TCPListener) Takes(dialled netip.AddrPort) bool { return proc.Reaches(dialled, l.bound) }
 
 // mentionsPort finds the consoles, serial ports and forwarded ports in a domain's XML. The ports of a migration are not in it.
 func mentionsPort(xml string, port uint16) bool {
@@ -93,7 +104,7 @@ func (l *TCPListener) Dial(ctx context.Context) (net.Conn, error) {
 	// The kernel's table is not read in one step, so a socket that QEMU accepts meanwhile can be missed.
 	const looks = 3
 	for range looks {
-		if proc.Peer(conn) == l.pid {
+		if l.pid.ServesAlone(l.local) {
 			return conn, nil
 		}
 	}
@@ -101,5 +112,29 @@ func (l *TCPListener) Dial(ctx context.Context) (net.Conn, error) {
 	return nil, fmt.Errorf("port %d is no longer process %d's", l.local.Port(), l.pid)
 }
 
-// Bypassed says whether QEMU has a connection that has not come through the daemons.
-func (l *TCPListener) Bypassed() bool { return l.pid.HasRemoteClient(l.local.Port()) }
+// Close does nothing, since nothing of the socket is held.
+func (*TCPListener) Close() {}
+
+// IsEncryptedPort says whether a port is that of libvirt's TLS or of SSH.
+func IsEncryptedPort(port uint16) bool { return port == 16514 || port == 22 }
+
+// Bypass is a connection that another host has made to a QEMU's listener, and so without the daemons.
+type Bypass struct {
+	proc.Connection
+	Disks bool
+}
+
+// Bypasses returns those of an incoming domain.
+func (h Host) Bypasses(ctx context.Context, d Domain) (found []Bypass, err error) {
+	clients := slices.DeleteFunc(d.PID.Connections(), func(c proc.Connection) bool { return !c.Incoming })
+	if len(clients) == 0 { // which spares libvirt a question
+		return nil, nil
+	}
+	listeners, err := h.TCPListeners(ctx, d)
+	for _, client := range clients {
+		if i := slices.IndexFunc(listeners, func(l *TCPListener) bool { return l.Takes(client.Local) }); i >= 0 {
+			found = append(found, Bypass{client, listeners[i].Disks})
+		}
+	}
+	return found, err
+}

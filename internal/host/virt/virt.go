@@ -30,6 +30,9 @@ const callTimeout = 5 * time.Second
 // ErrNoDomain means that libvirt does not know the domain, or does not run it.
 var ErrNoDomain = errors.New("no such domain is active")
 
+// ErrSlow means that libvirt may answer another try.
+var ErrSlow = errors.New("libvirt did not answer")
+
 // Host is the local libvirt. Each call makes a connection of its own, so a
 // restart of libvirt goes unnoticed.
 type Host struct {
@@ -75,7 +78,7 @@ func (h Host) call(ctx context.Context, do func(*libvirt.Libvirt) error) error {
 }
 
 func (h Host) ask(ctx context.Context, do func(*libvirt.Libvirt) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, advice.With(fmt.Errorf("libvirt did not answer within %v", callTimeout),
+	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, advice.With(fmt.Errorf("%w within %v", ErrSlow, callTimeout),
 		"see whether `virsh list` hangs too, and libvirt's log"))
 	defer cancel()
 	return h.call(ctx, do)
@@ -124,11 +127,11 @@ type Domain struct {
 
 // Domain looks up an active domain by its UUID.
 func (h Host) Domain(ctx context.Context, uuid string) (Domain, error) {
-	raw, err := hex.DecodeString(strings.ReplaceAll(uuid, "-", ""))
-	if err != nil || len(raw) != libvirt.UUIDBuflen {
+	raw, valid := parseUUID(uuid)
+	if !valid {
 		return Domain{}, ErrNoDomain
 	}
-	return h.lookUp(ctx, func(l *libvirt.Libvirt) (libvirt.Domain, error) { return l.DomainLookupByUUID(libvirt.UUID(raw)) })
+	return h.lookUp(ctx, func(l *libvirt.Libvirt) (libvirt.Domain, error) { return l.DomainLookupByUUID(raw) })
 }
 
 // DomainOf looks up the domain that a process runs. It goes by libvirt's pid files, since a
@@ -168,6 +171,12 @@ func (h Host) lookUp(ctx context.Context, find func(*libvirt.Libvirt) (libvirt.D
 		return d, fmt.Errorf("the process of domain %q cannot be found through %s; the daemon needs the host's pid namespace, and libvirt-run-dir must be libvirt's", d.Name, h.RunDir)
 	}
 	return d, nil
+}
+
+func parseUUID(text string) (uuid libvirt.UUID, valid bool) {
+	raw, err := hex.DecodeString(strings.ReplaceAll(text, "-", ""))
+	copy(uuid[:], raw)
+	return uuid, err == nil && len(raw) == len(uuid)
 }
 
 func uuidText(u libvirt.UUID) string {

@@ -1,0 +1,249 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/source"
+)
+
+// This file accounts for the migrations that the daemon does not carry. Each gets one row, as refused
+// or as bypassed, and one that the guard could not see is stopped here.
+
+const (
+	firstLook, slowestLook = 25 * time.Millisecond, time.Second
+	// settleTime lets the guard's notice arrive, and a QEMU exit, after libvirt has ended a job.
+	settleTime = 500 * time.Millisecond
+)
+
+// oversee looks at a transfer until its memory has come to the daemon, or libvirt has ended it.
+func (d *Daemon) oversee(t *transfer) {
+	qemu := t.QEMU.Open()
+	defer qemu.Close()
+	for interval := firstLook; notify.Sleep(t.job, interval) == nil; interval = min(interval+interval/4, slowestLook) {
+		var now transfer
+		d.transfers.update(func() { now = *t })
+		if now.memory || now.recorded {
+			d.refresh(false) // root need not be held any more
+			break
+		}
+		if t.Incoming {
+			d.lookAtIncoming(t, now)
+		} else if now.stage.Performing || now.stage.Tunnelled {
+			d.lookAtOutgoing(t, now)
+		} else {
+			interval = firstLook
+		}
+	}
+	<-t.job.Done()
+	if notify.Sleep(d.serving, settleTime) == nil {
+		d.conclude(t, qemu != nil && qemu.Died() != t.Incoming)
+	}
+}
+
+// lookAtOutgoing goes by libvirt's count of what has been sent, which holds for any kind of connection.
+func (d *Daemon) lookAtOutgoing(t *transfer, now transfer) {
+	s := d.settings.Load()
+	encrypted := now.stage.TLS
+	if now.stage.Tunnelled {
+		servers := slices.DeleteFunc(s.libvirt.Driver().Connections(), func(c proc.Connection) bool { return c.Incoming })
+		encrypted = !slices.ContainsFunc(servers, func(c proc.Connection) bool { return !virt.IsEncryptedPort(c.Remote.Port()) })
+	}
+	if !now.stage.Tunnelled || encrypted {
+		job, _ := s.libvirt.Job(t.job, t.Domain)
+		d.transfers.update(func() { now = *t })
+		isPast := job.Sent > 0 && now.way == nil && !now.memory || job.DiskSent > 0 && !now.disks
+		// A QEMU writes to one of the daemon's sockets before the daemon knows whose connection that is.
+		if !isPast || job.DiskSent == 0 && t.QEMU.IsClientOf(proc.PID(os.Getpid())) {
+			return
+		}
+	}
+	stopped := s.Redirect && s.RequireEncryption && !encrypted
+	if stopped && s.libvirt.Abort(t.job, t.Domain) != nil {
+		return // the next look tries again, or the job's end tells how it went
+	}
+	d.recordBypassed(t, encrypted, stopped)
+}
+
+// lookAtIncoming stops a migration by cutting its connections. libvirt then fails the migration
+// in its usual way, whereas to destroy the domain could lose a guest that has arrived meanwhile.
+func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
+	s := d.settings.Load()
+	domain := t.AsDomain()
+	bypasses, _ := s.libvirt.Bypasses(t.job, domain)
+	bypasses = slices.DeleteFunc(bypasses, func(b virt.Bypass) bool { return !isInUse(t.QEMU, b) })
+	if len(bypasses) == 0 || !now.stage.Known {
+		return
+	}
+	socket, err := s.unixListener(domain, SocketPath)
+	bySocket := err == nil
+	if bySocket {
+		socket.Close()
+	}
+	stopped := s.RequireEncryption && !now.stage.TLS && !t.Recovers && (s.Redirect || bySocket)
+	d.transfers.update(func() {
+		if t.peer = bypasses[0].Remote.Addr().String(); bySocket {
+			t.cause = errDisksInClear
+		}
+	})
+	for _, b := range bypasses {
+		if stopped {
+			_ = t.QEMU.Cut(b.Socket) // it may have closed by itself
+		}
+	}
+	d.recordBypassed(t, now.stage.TLS, stopped)
+}
+
+// isInUse says whether a connection is a disk's past its handshake, or a main channel that QEMU has
+// answered. It is false for one that the guard has reset, and for a multifd channel, which must not
+// be cut before the main one.
+func isInUse(qemu proc.PID, b virt.Bypass) bool {
+	const nbdHandshake = 256
+	sent, received := qemu.Traffic(b.Socket)
+	return sent > 0 && (!b.Disks || received > nbdHandshake)
+}
+
+// noteReset takes the guard's notice. It does not tell whose the connection was, so a transfer
+// takes the notice for its own only once libvirt has given that transfer up.
+func (d *Daemon) noteReset(r redirect.Refusal) {
+	seen := &sighting{among: d.refresh(r.Incoming), from: r.From, peer: r.To.Addr().String()}
+	seen.cause = advice.With(fmt.Errorf("its connection to %v was not held for the daemon", r.To),
+		"migrate again; if that port is a chosen one, add it to redirect-ports or leave the choice to libvirt")
+	if r.Incoming {
+		seen.peer = r.From.Addr().String()
+		seen.cause = advice.With(errors.New("the source has not carried it"), "run `qrdma-proxy status` and `qrdma-proxy doctor` on %s", seen.peer)
+	}
+	ts := &d.transfers
+	ts.update(func() {
+		isSame := func(other *sighting) bool { return other.from == r.From }
+		if i := slices.IndexFunc(ts.unanswered, isSame); i >= 0 {
+			seen = ts.unanswered[i]
+		}
+		if len(seen.among) > 0 && !slices.ContainsFunc(ts.reset, isSame) {
+			ts.reset = append(ts.reset, seen)
+		}
+	})
+	if len(seen.among) == 0 {
+		d.refuse(newLive(report.NewID(), roleOf(r.Incoming), seen.peer, virt.Domain{}), advice.With(
+			fmt.Errorf("a QEMU that libvirt is not migrating would have crossed in the clear, from %v to %v", r.From, r.To),
+			"migrate it with `qrdma-proxy send` and `receive`, or with QEMU's own TLS"))
+	}
+}
+
+// sightingOf returns the one of a list that is most likely a transfer's. The caller holds the mutex.
+func sightingOf(t *transfer, list []*sighting) (best *sighting) {
+	for _, s := range list {
+		if slices.Contains(s.among, t) && (best == nil || len(s.among) <= len(best.among)) {
+			best = s
+		}
+	}
+	return best
+}
+
+// conclude gives a row to a transfer that libvirt has ended, if it needs one and has none yet.
+func (d *Daemon) conclude(t *transfer, moved bool) {
+	ts := &d.transfers
+	var now transfer
+	var reset *sighting
+	ts.update(func() { now, reset = *t, sightingOf(t, ts.reset) })
+	switch {
+	case now.memory:
+	case moved && (now.stage.Performing || t.Incoming):
+		d.recordBypassed(t, now.stage.TLS, false)
+	case reset != nil:
+		d.recordRefusal(t, reset.peer, cmp.Or(now.cause, reset.cause))
+	case now.cause != nil:
+		d.recordRefusal(t, now.peer, now.cause)
+	}
+	ts.update(func() {
+		for _, list := range []*[]*sighting{&ts.reset, &ts.unanswered} {
+			*list = slices.DeleteFunc(*list, func(s *sighting) bool {
+				s.among = slices.DeleteFunc(slices.Clone(s.among), func(other *transfer) bool { return other == t })
+				return len(s.among) == 0
+			})
+		}
+	})
+}
+
+// rowFor returns nil if the transfer has its row already.
+func (d *Daemon) rowFor(t *transfer, peer string) (m *live) {
+	d.transfers.update(func() {
+		if !t.recorded {
+			t.recorded, m = true, newLive(report.NewID(), roleOf(t.Incoming), peer, t.AsDomain())
+		}
+	})
+	return m
+}
+
+func (d *Daemon) recordRefusal(t *transfer, peer string, cause error) {
+	if m := d.rowFor(t, peer); m != nil {
+		d.refuse(m, fmt.Errorf("the daemons cannot carry it: %w", cause))
+	}
+}
+
+func (d *Daemon) recordBypassed(t *transfer, encrypted, stopped bool) {
+	var now transfer
+	d.transfers.update(func() {
+		if seen := sightingOf(t, d.transfers.unanswered); seen != nil && t.cause == nil {
+			t.peer, t.cause = seen.peer, seen.cause
+		}
+		now = *t
+	})
+	s := d.settings.Load()
+	cause := now.cause
+	switch {
+	case now.stage.Tunnelled:
+		cause = advice.With(errors.New("libvirt tunnels it through its own connection"), "migrate without --tunnelled")
+	case cause != nil:
+	case t.Incoming:
+		cause = advice.With(errors.New("the source has not carried it"), "run `qrdma-proxy status` and `qrdma-proxy doctor` there")
+	case !s.Redirect:
+		cause = advice.With(errors.New("the redirect is off, and the migration does not name the daemon's sockets"), "set redirect: true, and reload")
+	default:
+		cause = advice.With(errors.New("QEMU has made a connection that the redirect did not see"), "migrate by a tcp: URI, or by none")
+	}
+	outcome := "QEMU sends it alone"
+	if stopped {
+		outcome = "it was stopped, since it was crossing in the clear"
+	}
+	if m := d.rowFor(t, now.peer); m != nil {
+		d.recordBypass(m, encrypted, fmt.Errorf("%s: %w", outcome, cause))
+	}
+}
+
+// endWithJob aborts a migration that libvirt has given up. The daemon would not see QEMU hang up while it
+// reads nothing, as in an outage or while the migration waits its turn.
+func endWithJob(ctx context.Context, m *live, t *transfer) {
+	if t == nil {
+		return
+	}
+	qemu := t.QEMU.Open()
+	defer qemu.Close()
+	select {
+	case <-ctx.Done():
+		return
+	case <-t.job.Done():
+	}
+	if notify.Sleep(ctx, settleTime) != nil {
+		return
+	}
+	switch r := m.tracker.Report(); {
+	case r.Waiting:
+		m.abort(source.ErrGivenUp)
+	case r.OutageMS == 0 || qemu.Died(): // the stream's end tells more
+	default:
+		m.abort(advice.With(errors.New("libvirt has ended the job while the link was down, as its keepalive does after about 30 s"),
+			"mend the link, and migrate again; to outlast longer outages, raise keepalive_count in libvirtd.conf and qemu.conf, and virsh's -K"))
+	}
+}

@@ -1,0 +1,114 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+)
+
+// This file keeps the kernel's rules in step with the settings, from boot to the package's removal.
+
+// guardMark is an empty file that exists while the last valid settings have asked for the guard.
+func guardMark(c *config.Config) string { return stateFile(c, "guard") }
+
+func wasGuarded(c *config.Config) bool {
+	_, err := os.Stat(guardMark(c))
+	return err == nil
+}
+
+func setGuardMark(c *config.Config, guarded bool) error {
+	if !guarded {
+		return os.RemoveAll(guardMark(c))
+	}
+	return errors.Join(os.MkdirAll(filepath.Dir(guardMark(c)), 0o700), renameio.WriteFile(guardMark(c), nil, 0o600, renameio.WithTempDir(filepath.Dir(guardMark(c)))))
+}
+
+func rulesOf(c *config.Config) redirect.Rules {
+	rules := redirect.Rules{Ports: c.RedirectPorts, Users: []uint32{0}, Guard: c.RequireEncryption}
+	if qemu, err := lookUpOwner(virt.QEMUUser()); err == nil {
+		rules.Users = slices.Compact(append(rules.Users, uint32(qemu.uid)))
+	}
+	return rules
+}
+
+// Guard puts the guard in force if the settings ask for it, and says whether they do. Settings that
+// have a fault may have lost just those lines, so the last valid ones count too.
+func Guard(c *config.Config, faulty bool) (guarded bool, err error) {
+	if wanted := c.Redirect && c.RequireEncryption || faulty && wasGuarded(c); !wanted {
+		return false, nil
+	}
+	return true, redirect.LoadGuard(rulesOf(c))
+}
+
+// Lift removes the guard, and all else that the redirect has left in the kernel.
+func Lift(c *config.Config) error {
+	if err := redirect.Lift(); err != nil {
+		return err
+	}
+	return setGuardMark(c, false)
+}
+
+// configureRedirect returns once the kernel's rules follow the settings.
+func (d *Daemon) configureRedirect(s *settings) error {
+	d.peers.stopFollowing()
+	if !s.Redirect {
+		return d.endRedirect(s)
+	}
+	if err := setGuardMark(s.Config, s.RequireEncryption); err != nil {
+		d.log.Warn("cannot note that the guard is on, so a typo in the settings could keep it from being loaded at boot", "cause", err)
+	}
+	if r := d.redirect.Load(); r != nil {
+		if err := r.Configure(rulesOf(s.Config)); err != nil {
+			return err
+		}
+	} else if err := d.startRedirect(s); err != nil {
+		return err
+	}
+	d.followPeers(s)
+	return nil
+}
+
+func (d *Daemon) startRedirect(s *settings) error {
+	r, err := redirect.Start(rulesOf(s.Config), redirect.Handlers{Held: d.takeOver, Refused: d.noteReset, Log: d.log})
+	if err != nil {
+		return err
+	}
+	d.redirect.Store(r)
+	d.refresh(false)
+	if r.Missed > 0 {
+		d.refuse(newLive(report.NewID(), report.Source, "", virt.Domain{}), advice.With(
+			fmt.Errorf("while the daemon was not running, the guard reset %d connections of migrations in the clear", r.Missed),
+			"libvirt's log names the domains; migrate them again"))
+	}
+	return nil
+}
+
+// endRedirect also removes what an earlier run has left. Connections that have come by the redirect
+// need its route, so that goes only when the daemon stops.
+func (d *Daemon) endRedirect(s *settings) error {
+	if r := d.redirect.Load(); r != nil {
+		return errors.Join(r.Configure(redirect.Rules{Ports: s.RedirectPorts, Idle: true}), setGuardMark(s.Config, false))
+	}
+	if wasGuarded(s.Config) {
+		return Lift(s.Config)
+	}
+	return nil
+}
+
+func (d *Daemon) closeRedirect() {
+	if r := d.redirect.Swap(nil); r != nil {
+		if err := r.Close(); err != nil {
+			d.log.Error("cannot end the redirect", "cause", err)
+		}
+	}
+}

@@ -1,0 +1,193 @@
+package daemon
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+)
+
+// transfer is one of libvirt's migrations, and what the daemon has had to do with it.
+type transfer struct {
+	virt.Transfer
+	user uint32
+	// job ends when libvirt's does.
+	job context.Context
+	end context.CancelFunc
+
+	// The rest is guarded by the mutex of transfers.
+	stage virt.Stage
+	// memory and disks say what has come to the daemon, which then accounts for it.
+	memory, disks bool
+	// recorded means that it has its row as a refusal or a bypass.
+	recorded bool
+	// way is that of its channels, once one has been redirected.
+	way *way
+	// cause is why the daemon has not carried a connection to peer, if that is known.
+	peer  string
+	cause error
+}
+
+func roleOf(incoming bool) string {
+	if incoming {
+		return report.Destination
+	}
+	return report.Source
+}
+
+// transfers follows all of libvirt's migrations, so that one which goes past the daemon is known.
+type transfers struct {
+	mu  sync.Mutex // guards the fields below
+	dir virt.RunDir
+	all map[virt.Transfer]*transfer
+	// unanswered are the connections that were passed for lack of an answer, and reset those that the guard has ended.
+	unanswered, reset []*sighting
+}
+
+// sighting is a connection that may be of any of some transfers.
+type sighting struct {
+	among []*transfer
+	from  netip.AddrPort
+	peer  string
+	cause error
+}
+
+func (ts *transfers) update(change func()) {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	change()
+}
+
+// stageOf takes nil for a migration of which libvirt has not told.
+func (ts *transfers) stageOf(t *transfer) (stage virt.Stage) {
+	if t != nil {
+		ts.update(func() { stage = t.stage })
+	}
+	return stage
+}
+
+// wayOf returns the way of a transfer's channels, if they are redirected from an address.
+func (ts *transfers) wayOf(t *transfer, dialled netip.AddrPort) (by way, carried bool) {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	if t.way == nil || t.way.dialled != withoutZone(dialled) {
+		return by, false
+	}
+	return *t.way, true
+}
+
+func withoutZone(addr netip.AddrPort) netip.AddrPort {
+	return netip.AddrPortFrom(addr.Addr().WithZone(""), addr.Port())
+}
+
+func (ts *transfers) notePassed(among []*transfer, from netip.AddrPort, peer string, cause error) {
+	ts.update(func() { ts.unanswered = append(ts.unanswered, &sighting{among, from, peer, cause}) })
+}
+
+// refresh reads what libvirt is doing by now, and returns the transfers in one direction.
+func (d *Daemon) refresh(incoming bool) (current []*transfer) {
+	ts := &d.transfers
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	now := ts.dir.Read()
+	next := map[virt.Transfer]*transfer{}
+	var migrating []uint32
+	for key, stage := range now.Transfers {
+		t := ts.all[key]
+		if t == nil && d.serving.Err() != nil {
+			continue
+		} else if t == nil {
+			t = &transfer{Transfer: key}
+			t.user, _ = key.QEMU.User()
+			t.job, t.end = context.WithCancel(d.serving)
+			d.workers.Go(func() { d.oversee(t) })
+		}
+		t.stage, next[key] = stage, t
+		if t.Incoming == incoming {
+			current = append(current, t)
+		}
+		if !t.Incoming {
+			migrating = append(migrating, t.user)
+		}
+		if !t.Incoming && !t.memory && !t.recorded { // libvirt, as root, has yet to make its connection
+			migrating = append(migrating, 0)
+		}
+	}
+	for key, t := range ts.all {
+		if next[key] == nil {
+			t.end()
+		}
+	}
+	ts.all = next
+	if r := d.redirect.Load(); r != nil {
+		if len(now.Splitting) > 0 {
+			now.Splitting = append(now.Splitting, 0)
+		}
+		set := func(users []uint32) []uint32 { return slices.Compact(slices.Sorted(slices.Values(users))) }
+		r.Follow(redirect.Users{OfDomains: set(now.Users), Migrating: set(migrating), Splitting: set(now.Splitting)})
+	}
+	return current
+}
+
+// find returns a QEMU's transfer, or nil.
+func (d *Daemon) find(qemu proc.PID) *transfer {
+	d.refresh(false)
+	d.transfers.mu.Lock()
+	defer d.transfers.mu.Unlock()
+	for _, t := range d.transfers.all {
+		if t.QEMU == qemu {
+			return t
+		}
+	}
+	return nil
+}
+
+// claim notes that a QEMU's memory has come to the daemon, and returns its transfer or nil.
+func (d *Daemon) claim(qemu proc.PID) *transfer {
+	t := d.find(qemu)
+	if t != nil {
+		d.transfers.update(func() { t.memory = true })
+	}
+	return t
+}
+
+func (d *Daemon) claimDisks(qemu proc.PID) {
+	if t := d.find(qemu); t != nil {
+		d.transfers.update(func() { t.disks = true })
+	}
+}
+
+// watchTransfers refreshes at each change of libvirt's files. Where they cannot be watched, as before
+// libvirt's first start, it looks at intervals.
+func (d *Daemon) watchTransfers() {
+	const interval = time.Second
+	var changes <-chan fsnotify.Event
+	var overflows <-chan error
+	watcher, err := fsnotify.NewWatcher()
+	if err == nil {
+		defer watcher.Close()
+		changes, overflows = watcher.Events, watcher.Errors
+	}
+	for {
+		var again <-chan time.Time
+		if watcher == nil || len(watcher.WatchList()) == 0 && watcher.Add(d.transfers.dir.Path) != nil {
+			again = time.After(interval)
+		}
+		d.refresh(false)
+		select {
+		case <-d.serving.Done():
+			return
+		case <-again:
+		case <-changes:
+		case <-overflows:
+		}
+	}
+}
