@@ -2,7 +2,7 @@
 #
 # A flag (--transport tcp) overrides a variable (QRDMA_TRANSPORT=tcp), which overrides
 # this file. `systemctl reload qrdma-proxy` applies changes to the migrations to come;
-# listen, socket-dir, state-dir and metrics-listen need a restart.
+# listen, socket-dir, state-dir, libvirt-run-dir and metrics-listen need a restart.
 #
 # A line such as "#verify: false" shows the default, unless the text above it says
 # "for example".
@@ -12,10 +12,10 @@
 # What the peers call this host. The default is the short host name; for example:
 #name: hosta
 
-# Where peers connect.
+# Where peers connect. It must cover each address that libvirt takes migrations at.
 listen: "[::]:49300"
 
-# The hosts to migrate to. The list may include this host, so one file serves a whole
+# The hosts to migrate to and from. The list may include this host, so one file serves a
 # cluster. A peer's certificate must have the host of its address, which defaults to
 # NAME:49300. Only `qrdma-proxy migrate` and `evacuate` use libvirt-uri. There are none
 # by default; for example:
@@ -25,8 +25,10 @@ listen: "[::]:49300"
 #    address: hostb.example.org:49300
 #    libvirt-uri: qemu+tls://hostb.example.org/system
 
-# Carry libvirt's migrations to the peers, whoever starts them. Without this, each
-# migration must name the daemon's socket: --migrateuri unix:///run/qrdma/PEER/sock.
+# Carry libvirt's migrations to the peers, whoever starts them. With require-encryption,
+# also refuse those that would cross in the clear, even while the daemon is down.
+# Without this, a migration goes past the daemon unless it names the daemon's sockets:
+# --migrateuri unix:///run/qrdma/PEER/sock --disks-uri unix:///run/qrdma/PEER/disks
 #redirect: false
 
 # libvirt's migration ports. The default is migration_port_min to migration_port_max
@@ -64,7 +66,7 @@ transport: auto
 # Check each batch of pages in the destination's memory, at the cost of CPU time.
 #verify: false
 
-# The most migrations at once, both directions together.
+# The most migrations at once, both directions together. More wait their turn.
 #max-migrations: 16
 
 # A cap on the wire, each way, which all migrations share equally. A reload changes it
@@ -85,7 +87,7 @@ transport: auto
 # --- RDMA ---
 
 # The devices, or the local addresses, to use: one link each. The default is
-# the address that leads to the peer; for example:
+# the network that QEMU dialled, if that has a device; for example:
 #device: [mlx5_0, mlx5_1]
 #rdma-address: [192.0.2.1, 198.51.100.1]
 
@@ -102,7 +104,8 @@ transport: auto
 # the link's rate and round trip need. The default is 256 MiB; for example:
 #max-window: 1G
 
-# How the destination registers guest memory: auto, whole, chunk, odp or staged.
+# How the destination registers guest memory on a trusted network: auto, whole, chunk,
+# odp or staged.
 #registration: auto
 
 # The size of one registration, and the most guest memory that is pinned at a time.
@@ -124,7 +127,7 @@ socket-dir: /run/qrdma
 # The default is virtqemud's socket, or else libvirtd's; for example:
 #libvirt-socket: /run/libvirt/libvirt-sock
 
-# Where libvirt keeps its QEMUs' pid files.
+# Where libvirt keeps its QEMUs' pid and status files.
 #libvirt-run-dir: /run/libvirt/qemu
 
 # --- History, logs and metrics ---
