@@ -84,7 +84,9 @@ func evacuationLines(s migrate.Summary) []string {
 	lines := []string{total}
 	for _, d := range domains {
 		state := join(": ", d.Status, d.Reason)
-		if r := d.Report; d.Status == migrate.Running {
+		if r := d.Report; d.Status == migrate.Running && r.Waiting {
+			state = outlook(*r)
+		} else if d.Status == migrate.Running {
 			state = join("  ", bar(*r, 10), leftOf(*r), perSecond(r.Rate), outlook(*r))
 		}
 		if d.AutoConverge && d.Status == migrate.Running {

@@ -39,6 +39,8 @@ func showProgress(lines func() []string) (stop func()) {
 func progressLines(r report.Report) []string {
 	moved := r.BytesDirect + r.BytesRelayed
 	switch {
+	case r.Waiting:
+		return adviceLines(r)
 	case r.Status != report.Running || moved == 0 && r.RemainingBytes == nil:
 		return nil
 	case moved == 0:
@@ -52,6 +54,9 @@ func progressLines(r report.Report) []string {
 
 // adviceLines breaks the advice so that it fits 80 columns.
 func adviceLines(r report.Report) []string {
+	if cause, remedy, _ := strings.Cut(r.Advice, "; "); r.Waiting {
+		return []string{"  " + cause + ";", "  " + remedy}
+	}
 	first, rest, _ := strings.Cut(r.Advice, ", or ")
 	switch {
 	case first == "":
@@ -105,6 +110,8 @@ func milliseconds(ms *int64) string {
 // outlook says when a running migration will end, or why that cannot be told.
 func outlook(r report.Report) string {
 	switch {
+	case r.Waiting:
+		return "waits its turn"
 	case r.OutageMS > 0:
 		return "link down " + roughly(time.Duration(r.OutageMS)*time.Millisecond)
 	case r.NotConverging:

@@ -62,7 +62,10 @@ func (b *board) draw(s daemon.Status, height int) []string {
 		}
 		row := fmt.Sprintf(columns, guest, peerOf(r), r.Phase, remaining, perSecond(r.Rate), outlook(r))
 		details := join(", ", fmt.Sprint("pass ", max(r.Pass, 1)), "dirty "+perSecond(r.DirtyRate), strings.TrimPrefix(limitOf(r), "limited "), savedBy(r))
-		brief, full = append(brief, row), append(full, row, fmt.Sprintf("  %-*s %s", graphWidth, graph(left[key]), details))
+		brief, full = append(brief, row), append(full, row)
+		if !r.Waiting {
+			full = append(full, fmt.Sprintf("  %-*s %s", graphWidth, graph(left[key]), details))
+		}
 		full = append(full, adviceLines(r)...)
 	}
 	b.left = left

@@ -2,10 +2,12 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"unicode/utf8"
 
+	"github.com/qrdma/qrdma-proxy/internal/command/migrate"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
@@ -31,6 +33,25 @@ func TestEveryLiveMigrationOfAFullDaemonFitsTheScreen(t *testing.T) {
 			if utf8.RuneCountInString(line) > width {
 				t.Errorf("too wide: %s", line)
 			}
+		}
+	}
+}
+
+func TestEachDisplayShowsThatAMigrationWaits(t *testing.T) {
+	r := report.Report{
+		Role: report.Source, Peer: "hostb", Guest: "vm1", Status: report.Running, Phase: "setup", Waiting: true,
+		Advice: "it waits its turn, since compute-17.example.org is at its max-migrations; raise that and reload, or abort the job",
+	}
+	for name, lines := range map[string][]string{
+		"migrate":  progressLines(r),
+		"watch":    new(board).draw(daemon.Status{Migrations: []report.Report{r}}, 23),
+		"brief":    new(board).draw(daemon.Status{Migrations: []report.Report{r}}, 3),
+		"evacuate": evacuationLines(migrate.Summary{Domains: []migrate.Domain{{Name: r.Guest, Status: migrate.Running, Report: &r}}}),
+	} {
+		screen := strings.Join(lines, "\n")
+		tooWide := slices.ContainsFunc(lines, func(line string) bool { return utf8.RuneCountInString(line) > 80 })
+		if tooWide || !strings.Contains(screen, "waits its turn") || strings.Contains(screen, "pass 1") {
+			t.Errorf("%s shows:\n%s", name, screen)
 		}
 	}
 }

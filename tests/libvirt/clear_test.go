@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/digitalocean/go-libvirt"
+
 	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -255,8 +257,11 @@ func TestMigrateWaitsForAFullDaemon(t *testing.T) {
 	first, second := a.boot(spec{}), a.boot(spec{})
 	virsh := first.startSlowly()
 	second.hurry()
-	command := a.start(lab.Binary, "migrate", "--json", second.name, b.name)
-	lab.Eventually(t, "it to wait", func() bool { return a.latest(second).Waiting })
+	command := a.start(lab.Binary, "migrate", "--json", "--timeout", "5s", second.name, b.name)
+	lab.Eventually(t, "it to wait for longer than its timeout", func() bool { r := a.latest(second); return r.Waiting && r.TotalMS > 6000 })
+	if !second.is(a, libvirt.DomainRunning) {
+		t.Error("the guest was suspended while it waited")
+	}
 	first.hurry()
 	first.arrives(virsh)
 	if second.placedDirectly(second.arrives(command)); !command.Report().Encrypted {

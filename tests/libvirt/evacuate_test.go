@@ -114,6 +114,26 @@ func TestEvacuateTriesAgainAfterAPassingFailure(t *testing.T) {
 	g.placedDirectly(g.arrived())
 }
 
+// The source has two places. One migration has the first, and another waits for the peer.
+func TestEvacuateCountsNoPlaceForAMigrationThatWaits(t *testing.T) {
+	lab.Long(t)
+	a, b := idleHosts(t)
+	b.serve(redirectOn, "max-migrations: 1")
+	a.serve(redirectOn, "max-migrations: 2")
+	queued, first, second := a.boot(spec{}), a.boot(spec{}), a.boot(spec{})
+	virsh := first.startSlowly()
+	second.hurry()
+	waiting := second.startMigration()
+	lab.Eventually(t, "it to wait", func() bool { return a.latest(second).Waiting })
+	screen := a.openTerminal(lab.Binary + " evacuate hostb --downtime 60s")
+	screen.await(queued.name + ` +hostb +waits its turn`)
+	first.hurry()
+	first.arrives(virsh)
+	second.arrives(waiting)
+	screen.await(`Moved 1 of 3 domains`)
+	queued.placedDirectly(queued.arrived())
+}
+
 func TestEvacuateTurnsToAutoConvergeAndShowsItsProgress(t *testing.T) {
 	lab.Long(t)
 	a, _ := hosts(t, redirectOn)

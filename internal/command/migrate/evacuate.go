@@ -217,7 +217,8 @@ func (e *Evacuation) hasRoomHere(ctx context.Context, g *guest) bool {
 	e.daemonDown = time.Time{}
 	busy := e.running(func(*guest) bool { return true })
 	for _, r := range status.Migrations {
-		if r.Status == report.Running && e.running(func(own *guest) bool { return own.Name == r.Guest }) == 0 {
+		// One that waits its turn holds no place, and may wait long for a peer that this evacuation does not use.
+		if r.Status == report.Running && !r.Waiting && e.running(func(own *guest) bool { return own.Name == r.Guest }) == 0 {
 			busy++
 		}
 	}

@@ -175,11 +175,15 @@ func (m *Move) look() report.Report {
 	return own
 }
 
-// watch keeps the report up to date, and steps in as the options say.
+// watch keeps the report up to date, and steps in as the options say. The timeout stands still while
+// the migration waits its turn, since to suspend the guest would not shorten that wait.
 func (m *Move) watch(ctx context.Context, abort context.CancelCauseFunc) {
 	c, began, steppedIn := &m.config, time.Now(), false
-	for notify.Sleep(ctx, pollInterval) == nil {
+	for looked := began; notify.Sleep(ctx, pollInterval) == nil; looked = time.Now() {
 		r := m.look()
+		if r.Waiting {
+			began = began.Add(time.Since(looked))
+		}
 		if r.ID == "" && (c.CopyStorageAll || c.CopyStorageInc) { // libvirt copies the disks first
 			if job, err := m.libvirt.Job(ctx, m.domain); err == nil && job.DiskRemaining > 0 {
 				r.RemainingBytes = &job.DiskRemaining
@@ -188,7 +192,7 @@ func (m *Move) watch(ctx context.Context, abort context.CancelCauseFunc) {
 		m.latest.Store(&r)
 		// A step that fails, as it does before the job has begun, is tried again.
 		switch late := c.Timeout > 0 && time.Since(began) > c.Timeout; {
-		case steppedIn:
+		case steppedIn || r.Waiting:
 		case late && c.TimeoutPostcopy:
 			steppedIn = r.ID != "" && m.step(ctx, m.libvirt.StartPostcopy, "the timeout has passed, so the migration switches to postcopy")
 		case r.NotConverging && c.Postcopy && !c.TimeoutPostcopy:
