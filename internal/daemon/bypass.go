@@ -63,7 +63,10 @@ func (d *Daemon) lookAtOutgoing(t *transfer, now transfer) {
 	if !now.stage.Tunnelled || encrypted {
 		job, _ := s.libvirt.Job(t.job, t.Domain)
 		d.transfers.update(func() { now = *t })
-		isPast := job.Sent > 0 && now.way == nil && !now.memory || job.DiskSent > 0 && !now.disks
+		if t.Recovers && t.sentEarlier == 0 {
+			t.sentEarlier = job.Sent
+		}
+		isPast := job.Sent > t.sentEarlier && now.way == nil && !now.memory || job.DiskSent > 0 && !now.disks
 		// A QEMU writes to one of the daemon's sockets before the daemon knows whose connection that is.
 		if !isPast || job.DiskSent == 0 && t.QEMU.IsClientOf(proc.PID(os.Getpid())) {
 			return
@@ -156,7 +159,7 @@ func (d *Daemon) conclude(t *transfer, moved bool) {
 	ts := &d.transfers
 	var now transfer
 	var reset *sighting
-	ts.update(func() { now, reset = *t, sightingOf(t, ts.reset) })
+	ts.update(func() { now, reset, moved = *t, sightingOf(t, ts.reset), moved && !ts.isUnsettled(t) })
 	switch {
 	case now.memory:
 	case moved && (now.stage.Performing || t.Incoming):
@@ -176,8 +179,12 @@ func (d *Daemon) conclude(t *transfer, moved bool) {
 	})
 }
 
-// rowFor returns nil if the transfer has its row already.
+// rowFor returns nil if the transfer has its row already. libvirt 9.0 can give a recovery up that goes on all the
+// same, and takes it up again at its end, so the daemon may have carried it under another transfer or under none.
 func (d *Daemon) rowFor(t *transfer, peer string) (m *live) {
+	if t.Recovers && d.registry.hasRecovered(t.Transfer) {
+		return nil
+	}
 	d.transfers.update(func() {
 		if !t.recorded {
 			t.recorded, m = true, newLive(report.NewID(), roleOf(t.Incoming), peer, t.AsDomain())

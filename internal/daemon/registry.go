@@ -147,6 +147,16 @@ func (r *registry) outgoing(qemu proc.PID, peer string) *live {
 	return nil
 }
 
+// hasRecovered says whether the daemon is carrying a recovery of a transfer's job, or has completed that job.
+func (r *registry) hasRecovered(t virt.Transfer) bool {
+	r.state.Lock()
+	defer r.state.Unlock()
+	return slices.ContainsFunc(r.live, func(m *live) bool { return m.qemu == t.QEMU && m.recovers }) ||
+		slices.ContainsFunc(r.recent, func(one report.Report) bool {
+			return one.Guest == t.Domain && one.Role == roleOf(t.Incoming) && one.Status == report.Completed && one.Started.After(t.Began)
+		})
+}
+
 // reports returns the live migrations, then the recent ones from the newest, and
 // the totals of those that have ended and of all disks.
 func (r *registry) reports() (current, recent []report.Report, ended map[string]*totals) {

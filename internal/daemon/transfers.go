@@ -23,6 +23,9 @@ type transfer struct {
 	job context.Context
 	end context.CancelFunc
 
+	// sentEarlier is libvirt's count at the first look at a recovery, which has what the broken attempts sent. Only oversee uses it.
+	sentEarlier uint64
+
 	// The rest is guarded by the mutex of transfers.
 	stage virt.Stage
 	// memory and disks say what has come to the daemon, which then accounts for it.
@@ -48,6 +51,8 @@ type transfers struct {
 	mu  sync.Mutex // guards the fields below
 	dir virt.RunDir
 	all map[virt.Transfer]*transfer
+	// broken are the QEMUs that wait for a recovery.
+	broken []proc.PID
 	// unanswered are the connections that were passed for lack of an answer, and reset those that the guard has ended.
 	unanswered, reset []*sighting
 }
@@ -126,7 +131,7 @@ func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 			t.end()
 		}
 	}
-	ts.all = next
+	ts.all, ts.broken = next, now.Broken
 	if r := d.redirect.Load(); r != nil {
 		if len(now.Splitting) > 0 {
 			now.Splitting = append(now.Splitting, 0)
@@ -148,6 +153,16 @@ func (d *Daemon) find(qemu proc.PID) *transfer {
 		}
 	}
 	return nil
+}
+
+// isUnsettled says whether a transfer's job has gone on, as a broken postcopy or as another recovery. The caller holds the mutex.
+func (ts *transfers) isUnsettled(t *transfer) bool {
+	for key := range ts.all {
+		if key.QEMU == t.QEMU && key.Began.Equal(t.Began) {
+			return true
+		}
+	}
+	return slices.Contains(ts.broken, t.QEMU)
 }
 
 // claim notes that a QEMU's memory has come to the daemon, and returns its transfer or nil.

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/digitalocean/go-libvirt"
 
@@ -183,6 +184,12 @@ func (g *guest) recover() {
 		lab.Contains(g.on.t, virsh.Log(), "failed in post-copy phase")
 	}
 	g.arrived()
+	time.Sleep(time.Second) // a daemon gives a row for a bypass half a second after libvirt's job
+	for _, h := range []*host{g.on, g.on.peer} {
+		if strings.Contains(h.daemon.Log(), "migration bypassed") {
+			h.t.Errorf("%s has taken the recovery for a bypass", h.name)
+		}
+	}
 }
 
 func TestPostcopyResumesAfterACut(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/digitalocean/go-libvirt"
 
@@ -21,8 +22,8 @@ type Transfer struct {
 	Incoming     bool
 	// Recovers means that it resumes a broken postcopy.
 	Recovers bool
-
-	began string
+	// Began is when libvirt began the job, which is the same for a postcopy and for each of its recoveries.
+	Began time.Time
 }
 
 // AsDomain returns the transfer's domain, without asking libvirt.
@@ -52,6 +53,8 @@ type Activity struct {
 	// Users are those as whom the QEMUs run. Splitting has those whose guests are leaving by a migration
 	// without TLS that may switch to postcopy, or whose postcopy has broken.
 	Users, Splitting []uint32
+	// Broken are the QEMUs whose postcopy libvirt takes to have failed.
+	Broken []proc.PID
 }
 
 // RunDir reads the status files that libvirt keeps of its active domains.
@@ -68,6 +71,7 @@ type statusFile struct {
 	info     fs.FileInfo
 	user     uint32
 	splits   bool
+	broken   proc.PID
 	transfer *Transfer
 	stage    Stage
 }
@@ -97,6 +101,9 @@ func (r *RunDir) Read() Activity {
 		if file.splits {
 			now.Splitting = append(now.Splitting, file.user)
 		}
+		if file.broken != 0 {
+			now.Broken = append(now.Broken, file.broken)
+		}
 		if file.transfer != nil {
 			now.Transfers[*file.transfer] = file.stage
 		}
@@ -112,7 +119,7 @@ func parseStatus(name string, text []byte) (file statusFile) {
 			Kind  string `xml:"async,attr"`
 			Phase string `xml:"phase,attr"`
 			Flags string `xml:"flags,attr"`
-			Began string `xml:"asyncStarted,attr"`
+			Began int64  `xml:"asyncStarted,attr"`
 		} `xml:"job"`
 		UUID string `xml:"domain>uuid"`
 	}
@@ -124,11 +131,14 @@ func parseStatus(name string, text []byte) (file statusFile) {
 	number, _ := strconv.ParseUint(job.Flags, 0, 32)
 	has := func(flags libvirt.DomainMigrateFlags) bool { return libvirt.DomainMigrateFlags(number)&flags != 0 }
 	file.splits = job.Kind == "migration out" && has(libvirt.MigratePostcopy) && !has(libvirt.MigrateTLS)
-	if !strings.HasPrefix(job.Kind, "migration ") || job.Phase == "postcopy_failed" {
+	if job.Phase == "postcopy_failed" {
+		file.broken = status.PID
+	}
+	if !strings.HasPrefix(job.Kind, "migration ") || file.broken != 0 {
 		return file
 	}
 	file.transfer = &Transfer{
-		Domain: name, UUID: status.UUID, QEMU: status.PID, began: job.Began,
+		Domain: name, UUID: status.UUID, QEMU: status.PID, Began: time.UnixMilli(job.Began),
 		Incoming: job.Kind == "migration in", Recovers: strings.HasSuffix(job.Phase, "_resume"),
 	}
 	file.stage = Stage{
