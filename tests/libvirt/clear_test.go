@@ -51,11 +51,22 @@ func noClearBytes(hosts ...*host) {
 	}
 }
 
+var lastDisksPort = 10808
+
+// newDisksPort never returns the same twice, since libvirt 9.0 keeps a chosen one reserved until it restarts.
+func newDisksPort() string {
+	lastDisksPort++
+	return strconv.Itoa(lastDisksPort)
+}
+
 // eachWayFails tries one channel, multifd, a chosen port and disks, for a guest with one local disk.
 func (g *guest) eachWayFails() {
 	g.on.t.Helper()
-	for _, way := range []string{"", "--parallel", "--migrateuri tcp://" + g.on.peer.name + ":4444", "--copy-storage-all --disks-port 10809"} {
-		g.startMigration(strings.Fields(way + " --unsafe")...).Expect(1)
+	for _, way := range []string{"", "--parallel", "--migrateuri tcp://" + g.on.peer.name + ":4444", "--copy-storage-all --disks-port " + newDisksPort()} {
+		virsh := g.startMigration(strings.Fields(way + " --unsafe")...)
+		if virsh.Expect(1); strings.Contains(virsh.Log(), "reserve port") {
+			g.on.t.Fatal("libvirt has not tried it")
+		}
 		g.runsOn(g.on)
 	}
 }
@@ -211,7 +222,7 @@ func TestAChosenPortIsCarried(t *testing.T) {
 	noClearBytes(a, b)
 	disk := a.newDisk("vda")
 	g := a.boot(spec{devices: disk.xml})
-	g.placedDirectly(g.migrate("--copy-storage-all", "--disks-port", "10809", "--migrateuri", "tcp://hostb:4444"))
+	g.placedDirectly(g.migrate("--copy-storage-all", "--disks-port", newDisksPort(), "--migrateuri", "tcp://hostb:4444"))
 	disk.isOn(b)
 	g.placedDirectly(g.migrate("--unsafe", "--p2p", "--parallel", "--migrateuri", "tcp://hosta:4444"))
 }
