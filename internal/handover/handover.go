@@ -49,9 +49,8 @@ const (
 type Setup struct {
 	// Held means that the destination QEMU does not run the guest by itself.
 	Held bool
-	// Managed means that the destination proxy runs it, and HoldsPostcopy that it does
-	// not do so in postcopy either before it has the source's word.
-	Managed, HoldsPostcopy bool
+	// Managed means that the destination proxy runs it, and not before it has the source's word, in postcopy too.
+	Managed bool
 	// ReturnPath means that the source QEMU completes only once the destination QEMU
 	// has acknowledged the load.
 	ReturnPath bool

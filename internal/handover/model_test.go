@@ -118,7 +118,7 @@ func newWorld(s *scene) world {
 	w := world{scene: s, source: *NewSource(s.from), dest: *NewDestination(s.to, s.held(), s.dashS)}
 	w.src.running, w.dst.autostart = true, !s.held()
 	setup := Setup{
-		Held: s.held(), Managed: s.to == QMP, HoldsPostcopy: s.to == QMP,
+		Held: s.held(), Managed: s.to == QMP,
 		ReturnPath: s.returnPath || s.stream == encrypted, Unreadable: s.stream == encrypted,
 		MayPostcopy: s.postcopy != none || s.stream == encrypted && s.from != QMP,
 	}

@@ -135,7 +135,7 @@ func (m *Source) destinationWaits() bool {
 	case !m.setup.Held || m.phase == Released:
 		return false
 	case m.mayBePostcopy():
-		return m.setup.HoldsPostcopy && m.postcopy != entered
+		return m.setup.Managed && m.postcopy != entered
 	}
 	// Whoever holds the destination runs it once QEMU has completed, which may not show.
 	return m.setup.Managed || m.control == QMP || !m.setup.Unreadable

@@ -134,7 +134,7 @@ func (m *Migration) awaitPrologue(ctx context.Context) (*prologue, error) {
 	facts, peer, recovery := pro.parser.Facts(), m.session.Welcome, m.main.Kind == stream.ChannelRecovery
 	m.state.Update(func() { m.listed, m.mayPostcopy = true, m.mayPostcopy || facts.Postcopy || recovery })
 	setup := handover.Setup{
-		Held: peer.Held, Managed: peer.Managed, HoldsPostcopy: peer.Managed,
+		Held: peer.Held, Managed: peer.Managed,
 		ReturnPath:  facts.ReturnPath || recovery || !pro.answered,
 		Unreadable:  !pro.answered,
 		MayPostcopy: m.mayPostcopy || !pro.answered && m.Host.Control() != handover.QMP,
