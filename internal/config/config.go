@@ -261,10 +261,11 @@ func (c *Config) settleRedirectPorts() (err error) {
 }
 
 // checkSocketDir refuses a folder whose sockets the daemon could make, but neither QEMU nor status could dial.
+// Of a host's two sockets, the one for disks has the longer name.
 func (o origins) checkSocketDir(c *Config) error {
-	sockets := []string{"control.sock", c.Name + "/sock"}
+	sockets := []string{"control.sock", c.Name + "/disks"}
 	for _, p := range c.Peers {
-		sockets = append(sockets, p.Name+"/sock")
+		sockets = append(sockets, p.Name+"/disks")
 	}
 	for _, socket := range sockets {
 		if path := filepath.Join(c.SocketDir, socket); len(path) > proc.MaxSocketPath {

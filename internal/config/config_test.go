@@ -297,8 +297,8 @@ func TestASocketsPathIsRefusedFromOneByteTooMany(t *testing.T) {
 	for flag, longest := range map[string]int{
 		"--qmp ": 107, "--qmp unix:": 107, "--from unix:": 107, "--to unix:": 107, "--libvirt-socket ": 107,
 		"--name a --socket-dir ":                       107 - len("/control.sock"),
-		"--name a.example.org --socket-dir ":           107 - len("/a.example.org/sock"),
-		"--name a --peers b.example.org --socket-dir ": 107 - len("/b.example.org/sock"),
+		"--name a.example.org --socket-dir ":           107 - len("/a.example.org/disks"),
+		"--name a --peers b.example.org --socket-dir ": 107 - len("/b.example.org/disks"),
 	} {
 		fits := flag + "/" + strings.Repeat("x", longest-1)
 		given{flags: fits}.mustLoad(t)
