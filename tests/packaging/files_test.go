@@ -22,17 +22,21 @@ func read(t *testing.T, file string) string {
 	return string(text)
 }
 
-func TestSystemdTakesTheUnit(t *testing.T) {
-	analyze, text := lab.NeedProgram(t, "systemd-analyze"), read(t, shipped("qrdma-proxy.service"))
-	unit := filepath.Join(t.TempDir(), "qrdma-proxy.service")
-	lab.Check(t, os.WriteFile(unit, []byte(strings.ReplaceAll(text, "/usr/bin/qrdma-proxy", lab.Binary)), 0o644))
+func TestSystemdTakesTheUnits(t *testing.T) {
+	analyze, dir := lab.NeedProgram(t, "systemd-analyze"), t.TempDir()
+	unit, guard := filepath.Join(dir, "qrdma-proxy.service"), filepath.Join(dir, "qrdma-guard.service")
+	for _, file := range []string{unit, guard} {
+		text := strings.ReplaceAll(read(t, shipped(filepath.Base(file))), "/usr/bin/qrdma-proxy", lab.Binary)
+		lab.Check(t, os.WriteFile(file, []byte(text), 0o644))
+	}
 	// An unknown key is only a warning, and warnings about other units are not ours.
-	verify := lab.Start(t, analyze, "verify", "--man=no", unit)
-	if verify.Expect(0); strings.Contains(verify.Log(), "qrdma-proxy") {
+	verify := lab.Start(t, analyze, "verify", "--man=no", unit, guard)
+	if verify.Expect(0); strings.Contains(verify.Log(), "qrdma-") {
 		t.Error("systemd has a complaint")
 	}
 	lab.Run(t, analyze, "security", "--offline=true", "--threshold=40", unit)
 
+	text := read(t, unit)
 	lab.Contains(t, text, "\nType=notify\n", "\nLimitMEMLOCK=infinity\n")
 	if limit := regexp.MustCompile(`(?m)^(Memory(Max|High|Limit|SwapMax)|LimitAS)=`).FindString(text); limit != "" {
 		t.Errorf("%s would limit the guests, whose pages are charged to the daemon", limit)

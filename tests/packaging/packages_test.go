@@ -43,6 +43,7 @@ const intact = "The guest runs at the destination, and its memory is intact."
 
 var inBothPackages = []string{
 	"/usr/bin/qrdma-proxy", "/etc/qrdma/qrdma.yaml", "/usr/lib/systemd/system/qrdma-proxy.service",
+	"/usr/lib/systemd/system/qrdma-guard.service", "/usr/share/man/man1/qrdma-proxy-guard.1.gz", "/usr/share/doc/qrdma-proxy/CHANGELOG.md",
 	"/usr/share/man/man1/qrdma-proxy.1.gz", "/usr/share/man/man1/qrdma-proxy-serve.1.gz", "/usr/share/doc/qrdma-proxy/docs/cli.md",
 	"/usr/share/bash-completion/completions/qrdma-proxy", "/usr/share/fish/vendor_completions.d/qrdma-proxy.fish",
 	"/usr/share/qrdma-proxy/domain.xml", "/usr/share/qrdma-proxy/apparmor/libvirt-qemu", "/usr/share/qrdma-proxy/selinux/qrdma_proxy.te",
@@ -93,29 +94,50 @@ func TestAFreshClone(t *testing.T) {
 		checkLinks(t, root+"/usr/share/doc/qrdma-proxy")
 	})
 	t.Run("builds a deb that installs, runs and goes away", func(t *testing.T) {
-		lab.NeedRoot(t)
 		for _, program := range []string{"dpkg", "man", "zsh", "fish"} {
 			lab.NeedProgram(t, program)
 		}
-		p := slow(t, "/", "unshare", "--mount", script("install-in-overlay"), deb, lab.TempDir(t, ""))
+		p := inOverlay(t, deb)
 		lab.Contains(t, p.Log(), intact)
 		lab.Contains(t, p.Output(), append(inBothPackages, "QRDMA-PROXY-SERVE(1)", "--max-migrations", "fish: receive")...)
 	})
+	t.Run("builds an rpm whose removal lifts the rules, and whose upgrade does not", func(t *testing.T) {
+		lab.NeedProgram(t, "rpm")
+		inOverlay(t, rpm)
+	})
 	t.Run("builds a deb whose service migrates over RDMA under systemd", func(t *testing.T) {
-		for _, r := range underSystemd(t, deb, "rdma") {
+		reports, _ := underSystemd(t, deb, "rdma")
+		for _, r := range reports {
 			// That is more than systemd's default limit on locked memory.
 			if r.BytesRDMA == 0 || r.PeakPinnedBytes < 32*lab.MiB {
 				t.Errorf("the daemon has not used RDMA on the whole guest: %+v", r)
 			}
 		}
 	})
-	t.Run("builds a deb whose service redirects under systemd", func(t *testing.T) {
-		underSystemd(t, deb, "redirect", "nft_chain_nat", "nft_redir", "nft_reject_inet", "nft_ct")
+	t.Run("builds a deb whose service redirects and guards under systemd", func(t *testing.T) {
+		reports, output := underSystemd(t, deb, "redirect", "nft_tproxy", "nft_log", "nfnetlink_log", "nft_reject_inet", "tcp_diag")
+		for _, r := range reports {
+			if !r.Encrypted {
+				t.Errorf("the guest was not encrypted: %+v", r)
+			}
+		}
+		lab.Contains(t, output, "ExecMainStatus=2", "left after the removal: []")
 	})
 }
 
-// underSystemd returns the reports of the packaged service, once it has taken a guest and sent it back.
-func underSystemd(t *testing.T, deb, way string, modules ...string) []report.Report {
+// inOverlay takes a package from its installation to its removal, apart from this machine's files and firewall.
+func inOverlay(t *testing.T, file string) *lab.Process {
+	t.Helper()
+	lab.NeedRoot(t)
+	for _, program := range []string{"ip", "nft", "systemctl"} {
+		lab.NeedProgram(t, program)
+	}
+	return slow(t, "/", "unshare", "--mount", "--net", script("install-in-overlay"), file, lab.TempDir(t, ""))
+}
+
+// underSystemd returns the reports of the packaged service, once it has taken a guest and sent it back,
+// and all that the machine has printed.
+func underSystemd(t *testing.T, deb, way string, modules ...string) ([]report.Report, string) {
 	t.Helper()
 	lab.NeedRoot(t)
 	command := []string{lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-6.12"), "--cpus", "1", "--timeout", "1700"}
@@ -129,5 +151,5 @@ func underSystemd(t *testing.T, deb, way string, modules ...string) []report.Rep
 	if all := status.Migrations; len(all) != 2 || all[0].Status != report.Completed || all[1].Status != report.Completed {
 		t.Fatalf("the guest has not gone there and back:\n%s", output)
 	}
-	return status.Migrations
+	return status.Migrations, output
 }
