@@ -63,11 +63,17 @@ func (h hosts) on(host string, command ...string) []string {
 	return h.script(append([]string{"exec", host}, command...)...)
 }
 
+// limitedTo returns a command of the proxy that has only these capabilities, and the shipped settings.
+func limitedTo(capabilities []string, arguments ...string) []string {
+	set := strings.ToLower(strings.ReplaceAll(strings.Join(append([]string{"-all"}, capabilities...), ","), "CAP_", "+"))
+	command := []string{"setpriv", "--no-new-privs", "--inh-caps=-all", "--bounding-set=" + set, lab.Binary}
+	return slices.Concat(command, arguments, []string{"--config", filepath.Join(lab.Root(), "configs/qrdma.yaml")})
+}
+
 // serve starts a daemon that has only these capabilities, and waits until it listens or exits.
-func (h hosts) serve(t *testing.T, host string, capabilities []string) *lab.Process {
-	set := strings.ToLower(strings.ReplaceAll("-all,"+strings.Join(capabilities, ","), "CAP_", "+"))
-	p := lab.Start(t, h.on(host, "setpriv", "--no-new-privs", "--inh-caps=-all", "--bounding-set="+set,
-		lab.Binary, "serve", "--config", filepath.Join(lab.Root(), "configs/qrdma.yaml"), "--peers", "hosta,hostb", "--tls-dir", h.dir+"/host"+host)...)
+func (h hosts) serve(t *testing.T, host string, capabilities []string, flags ...string) *lab.Process {
+	command := limitedTo(capabilities, "serve", "--peers", "hosta,hostb", "--tls-dir", h.dir+"/host"+host)
+	p := lab.Start(t, h.on(host, append(command, flags...)...)...)
 	lab.Eventually(t, "the daemon", func() bool { return strings.Contains(p.Log(), "listening") || p.Exited() })
 	t.Cleanup(func() { // the daemon is p's child, and has ended once its lock is free
 		p.Kill()
@@ -129,7 +135,7 @@ func TestTheUnitHasNoCapabilityToSpare(t *testing.T) {
 	h, all := startHosts(t), unitCapabilities(t)
 	h.serve(t, "a", all)
 	for i, capability := range all {
-		if capability == "CAP_NET_BIND_SERVICE" { // it is for the redirect's port, which tests/libvirt checks
+		if capability == "CAP_NET_RAW" { // it only saves time, as the next test shows
 			continue
 		}
 		t.Run("without "+capability, func(t *testing.T) {
@@ -142,4 +148,44 @@ func TestTheUnitHasNoCapabilityToSpare(t *testing.T) {
 	}
 	h.serve(t, "b", all)
 	h.migrate(t, "a", "b").Expect(0)
+}
+
+// QEMU makes the connections of a parallel migration itself, so a SYN of root's to its port is one
+// that the daemon has sent again. Without such a SYN, a connection waits a second for TCP's own.
+func TestOnlyWithCapNetRawDoesAHeldConnectionGoOnAtOnce(t *testing.T) {
+	lab.Long(t)
+	lab.NeedProgram(t, "nft")
+	all := unitCapabilities(t)
+	for name, capabilities := range map[string][]string{
+		"with":    all,
+		"without": slices.DeleteFunc(slices.Clone(all), func(c string) bool { return c == "CAP_NET_RAW" }),
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := startHosts(t)
+			h.serve(t, "b", all, "--redirect")
+			h.serve(t, "a", capabilities, "--redirect")
+			lab.Run(t, h.on("a", "nft", `add table inet test; add chain inet test out { type filter hook output priority -500; };
+				add rule inet test out tcp dport 49152 tcp flags syn meta skuid 0 counter`)...)
+			lab.Run(t, h.on("a", "virsh", "migrate", "--live", "--parallel", "vm1", "qemu+tcp://hostb/system")...)
+			lab.Placed(t, h.lastMigration(t, "b"), "pc.ram", rdmaproto.Staged, "")
+			counter := lab.Run(t, h.on("a", "nft", "list", "table", "inet", "test")...)
+			if resent := !strings.Contains(counter, "counter packets 0 "); resent != (name == "with") {
+				t.Errorf("the SYNs that the daemon has sent again:\n%s", counter)
+			}
+		})
+	}
+}
+
+func TestTheGuardUnitHasTheOneCapabilityThatItNeeds(t *testing.T) {
+	t.Parallel()
+	lab.NeedRoot(t)
+	lab.NeedProgram(t, "nft")
+	guard := func(capabilities ...string) *lab.Process {
+		return lab.Start(t, slices.Concat([]string{"unshare", "--net", "sh", "-ec", `"$@"; nft list chain inet qrdma refuse`, "sh", "env", "QRDMA_REDIRECT=true"},
+			limitedTo(capabilities, "guard", "--state-dir", t.TempDir()))...)
+	}
+	guard(shipped(t, "qrdma-guard.service", `(?m)^CapabilityBoundingSet=(\w+)$`)).Expect(0)
+	without := guard()
+	without.Expect(1)
+	lab.Contains(t, without.Log(), "CAP_NET_ADMIN")
 }
