@@ -19,7 +19,13 @@ import (
 // This file keeps the kernel's rules in step with the settings, from boot to the package's removal.
 
 // guardMark is an empty file that exists while the last valid settings have asked for the guard.
-func guardMark(c *config.Config) string { return stateFile(c, "guard") }
+// The unit's folder beats state-dir, since a fault in the settings can hide that key too.
+func guardMark(c *config.Config) string {
+	if dir := os.Getenv("STATE_DIRECTORY"); dir != "" {
+		return filepath.Join(dir, "guard")
+	}
+	return stateFile(c, "guard")
+}
 
 func wasGuarded(c *config.Config) bool {
 	_, err := os.Stat(guardMark(c))
