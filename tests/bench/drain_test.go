@@ -146,6 +146,7 @@ func (f *fleet) loopOverVirsh() time.Duration {
 }
 
 // evacuate has daemons as the README sets them up, which run only meanwhile.
+// Their guard goes with them, since it would reset the other contender's migrations.
 func (f *fleet) evacuate() time.Duration {
 	settings := func(host string) string { return fmt.Sprintf("%s/%s.yaml", f.dir, host) }
 	for _, host := range f.hosts {
@@ -154,6 +155,7 @@ func (f *fleet) evacuate() time.Duration {
 		serve := "echo $$ >/run/daemon.pid; exec " + lab.Binary + " serve --config " + settings(host)
 		daemon := lab.Start(f, append(f.command(host, "sh -c"), serve)...)
 		daemon.AwaitLog("listening")
+		defer lab.Run(f, f.command(host, "%s guard --lift --config %s", lab.Binary, settings(host))...)
 		defer daemon.Expect(0, "migration completed")
 		defer lab.Run(f, append(f.command(host, "sh -c"), "kill $(cat /run/daemon.pid)")...)
 	}
