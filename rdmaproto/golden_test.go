@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"encoding/json"
+	"net/netip"
 	"reflect"
 	"strings"
 	"testing"
@@ -149,6 +150,18 @@ func TestGoldenGreetings(t *testing.T) {
 		ResumeTimeoutMS: 1, Transport: "rdma", RDMA: []string{"[::1]:5"}, NoRDMA: "why", Managed: true, Held: true,
 		Compress: "off", Verify: true, WholePages: true,
 	}, goldenWelcome)
+}
+
+func TestGoldenGreetingsOfTheRedirect(t *testing.T) {
+	const offer = `{"min_version":2,"max_version":2,`
+	checkGreeting(t, rdmaproto.Hello{Offer: rdmaproto.NewOffer(), Ask: true, Listener: netip.MustParseAddrPort("[2001:db8::2]:49152"), Disks: true, Encrypt: true},
+		offer+`"ask":true,"listener":"[2001:db8::2]:49152","disks":true,"encrypt":true}`)
+	checkGreeting(t, rdmaproto.Welcome{Offer: rdmaproto.NewOffer(), Encrypt: true, DisksInClear: true}, offer+`"encrypt":true,"disks_in_clear":true}`)
+	checkGreeting(t, rdmaproto.Welcome{Offer: rdmaproto.NewOffer(), Answer: &rdmaproto.Answer{
+		Listener: rdmaproto.ListenerPlain, GuestUUID: "u", RequiresEncryption: true, Reason: "why", Remedy: "wait", Busy: true, DowntimeMS: new(int64(0)),
+		Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.2")}, MigrationHost: "hostb", Room: 1, Draining: true, FreeMemory: 2, FreeHugeMemory: 3,
+	}}, offer+`"answer":{"listener":"plain","guest_uuid":"u","requires_encryption":true,"reason":"why","remedy":"wait","busy":true,"downtime_ms":0,`+
+		`"addresses":["192.0.2.2"],"migration_host":"hostb","room":1,"draining":true,"free_memory":2,"free_huge_memory":3}}`)
 }
 
 func TestGoldenJoin(t *testing.T) {
