@@ -115,13 +115,20 @@ func TestAnotherProgramsConnectionNeverPassesThroughTheDaemon(t *testing.T) {
 func TestAnotherUsersConnectionIsNeverTouched(t *testing.T) {
 	a, b := hosts(t, redirectOn)
 	asNobody := []string{"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"}
-	b.start(append(asNobody, lab.NeedProgram(t, "socat"), "-d", "-d", "TCP4-LISTEN:49200,fork,reuseaddr", "EXEC:cat")...).AwaitLog("listening")
+	server := b.start(append(asNobody, lab.NeedProgram(t, "socat"), "-d", "-d", "TCP4-LISTEN:49200,fork,reuseaddr", "EXEC:cat")...)
+	server.AwaitLog("listening")
 	const magic = "QEVM\x00\x00\x00\x03"
 	lab.Check(t, os.WriteFile(a.dir+"/magic", []byte(magic), 0o644))
 	a.run("nft", "table inet own { chain out { type filter hook output priority -460; tcp dport 49200 tcp flags syn counter; }; }")
 	a.daemon.Signal(syscall.SIGSTOP)
-	if got := a.run(append(asNobody, "sh", "-c", "socat -t 60 - TCP4:hostb:49200 <"+a.dir+"/magic")...); got != magic {
-		t.Errorf("the client got %q", got)
+	server.Signal(syscall.SIGSTOP) // a connection has no user until it is accepted
+	client := a.start(append(asNobody, "sh", "-c", "socat -t 60 - TCP4:hostb:49200 <"+a.dir+"/magic")...)
+	lab.Eventually(t, "the client to have sent all", func() bool {
+		return client.Exited() || b.run("ss", "--tcp", "--no-header", "state", "close-wait", "sport", "49200") != ""
+	})
+	server.Signal(syscall.SIGCONT)
+	if client.Expect(0); client.Output() != magic {
+		t.Errorf("the client got %q", client.Output())
 	}
 	lab.Contains(t, a.run("nft", "list table inet own"), "packets 1 ") // a SYN that is held comes again
 }

@@ -112,7 +112,9 @@ func (r Rules) writeGuard(b *batch, output, outgoing, hold *nftables.Chain, user
 			b.rule(watched, isTCP, reaches(largeSegment), f.change(opening, deleteElement))
 			return opening
 		}
-		watch(incoming, incoming)
+		// An incoming connection has no user until it is accepted, but its SYN-ACK has the listener's.
+		arriving := watch(incoming, incoming)
+		b.rule(output, isSYNACK, userIn(users, true), append(f.answeredFlow(), changeKey(arriving, deleteElement)))
 		// What a socket still has to send after it is closed has no user. QEMU is done with it, so it may be reset.
 		b.rule(output, f.isIn(stalled, false), jump(closed))
 		opening := watch(outgoing, output)

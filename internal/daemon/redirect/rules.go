@@ -125,6 +125,7 @@ const (
 var (
 	isTCP        = meta(expr.MetaKeyL4PROTO, expr.CmpOpEq, unix.IPPROTO_TCP)
 	isSYN        = slices.Concat(isTCP, tcpBits(tcpFlags, syn|ack, expr.CmpOpEq, syn))
+	isSYNACK     = slices.Concat(isTCP, tcpBits(tcpFlags, syn|ack, expr.CmpOpEq, syn|ack))
 	isMarked     = meta(expr.MetaKeyMARK, expr.CmpOpEq, native(Mark)...)
 	toLoopback   = meta(expr.MetaKeyOIF, expr.CmpOpEq, native(loopbackIndex)...)
 	fromLoopback = meta(expr.MetaKeyIIF, expr.CmpOpEq, native(loopbackIndex)...)
@@ -157,16 +158,23 @@ func tell(kind string) steps {
 func (f family) matches() steps { return meta(expr.MetaKeyNFPROTO, expr.CmpOpEq, f.protocol) }
 
 // flow loads the key of a set of flows. Each part fills whole registers.
-func (f family) flow() steps {
+func (f family) flow() steps { return f.loadKey(f.source, f.destination, sourcePort, destinationPort) }
+
+// answeredFlow loads the key of the flow in the other direction.
+func (f family) answeredFlow() steps {
+	return f.loadKey(f.destination, f.source, destinationPort, sourcePort)
+}
+
+func (f family) loadKey(from, to, fromPort, toPort uint32) steps {
 	words := f.kind.Bytes / 4
 	address := func(register, offset uint32) expr.Any {
 		return &expr.Payload{DestRegister: register, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: f.kind.Bytes}
 	}
 	return slices.Concat(f.matches(), isTCP, steps{
-		address(1, f.source),
-		address(unix.NFT_REG32_00+words, f.destination),
-		tcpField(unix.NFT_REG32_00+2*words, sourcePort, 2),
-		tcpField(unix.NFT_REG32_00+2*words+1, destinationPort, 2),
+		address(1, from),
+		address(unix.NFT_REG32_00+words, to),
+		tcpField(unix.NFT_REG32_00+2*words, fromPort, 2),
+		tcpField(unix.NFT_REG32_00+2*words+1, toPort, 2),
 	})
 }
 
@@ -194,7 +202,11 @@ func (f family) changingSet(name string, timeout time.Duration) *nftables.Set {
 }
 
 func (f family) change(set *nftables.Set, operation uint32) steps {
-	return append(f.flow(), &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: operation})
+	return append(f.flow(), changeKey(set, operation))
+}
+
+func changeKey(set *nftables.Set, operation uint32) expr.Any {
+	return &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: operation}
 }
 
 func userSet(name string, timeout time.Duration) *nftables.Set {
