@@ -63,11 +63,19 @@ func newDisksPort() string {
 func (g *guest) eachWayFails() {
 	g.on.t.Helper()
 	for _, way := range []string{"", "--parallel", "--migrateuri tcp://" + g.on.peer.name + ":4444", "--copy-storage-all --disks-port " + newDisksPort()} {
-		virsh := g.startMigration(strings.Fields(way + " --unsafe")...)
-		if virsh.Expect(1); strings.Contains(virsh.Log(), "reserve port") {
-			g.on.t.Fatal("libvirt has not tried it")
-		}
-		g.runsOn(g.on)
+		g.isReset(strings.Fields(way + " --unsafe")...)
+	}
+}
+
+// isReset checks that a migration fails by the source's guard, while no daemon there reads its counter.
+func (g *guest) isReset(options ...string) {
+	h := g.on
+	h.t.Helper()
+	count := func() string { return h.run("nft", "list counter inet qrdma refusals") }
+	before := count()
+	g.startMigration(options...).Expect(1)
+	if g.runsOn(h); count() == before {
+		h.t.Fatalf("the guard has not reset the migration with %q", options)
 	}
 }
 
@@ -103,6 +111,8 @@ func TestNoGuestLeavesWhileEitherDaemonIsDown(t *testing.T) {
 	t.Log("the source's is stopped")
 	a.stop()
 	g.eachWayFails()
+	withIPv6(a, b)
+	g.isReset("--unsafe", "--migrateuri", "tcp://[2001:db8::2]")
 	a.restart()
 	lab.Contains(t, a.run(lab.Binary, "status"), "while the daemon was not running, the guard reset")
 	if r := g.migrate("--copy-storage-all"); !r.Encrypted {

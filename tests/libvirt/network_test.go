@@ -2,12 +2,14 @@ package libvirt_test
 
 import (
 	"fmt"
+	"os"
 	"regexp"
 	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/state"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
@@ -247,15 +249,23 @@ func TestDebiansFirewalld(t *testing.T) {
 func TestAClusterOf500(t *testing.T) {
 	a, b := idleHosts(t)
 	peers := "peers: ["
+	claimed := map[string][]string{}
 	for n := range 500 {
-		peers += fmt.Sprintf("node%d=10.9.%d.%d, ", n, n/250, n%250+1)
+		name := fmt.Sprint("node", n)
+		peers += fmt.Sprintf("%s=10.9.%d.%d, ", name, n/250, n%250+1)
+		for i := range 64 {
+			claimed[name] = append(claimed[name], fmt.Sprintf("2001:db8:%x::%x", n+1, i+1))
+		}
 	}
+	lab.Check(t, os.MkdirAll(a.path("/run/qrdma"), 0o755))
+	lab.Check(t, state.File[map[string][]string]{Path: a.path("/run/qrdma/addresses.json"), Version: 1}.Save(claimed))
 	b.serve(redirectOn, peers+"hosta, hostb]")
 	a.serve(redirectOn, peers+"hosta, hostb]")
 	noClearBytes(b)
 	g := a.boot(spec{})
 	g.placedDirectly(g.migrate("--parallel"))
-	if n := len(a.status().Redirect); n != 501 {
-		t.Errorf("the status has %d peers", n)
+	known := a.status().Redirect
+	if len(known) != 501 || len(known[0].Addresses) != 65 {
+		t.Errorf("the status has %d peers, and the first is %+v", len(known), known[0])
 	}
 }

@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/digitalocean/go-libvirt"
+
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
@@ -131,6 +133,23 @@ func TestAnotherUsersConnectionIsNeverTouched(t *testing.T) {
 		t.Errorf("the client got %q", client.Output())
 	}
 	lab.Contains(t, a.run("nft", "list table inet own"), "packets 1 ") // a SYN that is held comes again
+}
+
+func TestAPostcopyThatIsLeftToPlainQEMUOutlivesTheDaemon(t *testing.T) {
+	lab.Long(t)
+	a, b := hosts(t, redirectOn, trusted)
+	g := a.boot(spec{more: asRoot})
+	b.stop()
+	virsh := g.startMigration("--postcopy", "--postcopy-bandwidth", "1", "--bandwidth", "1")
+	lab.Contains(t, a.awaitRow(g, "").Error, "QEMU sends it alone")
+	a.run("virsh", "migrate-postcopy", g.name)
+	lab.Eventually(t, "postcopy", func() bool { return g.is(b, libvirt.DomainRunning) })
+	a.stop()
+	a.restart()
+	a.daemon.Kill()
+	g.hurryPostcopy()
+	virsh.Expect(0)
+	g.runsOn(b)
 }
 
 // The guest's serial port stands for a network disk: QEMU itself makes the connection, as it would for a migration.
