@@ -202,7 +202,7 @@ func (d *Daemon) watchTransfers() {
 			return
 		case <-again:
 		case <-changes:
-		case <-overflows:
+		case <-overflows: //nolint:errcheck // events were lost, and the next refresh reads the whole folder
 		}
 	}
 }
