@@ -1,6 +1,7 @@
 package redirect
 
 import (
+	"encoding/binary"
 	"slices"
 	"time"
 
@@ -19,8 +20,8 @@ import (
 const (
 	// openingTime is for how long a connection may stay silent and still be looked at.
 	openingTime = 15 * time.Minute
-	// largeSegment is more than any message of NBD's handshake, and less than a sector.
-	largeSegment = 384
+	// largePacket is more than any message of NBD's handshake with its IP and TCP headers, and less than a sector.
+	largePacket = 416
 
 	refuseChain     = "refuse"
 	refusalsCounter = "refusals"
@@ -109,7 +110,7 @@ func (r Rules) writeGuard(b *batch, output, outgoing, hold *nftables.Chain, user
 			b.rule(watched, jump(inspect))
 			b.rule(watched, f.isIn(stalled, false), tcpBits(tcpFlags, rst, expr.CmpOpEq, 0), drop)
 			b.rule(watched, isTCP, tcpBits(tcpFlags, fin|rst, expr.CmpOpNeq, 0), f.change(opening, deleteElement))
-			b.rule(watched, isTCP, reaches(largeSegment), f.change(opening, deleteElement))
+			b.rule(watched, isLarge, f.change(opening, deleteElement))
 			return opening
 		}
 		// An incoming connection has no user until it is accepted, but its SYN-ACK has the listener's.
@@ -124,7 +125,15 @@ func (r Rules) writeGuard(b *batch, output, outgoing, hold *nftables.Chain, user
 }
 
 // reaches matches a segment that has a byte at an offset from the start of its header.
+// Linux 6.12 takes no offset above 255.
 func reaches(offset uint32) steps { return steps{tcpField(1, offset, 1), compare(expr.CmpOpGte, 0)} }
+
+// isLarge puts the length in network order, since nftables compares byte by byte.
+var isLarge = steps{
+	&expr.Meta{Key: expr.MetaKeyLEN, Register: 1},
+	&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 4, Size: 4},
+	compare(expr.CmpOpGte, binary.BigEndian.AppendUint32(nil, largePacket)...),
+}
 
 // takeRefusals returns how many segments the guard has reset since the last call.
 func takeRefusals(kernel *nftables.Conn) uint64 {
