@@ -83,7 +83,7 @@ func (h *host) boot(s spec) *guest {
 		}
 	})
 	guestCount++
-	g := &guest{on: h, name: fmt.Sprint("vm", guestCount)}
+	g := &guest{on: h, name: fmt.Sprintf("vm%04d", guestCount)} // so that names sort in the order of booting
 	bios := filepath.Join(h.dir, g.name+".bios")
 	lab.Check(t, os.WriteFile(bios, testguest.Load{Hot: hotSize, Rate: 64 * MiB}.Image(), 0o644))
 	t.Cleanup(g.destroy)

@@ -28,7 +28,11 @@ func TestVirshMigratesOverVerbs(t *testing.T) {
 	}
 
 	a, b := hosts(t, "transport: rdma", trusted)
-	lab.Contains(t, a.run(lab.Binary, "doctor", "--peer", b.name), "device rxe0", "rdma, encrypted: false")
+	examination := a.start(lab.Binary, "doctor", "--peer", b.name)
+	if examination.Wait() != 0 {
+		t.Fatalf("a check has failed:\n%s", examination.Output())
+	}
+	lab.Contains(t, examination.Output(), "device rxe0", "rdma, encrypted: false")
 	g := a.boot(spec{})
 	before := map[*host]holdings{a: a.holdings(), b: b.holdings()}
 	for _, way := range [][]string{nil, {"--parallel"}} {

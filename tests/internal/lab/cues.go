@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"regexp"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/watch"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -46,6 +47,21 @@ func DeviceState(next []byte, at Place) bool {
 // Seal is the cue of the source's request to seal, as a message or in the main channel's stream.
 func Seal(next []byte, at Place) bool {
 	return commitEnd(next) > 0 || Message("seal")(next, at)
+}
+
+// loaded is the cue of a frame that ends with the destination QEMU's word that it has loaded the guest.
+// More frames can follow it in the same read.
+func loaded(next []byte, _ Place) bool {
+	const lengthSize = 4
+	word := watch.AppendLoaded(nil)
+	for start := lengthSize; start < len(next); start++ {
+		var frame rdmaproto.Frame
+		end := start + int(binary.BigEndian.Uint32(next[start-lengthSize:]))
+		if end <= len(next) && bytes.HasSuffix(next[start:end], word) && frame.Decode(next[start:end]) == nil {
+			return true
+		}
+	}
+	return false
 }
 
 // commitEnd returns where in data a frame ends whose last operation is the commit, or 0.

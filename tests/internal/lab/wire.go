@@ -6,8 +6,6 @@ import (
 	"sync"
 	"testing"
 	"time"
-
-	"github.com/qrdma/qrdma-proxy/internal/host/watch"
 )
 
 // Wire is the TCP link between two proxies. It fails on cue. Under TLS, only
@@ -55,7 +53,7 @@ type cue struct {
 // guest, which is the last that libvirt waits for.
 func (w *Wire) HoldLoaded() Hold {
 	w.At(Seal, func() {})
-	return w.hold(func(next []byte, _ Place) bool { return bytes.HasSuffix(next, watch.AppendLoaded(nil)) }, true)
+	return w.hold(loaded, true)
 }
 
 // NewWire leads from a port on loopback to a peer.
