@@ -82,18 +82,19 @@ func (d *Daemon) carry(ctx context.Context, a *redirect.Attempt, owner proc.PID,
 	if err := d.registry.wouldCarry(t.QEMU, t.Recovers); err != nil {
 		return err
 	}
-	if answer.Listener == rdmaproto.ListenerMigration { // first, since QEMU connects the next channel at once
-		d.transfers.update(func() { t.way = &by })
+	if answer.Listener == rdmaproto.ListenerDisks {
+		return a.Carry(ctx, owner, func(conn *redirect.Conn) { d.workers.Go(func() { d.sendDisk(by, conn) }) })
 	}
-	conn, err := a.Carry(ctx, owner)
+	d.transfers.update(func() { t.way = &by }) // first, since QEMU connects the next channel at once
+	err := a.Carry(ctx, owner, func(conn *redirect.Conn) { d.addChannel(t, by, conn) })
 	if err != nil {
 		d.transfers.update(func() { t.way = nil })
-		return err
 	}
-	if answer.Listener == rdmaproto.ListenerDisks {
-		d.workers.Go(func() { d.sendDisk(by, conn) })
-		return nil
-	}
+	return err
+}
+
+// addChannel must get a main channel before its multifd channels, or the port would decline those.
+func (d *Daemon) addChannel(t *transfer, by way, conn *redirect.Conn) {
 	d.claim(t.QEMU)
 	writer := sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
 	d.redirected.Add(d.migrations, conn, func(in intake.Channel) bool {
@@ -102,7 +103,6 @@ func (d *Daemon) carry(ctx context.Context, a *redirect.Attempt, owner proc.PID,
 		}
 		return d.take(d.migrations, by, in)
 	})
-	return nil
 }
 
 // giveUp leaves a connection of a migration to plain QEMU, unless that would send a guest in the clear.

@@ -23,7 +23,7 @@ type Attempt struct {
 	Dialled netip.AddrPort
 	From    netip.AddrPort
 	User    uint32
-	// Socket is 0 if the process has given up.
+	// Socket is 0 if the process has given up, or if this is a late copy of a SYN that has been answered.
 	Socket proc.Socket
 
 	syn      packet
@@ -43,7 +43,7 @@ type Conn struct {
 func (c *Conn) FarEnd() proc.Socket { return c.socket }
 
 func (r *Redirect) newAttempt(syn packet) *Attempt {
-	a := &Attempt{Dialled: syn.to, From: syn.from, User: syn.user, Socket: proc.SocketFor(syn.from, syn.to, syn.device), syn: syn, redirect: r}
+	a := &Attempt{Dialled: syn.to, From: syn.from, User: syn.user, Socket: proc.Connecting(syn.from, syn.to, syn.device), syn: syn, redirect: r}
 	if addr := syn.to.Addr(); addr.Is6() && addr.IsLinkLocalUnicast() {
 		a.Dialled = netip.AddrPortFrom(addr.WithZone(fmt.Sprint(syn.device)), syn.to.Port())
 	}
@@ -65,27 +65,31 @@ func (a *Attempt) Pass() {
 
 // Carry makes the daemon the other end of the connection, which owner must hold.
 // After an error, the attempt is still held.
-func (a *Attempt) Carry(ctx context.Context, owner proc.PID) (*Conn, error) {
+//
+// No other connection to the same address is answered until take has returned. So take
+// gets a migration's channels in the order in which QEMU has made them, as from a listener.
+func (a *Attempt) Carry(ctx context.Context, owner proc.PID, take func(*Conn)) error {
 	r := a.redirect
 	arrival, done, err := r.expect(ctx, a.syn.to)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer done()
 	if err := r.mend(); err != nil {
-		return nil, err
+		return err
 	}
 	setMark := func(value uint32) error {
 		return owner.WithSocket(a.Socket, func(fd int) error { return mark(fd, value) })
 	}
 	if err := setMark(Mark); err != nil {
-		return nil, fmt.Errorf("mark the migration's socket: %w", err)
+		return fmt.Errorf("mark the migration's socket: %w", err)
 	}
 	_ = a.syn.resend(Mark, 0) // if this fails, the socket's own next SYN arrives
 	select {
 	case conn := <-arrival:
 		r.forget(a)
-		return &Conn{conn, a.Socket}, nil
+		take(&Conn{conn, a.Socket})
+		return nil
 	case <-ctx.Done():
 		err = context.Cause(ctx)
 	case <-time.After(arrivalTime):
@@ -98,7 +102,7 @@ func (a *Attempt) Carry(ctx context.Context, owner proc.PID) (*Conn, error) {
 		}
 		return nil
 	})
-	return nil, err
+	return err
 }
 
 // Refuse fails the attempt, unless it has been answered, and says whether it has done so.

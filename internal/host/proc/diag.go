@@ -115,6 +115,18 @@ func tcpSockets() []tcpSocket {
 // SocketFor returns the TCP socket that a packet from remote to local would come to, which may be
 // a listener. device is the index of the interface that the packet would come in on, or 0.
 func SocketFor(local, remote netip.AddrPort, device int) Socket {
+	return lookUpTCP(local, remote, device).Socket
+}
+
+// Connecting is [SocketFor] for a socket that has sent a SYN, and has had no answer yet.
+func Connecting(local, remote netip.AddrPort, device int) Socket {
+	if found := lookUpTCP(local, remote, device); found.state == unix.BPF_TCP_SYN_SENT {
+		return found.Socket
+	}
+	return 0
+}
+
+func lookUpTCP(local, remote netip.AddrPort, device int) tcpSocket {
 	request := inetRequest{Family: unix.AF_INET6, ID: inetID{Interface: uint32(device)}}
 	if local.Addr().Is4() {
 		request.Family = unix.AF_INET
@@ -124,7 +136,7 @@ func SocketFor(local, remote netip.AddrPort, device int) Socket {
 	binary.BigEndian.PutUint16(request.ID.LocalPort[:], local.Port())
 	binary.BigEndian.PutUint16(request.ID.RemotePort[:], remote.Port())
 	if found := askTCP(request, 0); len(found) > 0 {
-		return found[0].Socket
+		return found[0]
 	}
-	return 0
+	return tcpSocket{}
 }
