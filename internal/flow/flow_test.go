@@ -1,0 +1,193 @@
+package flow
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"testing"
+	"time"
+)
+
+const seeds = 300 // of each kind of link
+
+func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
+
+// between draws evenly on a logarithmic scale.
+func between(r *rand.Rand, least, most float64) float64 {
+	return least * math.Pow(most/least, r.Float64())
+}
+
+// randomLink returns a steady link, with a guest that would take it about four seconds as it is.
+func randomLink(seed uint64) (link, *rand.Rand) {
+	r := rand.New(rand.NewPCG(seed, 0))
+	rate := between(r, 8, 2500) * megabit
+	l := link{
+		seed: seed, rates: []float64{rate}, delay: seconds(between(r, 50e-6, 0.06)), burst: pick(r, 0, 128<<10, rate*0.003),
+		cores: pick(r, 2, 2, 4, 16), slowness: between(r, 0.7, 3), size: int(4 * rate),
+		data: pick(r, [][]pages{{noise}, {programs}, {text}, {programs, noise}, {text, noise, programs}}...),
+	}
+	return l, r
+}
+
+// kinds change a steady link. The model must not be slower than the best fixed codec with an
+// ample window would be, if that began a little later and had a guest so many times as large.
+var kinds = []struct {
+	name     string
+	change   func(*link, *rand.Rand)
+	handicap float64
+}{
+	{"steady", func(*link, *rand.Rand) {}, 1.1},
+	{"jitter", func(l *link, r *rand.Rand) { l.jitter = seconds(between(r, 0.005, 0.06)) }, 1.15},
+	{"cross traffic", func(l *link, r *rand.Rand) { l.cross = 0.9 * r.Float64() }, 1.1},
+	{"steps", func(l *link, r *rand.Rand) {
+		for range 3 {
+			l.rates = append(l.rates, l.rates[0]*between(r, 0.1, 4))
+		}
+	}, 1.25},
+	{"a dip", func(l *link, _ *rand.Rand) { l.rates = []float64{l.rates[0], 8 * megabit, l.rates[0]} }, 1.25},
+	{"a longer route", func(l *link, r *rand.Rand) { l.reroute = seconds(between(r, 0.01, 0.1)) }, 1.15},
+	// A fixed codec takes the guests' CPU time, and the model does not.
+	{"starved CPUs", func(l *link, r *rand.Rand) { l.busy = l.cores * pick(r, 1, 2) }, 1.6},
+	{"a link on the CPU", func(l *link, r *rand.Rand) {
+		l.onCPU, l.cores, l.burst, l.delay = true, 1, 0, ms/5
+		l.slowness = between(r, 0.1, 1) / (carryCost * l.rates[0])
+		l.size /= 2
+	}, 1.25},
+	{"a slow peer", func(l *link, r *rand.Rand) { l.peerRate = l.rates[0] * between(r, 0.5, 5) }, 1.3},
+}
+
+// best returns the time of the best fixed codec, for a guest that is larger by a factor.
+func (l link) best(factor float64) time.Duration {
+	l.size = int(float64(l.size) * factor)
+	best := l.run(policy{fixed: true, late: l.startUp()}).took
+	// Nothing tells the model how much of a link on the CPU goes by the byte, so it never compresses there.
+	for codec := Fast; codec <= Strong && !l.onCPU && !l.running; codec++ {
+		best = min(best, l.run(policy{fixed: true, codec: codec, late: l.startUp()}).took)
+	}
+	return best
+}
+
+// startUp is the time that a model may lose while it finds a link's rate.
+func (l link) startUp() time.Duration {
+	return 100*ms + 8*(l.delay+l.jitter+l.reroute) + seconds(l.burst/l.rates[0])
+}
+
+// eachLink fails if the model is slower on any link of any kind than the best fixed choice with its
+// handicap. Where the rate changes, the model has to find it a second time.
+func eachLink(t *testing.T, prepare func(*link)) {
+	for _, kind := range kinds {
+		t.Run(kind.name, func(t *testing.T) {
+			failures := 0
+			for seed := uint64(0); seed < seeds && failures < 3; seed++ {
+				l, r := randomLink(seed)
+				kind.change(&l, r)
+				prepare(&l)
+				if took, best := l.run(policy{}).took, l.best(kind.handicap); took > best+l.startUp()*min(1, time.Duration(len(l.rates)-1)) {
+					failures++
+					t.Errorf("it takes %v, and the best fixed codec with its handicap %v: %v", took, best, l)
+				}
+			}
+		})
+	}
+}
+
+func TestNoFixedChoiceIsMuchFaster(t *testing.T) { eachLink(t, func(*link) {}) }
+
+// A running guest gets short queues. With noise, nothing else slows it down.
+func TestAShortQueueStillFillsTheLink(t *testing.T) {
+	eachLink(t, func(l *link) { l.running, l.data = true, []pages{noise} })
+}
+
+// QEMU may stop the guest in the last part of the pass. The queue must be short by then, and the
+// stream no faster than pages that do not shrink would go.
+func TestQEMUIsNotMisledNearTheEnd(t *testing.T) {
+	failures := 0
+	for seed := range uint64(4 * seeds) {
+		l, _ := randomLink(seed)
+		l.running = true
+		o, rate := l.run(policy{}), l.rates[0]
+		var faults []string
+		longest := DefaultDowntime/nearShare*3/2 + l.delay/2 + seconds((MinWindow+l.burst)/rate)
+		for _, w := range o.waits {
+			if w.at > o.took-l.delay-200*ms && w.wait > longest {
+				faults = append(faults, fmt.Sprintf("at %v, a batch waits for %v", w.at, w.wait))
+			}
+		}
+		left, from, inPeriod := l.size, 0, 0
+		for _, read := range o.reads {
+			left, inPeriod = left-read.bytes, inPeriod+read.bytes
+			for ; o.reads[from].at <= read.at-qemuPeriod; from++ {
+				inPeriod -= o.reads[from].bytes
+			}
+			// On the slowest links, one batch or a shaper's burst is a large part of a period.
+			stops := float64(left) <= float64(inPeriod)/qemuPeriod.Seconds()*DefaultDowntime.Seconds()
+			if downtime := seconds(float64(left) / rate); stops && downtime > DefaultDowntime*3/2+seconds(4*(2*MinWindow+l.burst)/rate) {
+				faults = append(faults, fmt.Sprintf("at %v, QEMU would stop the guest with %v left", read.at, downtime))
+			}
+		}
+		if faults != nil {
+			if failures++; failures <= 5 {
+				t.Errorf("%s, of %v: %v", faults[0], o.took, l)
+			}
+		}
+	}
+	t.Log(failures, "failures")
+}
+
+// Reads that are held to the link's rate must not hide that the link has become faster.
+func TestAHeldStreamFindsTheLinkFasterAgain(t *testing.T) {
+	for seed := range uint64(seeds) {
+		l, r := randomLink(seed)
+		l.rates, l.running, l.data = []float64{8 * megabit, between(r, 100, 1000) * megabit}, true, []pages{text}
+		l.size = int(l.rates[1] * 0.3)
+		l.size += 10 << 20
+		if took, raw := l.run(policy{}).took, l.run(policy{fixed: true}).took; took > raw+300*ms+3*l.startUp() {
+			t.Fatalf("it takes %v, and the pages as they are %v: %v", took, raw, l)
+		}
+	}
+}
+
+func TestTheLimitIsNamed(t *testing.T) {
+	steady := link{rates: []float64{200 * megabit}, delay: ms, cores: 2, slowness: 1, data: []pages{programs}, size: 200 << 20}
+	for name, c := range map[string]struct {
+		change func(*link)
+		want   Limit
+	}{
+		"a slow link":               {func(*link) {}, ByLink},
+		"one beside busy processes": {func(l *link) { l.busy = 2 }, ByLink},
+		"one that holds reads back": {func(l *link) { l.running, l.size = true, 60<<20 }, ByLink},
+		"a link on the CPU":         {func(l *link) { l.onCPU, l.cores, l.slowness = true, 1, 50 }, ByHost},
+		"a slow peer":               {func(l *link) { l.peerRate = 10e6 }, ByPeer},
+		"a slow reader":             {func(l *link) { l.slowness = 400 }, BySender},
+	} {
+		l := steady
+		c.change(&l)
+		limits, samples := l.run(policy{}).limits, 0
+		for _, n := range limits {
+			samples += n
+		}
+		if limits[c.want] < samples*3/4 {
+			t.Errorf("%s: the limits are %v, and should be %v", name, limits, c.want)
+		}
+	}
+}
+
+func TestALastPassIsCountedOnToShrinkOnlyAsChangedPagesDo(t *testing.T) {
+	const mib = 1 << 20
+	var r ratios
+	for _, step := range []struct {
+		name                   string
+		pass, size, same, wire int
+		want                   float64
+	}{
+		{"the first pass says nothing", 1, 100 * mib, 0, 10 * mib, 1},
+		{"pages that had not changed hardly count", 2, 16 * mib, 8 * mib, 3 * mib, 1. / 3},
+		{"a better pass is not believed at once", 3, 10 * mib, 0, mib, 1. / 3},
+		{"a second one is", 4, 10 * mib, 0, mib, 0.1},
+		{"a worse one counts at once", 5, mib, 0, mib, 1},
+	} {
+		if r.notePass(step.pass, step.size, step.same, step.wire); math.Abs(r.expected()-step.want) > 0.01 {
+			t.Errorf("%s: the ratio is %.2f", step.name, r.expected())
+		}
+	}
+}

@@ -1,0 +1,120 @@
+package flow
+
+import (
+	"math"
+	"time"
+)
+
+const (
+	// A pass counts as progress if it is this share of the smallest one so far, or less.
+	improvement = 0.9
+	// A migration is not converging once it has made no such progress in this long, and in that many passes.
+	stallTime, stallPasses = 3 * time.Second, 2
+	// A large guest's passes take minutes. There it is enough that it dirties memory as fast as that is sent, for this long.
+	outrunTime = 10 * time.Second
+	// speedMemory is the time over which the speed is averaged.
+	speedMemory = 2 * time.Second
+)
+
+// Sample is how a migration stands at one moment.
+type Sample struct {
+	At   time.Time
+	Pass int
+	// Sent counts pages with data and all that is relayed, and Zeros the other pages.
+	Sent, Zeros uint64
+	DirtyRate   uint64
+	// Settled means that the guest dirties no more memory here: it is stopped, or in postcopy.
+	Settled bool
+	// Outage means that nothing could be sent since the last sample, which says nothing about the guest.
+	Outage bool
+}
+
+// Forecast tells from a series of samples whether a migration will end, and when.
+type Forecast struct {
+	last          Sample
+	speed, weight float64 // a decaying sum of bytes a second, and of the weights in it
+
+	passBegan Sample
+	// These are of the last pass that has ended.
+	passSize uint64
+	passTime time.Duration
+
+	smallest    uint64
+	improved    Sample // when the smallest pass ended
+	outrunSince time.Time
+}
+
+// Note takes the next sample.
+func (f *Forecast) Note(s Sample) {
+	last := f.last
+	f.last = s
+	elapsed := s.At.Sub(last.At)
+	switch {
+	case last.At.IsZero():
+		f.passBegan = s
+		return
+	case s.Outage:
+		f.passBegan.At = f.passBegan.At.Add(elapsed)
+		f.improved, f.outrunSince = s, time.Time{}
+		return
+	case elapsed <= 0:
+		return
+	}
+	kept := math.Exp(-elapsed.Seconds() / speedMemory.Seconds())
+	f.speed = f.speed*kept + (1-kept)*float64(s.Sent-last.Sent+s.Zeros-last.Zeros)/elapsed.Seconds()
+	f.weight = f.weight*kept + 1 - kept
+
+	if passes := s.Pass - f.passBegan.Pass; passes > 0 && f.passBegan.Pass > 0 {
+		f.passSize = (s.Sent - f.passBegan.Sent) / uint64(passes)
+		f.passTime = s.At.Sub(f.passBegan.At) / time.Duration(passes)
+		if f.smallest == 0 || float64(f.passSize) <= improvement*float64(f.smallest) {
+			f.smallest, f.improved = max(f.passSize, 1), s
+		}
+	}
+	if s.Pass > f.passBegan.Pass {
+		f.passBegan = s
+	}
+	if s.DirtyRate == 0 || float64(s.DirtyRate) < improvement*f.rate() {
+		f.outrunSince = time.Time{}
+	} else if f.outrunSince.IsZero() {
+		f.outrunSince = s.At
+	}
+}
+
+// rate returns the bytes of guest memory that are sent in a second.
+func (f *Forecast) rate() float64 {
+	if f.weight == 0 {
+		return 0
+	}
+	return f.speed / f.weight
+}
+
+// PassTime returns how long the last whole pass has taken.
+func (f *Forecast) PassTime() time.Duration { return f.passTime }
+
+// Converging says whether the migration can be expected to end as it is.
+func (f *Forecast) Converging() bool {
+	now := f.last
+	stalled := f.smallest > 0 && now.Pass-f.improved.Pass >= stallPasses && now.At.Sub(f.improved.At) >= stallTime
+	outrun := !f.outrunSince.IsZero() && now.At.Sub(f.outrunSince) >= outrunTime
+	return now.Settled || !stalled && !outrun
+}
+
+// LeftOfPass guesses what is left where QEMU does not say: this pass is like the last.
+func (f *Forecast) LeftOfPass() uint64 {
+	return f.passSize - min(f.passSize, f.last.Sent-f.passBegan.Sent)
+}
+
+// TimeLeft takes what is left of this pass, and returns false if no time can be told.
+func (f *Forecast) TimeLeft(remaining uint64) (time.Duration, bool) {
+	const tooFar = 1000 * time.Hour
+	left, rate, dirty := float64(remaining), f.rate(), float64(f.last.DirtyRate)
+	if !f.last.Settled && dirty < improvement*rate { // each pass then sends what was dirtied during the one before
+		left += dirty * f.last.At.Sub(f.passBegan.At).Seconds()
+		rate -= dirty
+	}
+	if !f.Converging() || f.last.Outage || left >= rate*tooFar.Seconds() {
+		return 0, false
+	}
+	return time.Duration(left / rate * float64(time.Second)), true
+}

@@ -1,0 +1,202 @@
+package flow
+
+import "time"
+
+const (
+	// minEpoch is the least time over which a rate is taken. A shaper lets shorter bursts pass at any rate.
+	minEpoch = 20 * time.Millisecond
+	// The rate follows a change within rateMemory. The other averages are for people, and are steadier.
+	rateMemory, steadyMemory = 60 * time.Millisecond, 300 * time.Millisecond
+	// bunchMemory outlasts the gaps between the swings of a link that jitters.
+	bunchMemory = 2 * time.Second
+	// roundTripLife is how long the round trip holds without a new look.
+	roundTripLife = 2 * time.Second
+	// growth is what counts as more than the noise in a rate, as in BBR.
+	growth = 1.25
+	// maxGain lets the rate rise as fast as TCP's slow start.
+	maxGain = 2
+	// fullShare is the part of an epoch for which a link must have work to show its rate.
+	fullShare = 0.8
+)
+
+// Ticket is a batch on its way.
+type Ticket struct {
+	sentAt Time
+	// size is what it had in QEMU's stream, and bytes what it has on the wire.
+	size, bytes int
+	// queued means that more was on its way than the path holds, so the sender did not limit it.
+	queued bool
+	// probe means that the queue was left to drain ahead of it.
+	probe bool
+}
+
+// Ack is what is known of a batch once it is acknowledged.
+type Ack struct {
+	// PeerBusy is the share of its time that the peer needs to apply batches.
+	PeerBusy float64
+	// Capped means that either side's cap has held the batch back.
+	Capped bool
+}
+
+// path estimates a link from its acknowledgements, one epoch at a time.
+//
+// Delay alone never lowers the rate or the window, since jitter is not a queue. An epoch in which
+// the sender left the link idle can only raise the rate, so that a faster link is always found.
+type path struct {
+	rate float64
+	// gain is how much faster than it has shown a link may be taken to be, if it had time to spare.
+	// That grows for as long as the link keeps up, and is 1 once it has been full.
+	gain     float64
+	inFlight int
+	lastAck  Time
+	epoch    epoch
+
+	// filled means that the link has been seen to be the limit, which was last so at filledAt.
+	filled   bool
+	filledAt Time
+	// bestRate is the most that an epoch has ever delivered.
+	bestRate float64
+	// rising counts down the epochs after one in which the rate has grown.
+	rising int
+
+	// roundTrip is the least time that a batch takes. It is 0 before the first.
+	roundTrip time.Duration
+	probedAt  Time
+	// peakRate is the highest since then, and draining means that the next probe is due.
+	peakRate float64
+	draining bool
+
+	// surplus is the bytes that were acknowledged sooner than the rate explains, and bunch its
+	// recent peak. Acknowledgements come in a bunch after they were held up, so the window needs that much more.
+	surplus, bunch float64
+
+	// These are averages of what the epochs have shown.
+	busy, peerBusy, capped, streamRate float64
+}
+
+// epoch sums the acknowledgements since it began. The last three are weighted by bytes.
+type epoch struct {
+	began                    Time
+	size, bytes              float64
+	busy                     time.Duration
+	queued, peerBusy, capped float64
+}
+
+func newPath(now Time) path {
+	return path{rate: MinWindow / maxQueue.Seconds(), gain: maxGain, epoch: epoch{began: now}, lastAck: now, probedAt: now, filledAt: now}
+}
+
+func (p *path) bytesIn(d time.Duration) int     { return int(min(p.rate*d.Seconds(), Unlimited)) }
+func (p *path) timeFor(bytes int) time.Duration { return seconds(float64(bytes) / p.rate) }
+
+// window returns the bytes that fill the path and a queue.
+func (p *path) window(queue time.Duration, jitter int) int {
+	switch {
+	case p.draining:
+		return p.drained()
+	case p.rising > 0: // TCP doubles its own window in each round trip
+		queue += p.roundTrip
+	}
+	return min(max(MinWindow, p.bytesIn(p.roundTrip+queue)+jitter), Unlimited)
+}
+
+// drained returns an amount in flight that leaves no queue, even if the round trip is a little too long.
+func (p *path) drained() int { return p.bytesIn(p.roundTrip*3/4) + MinBatch/2 }
+
+func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
+	t := Ticket{sentAt: now, size: size, bytes: bytes, probe: p.draining && p.inFlight <= p.drained()}
+	if t.probe {
+		p.draining, p.probedAt, p.peakRate = false, now, 0
+	}
+	p.inFlight += bytes
+	t.queued = p.inFlight >= p.bytesIn(p.roundTrip)+jitter+MinBatch
+	return t
+}
+
+func (p *path) acked(now Time, t Ticket, ack Ack) {
+	took, bytes := max(now-t.sentAt, 1), float64(t.bytes)
+	p.inFlight -= t.bytes
+	if p.roundTrip == 0 || took < p.roundTrip {
+		p.roundTrip = took
+	} else if t.probe {
+		p.roundTrip = max(p.roundTrip, took-p.timeFor(t.bytes))
+	}
+
+	gap := now - p.lastAck
+	p.surplus = max(0, p.surplus-growth*p.rate*gap.Seconds())
+	approach(&p.bunch, 0, gap, bunchMemory)
+	p.bunch = max(p.bunch, min(p.surplus, float64(p.bytesIn(maxQueue))))
+	p.surplus += bytes
+
+	e := &p.epoch
+	e.bytes += bytes
+	e.size += float64(t.size)
+	e.busy += min(gap, took-p.roundTrip)
+	e.peerBusy += ack.PeerBusy * bytes
+	if ack.Capped {
+		e.capped += bytes
+	}
+	// No jitter explains a wait of twice the longest queue, whatever the rate is taken to be.
+	if t.queued || took > p.roundTrip+2*maxQueue && t.bytes >= MinBatch/8 {
+		e.queued += bytes
+	}
+	p.lastAck = now
+
+	// A link that is far faster than its estimate shows that sooner.
+	outgrown := e.bytes >= float64(max(16*MinWindow, p.bytesIn(4*minEpoch)))
+	if elapsed := now - e.began; elapsed >= p.roundTrip && (elapsed >= minEpoch || outgrown) {
+		p.endEpoch(now, elapsed)
+	}
+}
+
+func (p *path) endEpoch(now Time, elapsed time.Duration) {
+	e := p.epoch
+	p.epoch = epoch{began: now}
+	busy := e.busy.Seconds() / elapsed.Seconds()
+	full := busy >= fullShare && e.queued >= e.bytes/2
+	delivered := e.bytes / elapsed.Seconds()
+	sample := delivered / max(busy, 1/p.gain)
+	if full {
+		sample = delivered / busy
+	}
+
+	p.bestRate = max(p.bestRate, delivered)
+	p.rising = max(0, p.rising-1)
+	if sample > growth*p.rate {
+		const plateau = 3 // epochs, as in BBR's start-up
+		p.rising = plateau
+	}
+	switch {
+	case full && p.gain == 1 && sample < maxGain*p.rate:
+		approach(&p.rate, sample, elapsed, rateMemory)
+	case full:
+		p.rate, p.gain, p.surplus = sample, 1, 0
+	case delivered*headroom > p.rate:
+		p.rate, p.gain, p.surplus = max(p.rate, sample), min(p.gain*headroom, maxGain), 0
+	}
+	if full {
+		p.filled, p.filledAt, p.peakRate = true, now, max(p.peakRate, p.rate)
+	}
+
+	// A path that has become longer looks like a slower link until its round trip is measured anew.
+	p.draining = p.draining || now-p.probedAt > roundTripLife || p.rate < p.peakRate/2
+
+	approach(&p.busy, busy, elapsed, steadyMemory)
+	approach(&p.capped, e.capped/e.bytes, e.busy, steadyMemory)
+	approach(&p.streamRate, e.size/elapsed.Seconds(), elapsed, rateMemory)
+	approach(&p.peerBusy, e.peerBusy/e.bytes, elapsed, rateMemory)
+}
+
+// isFresh says whether the link has shown its rate within the last few epochs.
+func (p *path) isFresh(now Time) bool { return now-p.filledAt < 10*max(minEpoch, p.roundTrip) }
+
+// busyShare returns the share of recent time in which batches have waited for the link.
+func (p *path) busyShare(now Time) float64 {
+	switch {
+	case now-p.lastAck < p.roundTrip+steadyMemory:
+		return p.busy
+	case p.inFlight >= MinBatch:
+		return 1
+	}
+	return 0
+}
