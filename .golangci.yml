@@ -41,7 +41,7 @@ linters:
             - github.com/qrdma/qrdma-proxy/internal/lane
             - github.com/qrdma/qrdma-proxy/internal/placement
             - github.com/qrdma/qrdma-proxy/internal/handover
-            - github.com/qrdma/qrdma-proxy/internal/fabric/memlock
+            - github.com/qrdma/qrdma-proxy/internal/flow
             - github.com/qrdma/qrdma-proxy/internal/shrink
             - github.com/qrdma/qrdma-proxy/internal/ram
             - github.com/qrdma/qrdma-proxy/internal/notify
@@ -82,7 +82,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/fabric
-            - github.com/qrdma/qrdma-proxy/internal/ram/fault
+            - github.com/qrdma/qrdma-proxy/internal/flow
             - github.com/qrdma/qrdma-proxy/internal/notify
             - github.com/qrdma/qrdma-proxy/internal/shrink
           deny:
@@ -92,14 +92,15 @@ linters:
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/fabric
-            - github.com/qrdma/qrdma-proxy/internal/ram/fault
+            - github.com/qrdma/qrdma-proxy/internal/gcm
             - github.com/qrdma/qrdma-proxy/internal/notify
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a fabric knows nothing of the layers above it}
         leaves:
-          files: ["**/internal/advice/**", "**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "!$test"]
+          files: ["**/internal/advice/**", "**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "**/internal/gcm/**", "!$test"]
           list-mode: lax
           allow:
+            - github.com/qrdma/qrdma-proxy/internal/gcm
             - github.com/qrdma/qrdma-proxy/internal/notify
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: these are the lowest}
@@ -123,6 +124,10 @@ linters:
             - {pkg: sync, desc: "a machine has no I/O, locks or clock"}
             - {pkg: time, desc: "a machine has no I/O, locks or clock"}
             - {pkg: github.com/qrdma/qrdma-proxy, desc: "a machine has no I/O, locks or clock"}
+        flow:
+          files: ["**/internal/flow/*.go", "!$test"]
+          list-mode: strict
+          allow: [math, time]
         public:
           files: ["**/stream/*.go", "**/ramblocks/*.go", "**/rdmaproto/*.go", "**/qmp/*.go", "!$test"]
           list-mode: lax
@@ -145,8 +150,8 @@ linters:
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy, desc: the cgo layer is the lowest}
         cgo:
-          files: ["!**/internal/fabric/verbs/*.go", "!**/internal/fabric/rdma/*.go", "!**/tests/internal/nic/*.go", "!$test"]
+          files: ["!**/internal/fabric/verbs/*.go", "!**/internal/fabric/rdma/*.go", "!**/internal/gcm/*.go", "!**/tests/internal/nic/*.go", "!$test"]
           list-mode: lax
           deny:
-            - {pkg: C, desc: all cgo is in internal/fabric/verbs}
+            - {pkg: C, desc: all cgo is in internal/fabric/verbs and internal/gcm}
             - {pkg: github.com/qrdma/qrdma-proxy/internal/fabric/verbs, desc: only the RDMA fabric calls verbs}

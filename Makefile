@@ -9,29 +9,30 @@ TIMEOUT := 20m
 RACE_SEEDS := 0-249
 PROXY := $(CURDIR)/bin/qrdma-proxy
 LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
-GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test -count=1
+LINK := -ldflags "$$(scripts/link-flags)"
+GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test $(LINK) -count=1
 
 WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|qemusim|fabrictest|verbs)$$')
-WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -vE '/tests/|/handover$$') ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest
+WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -vE '/tests/|/(handover|flow)$$') ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest
 
 .PHONY: build demo demo-rdma lab unpack test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
 
 build:
 	@scripts/install-deps build
-	$(GO) build -o '$(PROXY)' ./cmd/qrdma-proxy
+	$(GO) build $(LINK) -o '$(PROXY)' ./cmd/qrdma-proxy
 
 demo:
 	@scripts/install-deps demo
 	@$(MAKE) --no-print-directory build
 	'$(PROXY)' demo
 
-# The machine's options spare the emulator what it is slow at. Its one CPU is the limit, so compression would only cost time.
+# The machine's options spare the emulator what it is slow at.
 demo-rdma:
 	@scripts/install-deps vm
 	@$(MAKE) --no-print-directory build
 	tests/lab/rdma-vm --kernel "$$(tests/lab/prepare kernel-odp)/kernel-odp" --cpus 1 \
 		--qemu -cpu --qemu max,erms=off,la57=off --append 'init_on_alloc=0 norandmaps transparent_hugepage=never' -- \
-		sh -ec '"$$@"; echo; "$$@" --require-encryption=false' sh '$(PROXY)' demo --transport rdma --compress off --delta-memory 0
+		sh -ec '"$$@"; echo; "$$@" --require-encryption=false' sh '$(PROXY)' demo --transport rdma
 
 lab:
 	@scripts/install-deps test
@@ -49,10 +50,10 @@ test-long: lab
 	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests TIMEOUT=3h RACE_SEEDS=0-1999
 
 # These three are the parts of test, and count on lab.
-# The race detector would take minutes over the search of the hand-over, which has one goroutine,
-# over all of the simulation's seeds, and over its large guests.
+# The race detector would take minutes over the search of the hand-over and the model of the link,
+# which have one goroutine, over all of the simulation's seeds, and over its large guests.
 unit-tests:
-	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover ./tests/simulation
+	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover ./internal/flow ./tests/simulation
 	@QRDMA_SEED=$(RACE_SEEDS) $(GO_TEST) -race -skip 'Catch(es)?(ABroken|What)|FillsTheLink|StaysSparse' -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
 
 # One package at a time, since two of them change the host's allowance of huge pages.

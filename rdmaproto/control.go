@@ -4,6 +4,10 @@ package rdmaproto
 // main channel and postcopy's preempt channel.
 const MaxChannels = 257
 
+// A session's lanes are numbered so. The stream of channel c has lane 1 + c, and the
+// pool's lanes, which carry the pages of all channels, count from FirstPoolLane.
+const ControlLane, FirstPoolLane, MaxPoolLanes = 0, 512, 32
+
 // Prepare is the first request. It readies the destination QEMU, and the reply is [Prepared].
 type Prepare struct {
 	// Capabilities and Parameters are QEMU's migration settings, as far as the
@@ -38,9 +42,9 @@ type FileRange struct {
 // 0, the main one.
 type Open struct {
 	Channel int `json:"channel"`
-	// Mute means that the destination QEMU's result cannot be read off the return
-	// path, as under QEMU's own TLS.
-	Mute bool `json:"mute,omitempty"`
+	// ReturnPathUnreadable means that the destination QEMU's result cannot be read
+	// off the return path, as under QEMU's own TLS.
+	ReturnPathUnreadable bool `json:"return_path_unreadable,omitempty"`
 	// Postcopy means that the migration may switch to postcopy.
 	Postcopy bool `json:"postcopy,omitempty"`
 }
@@ -83,8 +87,6 @@ type Block struct {
 	Size      uint64    `json:"size"`
 	Placement Placement `json:"placement,omitempty"`
 	Reason    string    `json:"reason,omitempty"`
-	// Keys reach the whole block, with no registration.
-	Keys []Key `json:"keys,omitempty"`
 	// ChunkSize is the unit of registration, or 0 if there is to be none.
 	ChunkSize uint64 `json:"chunk_size,omitempty"`
 	// Threshold is how much of a chunk must hold data, in the first pass, for it
@@ -96,7 +98,7 @@ type Block struct {
 	Grow uint64 `json:"grow,omitempty"`
 }
 
-// Key reaches a block or a chunk through the lanes of one domain.
+// Key reaches a chunk through the lanes of one domain.
 type Key struct {
 	Domain int    `json:"domain"`
 	Key    uint32 `json:"key"`
@@ -146,9 +148,11 @@ type Grant struct {
 	Keys      []Key     `json:"keys,omitempty"`
 }
 
-// Seal ends direct placement, once every page is acknowledged. The destination
-// revokes all keys, closes the RDMA lanes if it gave any, and replies [Sealed].
+// Seal ends direct placement. The destination applies the last pages, revokes all
+// keys, and replies [Sealed]. To revoke breaks the RDMA connections that could use a key.
 type Seal struct {
+	// Batches is how many the pool's lanes have been given in all.
+	Batches uint64 `json:"batches,omitempty"`
 	// Relay, if set, says why the blocks' remaining pages will be relayed.
 	Relay string `json:"relay,omitempty"`
 	// Commit means that what follows may complete the guest at the destination.
@@ -186,18 +190,10 @@ type Outlook struct {
 	Advice         string  `json:"advice,omitempty"`
 }
 
-// Capped is the destination's notice that its cap has begun or ceased to hold the migration back.
-type Capped struct {
-	Capped bool `json:"capped,omitempty"`
-}
-
 // Finish says that the source QEMU has completed. The reply comes when the
 // destination QEMU has too, and runs the guest unless Paused or told not to.
 type Finish struct {
 	Paused bool `json:"paused,omitempty"`
-	// Committing means that an [OpCommit] was sent, which this request may have overtaken.
-	// The reply is [Sealed] then.
-	Committing bool `json:"committing,omitempty"`
 }
 
 // Done is the source's last notice.
@@ -243,9 +239,6 @@ func (Seal) Type() string { return "seal" }
 
 // Type implements [Message].
 func (Progress) Type() string { return "progress" }
-
-// Type implements [Message].
-func (Capped) Type() string { return "capped" }
 
 // Type implements [Message].
 func (Finish) Type() string { return "finish" }

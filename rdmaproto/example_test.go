@@ -25,7 +25,7 @@ func Example() {
 
 // A batch clears 1 MiB of the first block, and passes four bytes on to QEMU.
 func ExampleFrame() {
-	sent := rdmaproto.Frame{Seq: 1, Sync: true, Ops: []rdmaproto.Op{
+	sent := rdmaproto.Frame{Seq: 1, Ops: []rdmaproto.Op{
 		{Kind: rdmaproto.OpZero, Block: 0, Offset: 0x200000, Length: 1 << 20},
 		{Kind: rdmaproto.OpBytes, Length: 4},
 	}}

@@ -42,10 +42,8 @@ const (
 	// OpAwait holds the lane up until another has come far enough. Its payload is an [Await],
 	// which takes up the lane's byte stream from Offset on.
 	OpAwait OpKind = 11
-	// OpCommit is a [Seal] with Commit alone, at Offset of the main channel's byte stream.
+	// OpCommit holds the lane up, at Offset of its byte stream, until a [Seal] with Commit is done.
 	OpCommit OpKind = 12
-	// OpPad has a payload that means nothing.
-	OpPad OpKind = 13
 )
 
 // Codec says how a frame is compressed.
@@ -70,7 +68,7 @@ func (k OpKind) InStream() bool {
 }
 
 // OnPages says whether the operation is on the guest's memory. Such a one may be repeated.
-func (k OpKind) OnPages() bool { return !k.InStream() && k != OpPacked && k != OpPad }
+func (k OpKind) OnPages() bool { return !k.InStream() && k != OpPacked }
 
 // Summed says whether a frame's checksum covers the operation's range.
 func (k OpKind) Summed() bool { return k == OpWritten || k == OpStaged || k == OpKept }
@@ -92,14 +90,14 @@ type Op struct {
 // PayloadSize returns how many of the frame's payload bytes belong to the op.
 func (o Op) PayloadSize() int {
 	switch o.Kind {
-	case OpBytes, OpStaged, OpDelta, OpReceived, OpPacked, OpPart, OpAwait, OpPad:
+	case OpBytes, OpStaged, OpDelta, OpReceived, OpPacked, OpPart, OpAwait:
 		return int(o.Length)
 	}
 	return 0
 }
 
 const (
-	flagSync     = 1 << 0
+	flagCapped   = 1 << 0
 	flagChecksum = 1 << 1
 )
 
@@ -109,8 +107,8 @@ type Frame struct {
 	Seq uint64
 	// Ack is the last batch that the sender has applied from this connection.
 	Ack uint64
-	// Sync asks for an Ack as soon as this frame is applied.
-	Sync bool
+	// Capped means that the sender's own cap has held that batch's acknowledgement back.
+	Capped bool
 	// Busy is the percentage of recent time that the sender has spent on applying frames.
 	Busy uint8
 	// Checksum is the CRC-32C of the written, staged and kept ranges, in order.
@@ -124,8 +122,8 @@ type Frame struct {
 // AppendHeader appends all of the frame but its payload.
 func (f *Frame) AppendHeader(b []byte) []byte {
 	var flags byte
-	if f.Sync {
-		flags |= flagSync
+	if f.Capped {
+		flags |= flagCapped
 	}
 	if f.HasChecksum {
 		flags |= flagChecksum
@@ -152,7 +150,7 @@ func (f *Frame) Decode(b []byte) error {
 	}
 	count := int(binary.BigEndian.Uint16(b[2:]))
 	*f = Frame{
-		Sync:        b[0]&flagSync != 0,
+		Capped:      b[0]&flagCapped != 0,
 		HasChecksum: b[0]&flagChecksum != 0,
 		Busy:        b[1],
 		Checksum:    binary.BigEndian.Uint32(b[4:]),
@@ -166,7 +164,7 @@ func (f *Frame) Decode(b []byte) error {
 	var claimed uint64
 	for range count {
 		op := Op{OpKind(b[0]), binary.BigEndian.Uint16(b[2:]), binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:])}
-		if op.Kind < OpBytes || op.Kind > OpPad || op.Length > MaxOpLength {
+		if op.Kind < OpBytes || op.Kind > OpCommit || op.Length > MaxOpLength {
 			return fmt.Errorf("a frame has an operation of kind %d and length %d", op.Kind, op.Length)
 		}
 		claimed += uint64(op.PayloadSize())

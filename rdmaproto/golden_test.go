@@ -1,6 +1,6 @@
 package rdmaproto_test
 
-// These bytes are version 2. A change to any of them needs a new version.
+// These bytes are version 3. A change to any of them needs a new version.
 
 import (
 	"bytes"
@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	goldenHello = `{"min_version":2,"max_version":2,"join":"AQI=","nonce":"Aw==","attempt":4,"check":true,` +
+	goldenHello = `{"min_version":3,"max_version":3,"join":"AQI=","nonce":"Aw==","attempt":4,"check":true,` +
 		`"id":"abc","host":"hosta","guest_uuid":"u","transport":"auto","resume_timeout_ms":30000,` +
 		`"pinning":{"registration":"chunk","chunk_size":65536,"max_pinned":0}}`
-	goldenWelcome = `{"min_version":2,"max_version":2,"refusal":"no","remedy":"wait","busy":true,"host":"hostb","session":"AQ==","secret":"Ag==",` +
+	goldenWelcome = `{"min_version":3,"max_version":3,"refusal":"no","remedy":"wait","busy":true,"host":"hostb","session":"AQ==","secret":"Ag==",` +
 		`"resume_timeout_ms":1,"transport":"rdma","rdma":["[::1]:5"],"no_rdma":"why","managed":true,"held":true,` +
 		`"compress":"off","verify":true,"whole_pages":true}`
 )
@@ -48,12 +48,12 @@ var goldenMessages = []struct {
 	{"prepare", rdmaproto.Prepare{Capabilities: map[string]bool{"multifd": true}, Parameters: map[string]any{"multifd-channels": 2.0},
 		BootID: "b", Files: []rdmaproto.FileRange{{Device: 1, Inode: 2, Offset: 3, Size: 4}}, FilesKnown: true},
 		`{"capabilities":{"multifd":true},"parameters":{"multifd-channels":2},"boot_id":"b","files":[{"device":1,"inode":2,"offset":3,"size":4}],"files_known":true}`},
-	{"open", rdmaproto.Open{Channel: 1, Mute: true, Postcopy: true}, `{"channel":1,"mute":true,"postcopy":true}`},
+	{"open", rdmaproto.Open{Channel: 1, ReturnPathUnreadable: true, Postcopy: true}, `{"channel":1,"return_path_unreadable":true,"postcopy":true}`},
 	{"blocks", rdmaproto.Blocks{PageSize: 4096, Blocks: []rdmaproto.Block{{Name: "ram", Size: 8192}}, Record: []byte{1}, Relay: "why"},
 		`{"page_size":4096,"blocks":[{"name":"ram","size":8192}],"record":"AQ==","relay":"why"}`},
 	{"", rdmaproto.Table{MaxBytes: 7, MaxChunks: 8, Blocks: []rdmaproto.Block{
-		{Name: "ram", Size: 8192, Placement: rdmaproto.Pinned, Reason: "why", Keys: keys, ChunkSize: 4, Threshold: 5, Ahead: 6}}},
-		`{"blocks":[{"name":"ram","size":8192,"placement":"pinned","reason":"why","keys":[{"domain":1,"key":2,"addr":18446744073709551615}],` +
+		{Name: "ram", Size: 8192, Placement: rdmaproto.Pinned, Reason: "why", ChunkSize: 4, Threshold: 5, Ahead: 6}}},
+		`{"blocks":[{"name":"ram","size":8192,"placement":"pinned","reason":"why",` +
 			`"chunk_size":4,"threshold":5,"ahead":6}],"max_bytes":7,"max_chunks":8}`},
 	{"register", rdmaproto.Register{Retire: []rdmaproto.Chunk{{Block: 0, Index: 1}}, Want: []rdmaproto.Chunk{{Block: 2, Index: 3}}},
 		`{"retire":[{"block":0,"index":1}],"want":[{"block":2,"index":3}]}`},
@@ -153,7 +153,7 @@ func TestGoldenGreetings(t *testing.T) {
 }
 
 func TestGoldenGreetingsOfTheRedirect(t *testing.T) {
-	const offer = `{"min_version":2,"max_version":2,`
+	const offer = `{"min_version":3,"max_version":3,`
 	checkGreeting(t, rdmaproto.Hello{Offer: rdmaproto.NewOffer(), Ask: true, Listener: netip.MustParseAddrPort("[2001:db8::2]:49152"), Disks: true, Encrypt: true},
 		offer+`"ask":true,"listener":"[2001:db8::2]:49152","disks":true,"encrypt":true}`)
 	checkGreeting(t, rdmaproto.Welcome{Offer: rdmaproto.NewOffer(), Encrypt: true, DisksInClear: true}, offer+`"encrypt":true,"disks_in_clear":true}`)
@@ -176,7 +176,7 @@ func TestGoldenJoin(t *testing.T) {
 }
 
 func TestGoldenFrame(t *testing.T) {
-	want := rdmaproto.Frame{Seq: 5, Ack: 4, Sync: true, HasChecksum: true, Checksum: 0xdeadbeef, Payload: []byte("hi\xff\x00\x01\x07"), Ops: []rdmaproto.Op{
+	want := rdmaproto.Frame{Seq: 5, Ack: 4, Capped: true, HasChecksum: true, Checksum: 0xdeadbeef, Payload: []byte("hi\xff\x00\x01\x07"), Ops: []rdmaproto.Op{
 		{Kind: rdmaproto.OpBytes, Length: 2, Offset: 9},
 		{Kind: rdmaproto.OpEOF, Offset: 11},
 		{Kind: rdmaproto.OpWritten, Block: 1, Length: 8192, Offset: 1 << 32},

@@ -19,7 +19,7 @@ const (
 	CheckSize = 4 << 20
 
 	// Version is the one version of the protocol that this release speaks.
-	Version = 2
+	Version = 3
 )
 
 // ErrNotProxy means that the other end does not speak this protocol.

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra/doc"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
+	"github.com/qrdma/qrdma-proxy/internal/gcm"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -43,13 +44,14 @@ func commitSuffix() string {
 }
 
 func newVersion() *cobra.Command {
-	return &cobra.Command{Use: "version", Short: "Show the version and its commit, and whether RDMA is built in", Args: cobra.NoArgs,
+	return &cobra.Command{Use: "version", Short: "Show the version and its commit, whether RDMA is built in, and the cipher in use", Args: cobra.NoArgs,
 		Run: func(*cobra.Command, []string) {
 			transports := "rdma, tcp"
 			if !rdma.Built {
 				transports = "tcp only, since this build was made with CGO_ENABLED=0"
 			}
-			fmt.Printf("qrdma-proxy %s\nprotocol: %d\ntransports: %s\nbuilt with: %s\n", release, rdmaproto.NewOffer().MaxVersion, transports, runtime.Version())
+			fmt.Printf("qrdma-proxy %s\nprotocol: %d\ntransports: %s\nAES-GCM: %s\nbuilt with: %s\n",
+				release, rdmaproto.Version, transports, gcm.Fastest().Name, runtime.Version())
 		}}
 }
 

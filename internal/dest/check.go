@@ -38,13 +38,11 @@ func NewCheck(s *session.Destination, budget *placement.Budget) session.Handler 
 }
 
 func (c *check) Describe(*rdmaproto.Welcome) {}
-func (c *check) Sink(int) lane.Sink          { return &checkSink{pages{memory: &c.memory}} }
+func (c *check) Stream(int) lane.Sink        { return nil }
 
-// checkSink has no QEMU to give bytes to.
-type checkSink struct{ pages }
-
-func (*checkSink) Bytes([]byte) error { return nil }
-func (*checkSink) EOF() error         { return nil }
+func (c *check) Pages() lane.PageSink {
+	return &pages{memory: &c.memory, isUnwanted: func() bool { return false }}
+}
 
 func (c *check) Handle(in session.Incoming) {
 	if in.Type == (rdmaproto.Done{}).Type() {

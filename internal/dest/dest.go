@@ -1,8 +1,7 @@
-// Package dest is the receiving side of a migration. What arrives on a lane goes one
-// of two ways:
+// Package dest is the receiving side of a migration. What arrives goes one of two ways:
 //
-//	memory.go   pages, into a [ram.Store]
-//	qemu.go     all else, to QEMU, whose replies go back on the same lane
+//	memory.go   the pool's pages, into a [ram.Store]
+//	qemu.go     each channel's stream, to QEMU, whose replies go back on the same lane
 //
 // requests.go has the source's requests in their order. Who has the guest is decided by
 // [handover.Destination] alone, whose effects this file carries out.
@@ -19,6 +18,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
@@ -62,7 +62,6 @@ type Migration struct {
 	loop    *handover.Loop[*handover.Destination]
 	inbox   chan session.Incoming
 	memory  memory
-	capping capping // belongs to serve
 
 	// work ends, and workers is waited for, when the machine says to halt.
 	work    context.Context
@@ -110,9 +109,16 @@ func (m *Migration) Describe(w *rdmaproto.Welcome) {
 	w.DisksInClear = m.Tracker.DisksInClear.Load()
 }
 
-// Sink implements [session.Handler].
-func (m *Migration) Sink(channel int) lane.Sink {
-	return &sink{pages: pages{memory: &m.memory}, migration: m, index: channel}
+// Stream implements [session.Handler].
+func (m *Migration) Stream(channel int) lane.Sink { return &sink{migration: m, index: channel} }
+
+// Pages implements [session.Handler].
+func (m *Migration) Pages() lane.PageSink {
+	// QEMU closes the main channel when its load fails. Whoever reads that may be busy, so each frame looks for itself.
+	return &pages{memory: &m.memory, isUnwanted: func() bool {
+		main := m.channel(0)
+		return main != nil && intake.HungUp(main.Conn)
+	}}
 }
 
 // Run implements [session.Handler].

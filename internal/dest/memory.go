@@ -10,6 +10,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -24,6 +25,9 @@ type memory struct {
 	session   *session.Destination
 	tracker   *report.Tracker
 	registrar *placement.Registrar
+
+	arrivals notify.Cond // guards batches
+	batches  uint64      // that the pool's lanes have applied
 
 	registering sync.RWMutex // requests hold it shared; taken before access
 
@@ -75,9 +79,9 @@ func (mem *memory) plan(ctx context.Context, request rdmaproto.Blocks, found []r
 	if mem.session.EncryptsRDMA() {
 		mem.registrar.Encrypted()
 	}
-	table, err := mem.registrar.Table(entries, shared)
+	table := mem.registrar.Table(entries, shared)
 	mem.tracker.SetBlocks(table.Blocks)
-	return table, err
+	return table, nil
 }
 
 func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any, error) {
@@ -95,27 +99,24 @@ func (mem *memory) register(_ context.Context, request rdmaproto.Register) (any,
 	return grants, err
 }
 
-func (mem *memory) isSealed() bool { return mem.result() != nil }
-
-// result returns how the blocks were placed, or nil before the seal.
-func (mem *memory) result() *rdmaproto.Sealed {
+func (mem *memory) isSealed() bool {
 	mem.access.RLock()
 	defer mem.access.RUnlock()
-	return mem.sealed
+	return mem.sealed != nil
 }
 
 // pages takes the page operations of one lane.
 type pages struct {
 	*memory
 	writer ram.Writer
+	// isUnwanted says whether QEMU has given the migration up.
+	isUnwanted func() bool
 }
 
-// Pages implements [lane.Sink].
-func (p *pages) Pages(frame *rdmaproto.Frame, domain int) error {
-	for _, op := range frame.Ops {
-		if domain > 0 && op.Kind == rdmaproto.OpWritten { // the fabric cannot see these arrive
-			p.session.Counters.Received.Add(uint64(op.Length))
-		}
+// Pages implements [lane.PageSink].
+func (p *pages) Pages(frame *rdmaproto.Frame) error {
+	if p.isUnwanted() {
+		p.abandon()
 	}
 	err := p.apply(frame)
 	if errors.Is(err, proc.ErrDied) { // whoever watches QEMU has a better account
@@ -136,7 +137,7 @@ func (p *pages) apply(frame *rdmaproto.Frame) error {
 
 // Count implements [lane.Counter]. A seal comes only after each batch of pages has been
 // counted, though perhaps before the source has heard so.
-func (mem *memory) Count(bytes lane.Tally, domain int) error {
+func (mem *memory) Count(bytes lane.Tally) error {
 	if bytes.Direct+bytes.Zero > 0 && mem.isSealed() {
 		return errors.New("the peer sent pages after the seal, when the guest's memory is not open to it")
 	}
@@ -144,9 +145,9 @@ func (mem *memory) Count(bytes lane.Tally, domain int) error {
 	mem.tracker.Zero.Add(bytes.Zero)
 	mem.tracker.Unchanged.Add(bytes.Unchanged)
 	mem.tracker.Saved.Add(bytes.Saved)
-	if domain > 0 {
-		mem.tracker.RDMA.Add(bytes.Written)
-	}
+	mem.tracker.RDMA.Add(bytes.Written)
+	mem.session.Counters.Received.Add(bytes.Written) // the fabric cannot see these arrive
+	mem.arrivals.Update(func() { mem.batches++ })
 	return nil
 }
 
@@ -170,8 +171,11 @@ func (mem *memory) abandon() {
 	mem.abandoned = true
 }
 
-// seal ends the peer's access. It takes no longer for a large guest than for a small one.
-func (mem *memory) seal(request rdmaproto.Seal) (*rdmaproto.Sealed, error) {
+// seal ends the peer's access, once its last pages are in. It takes no longer for a large guest than for a small one.
+func (mem *memory) seal(ctx context.Context, request rdmaproto.Seal) (*rdmaproto.Sealed, error) {
+	if err := mem.arrivals.Wait(ctx, func() bool { return mem.batches >= request.Batches }); err != nil {
+		return nil, err
+	}
 	sealed, mayPostcopy, err := mem.endAccess(request.Relay)
 	precopyEnds := request.Commit && !request.Postcopy && request.Relay == ""
 	if err != nil || !mayPostcopy || precopyEnds {

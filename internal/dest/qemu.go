@@ -13,7 +13,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/watch"
-	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -32,7 +32,7 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, erro
 	if index == 0 {
 		// A source that knows its QEMU's settings has listed them all.
 		_, told := m.source.Capabilities["postcopy-ram"]
-		setup := handover.Setup{Unreadable: request.Mute, MayPostcopy: request.Postcopy || request.Mute && !told}
+		setup := handover.Setup{Unreadable: request.ReturnPathUnreadable, MayPostcopy: request.Postcopy || request.ReturnPathUnreadable && !told}
 		if err := m.loop.Send(handover.Event{Kind: handover.StreamOpened, Setup: setup}); err != nil {
 			return nil, err
 		}
@@ -59,7 +59,7 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, erro
 		m.pid, m.process = pid, pid.Open()
 		err = m.refuseSourceFiles()
 	}
-	m.spawn(func(ctx context.Context) error { return m.watchMain(ctx, request.Mute) })
+	m.spawn(func(ctx context.Context) error { return m.watchMain(ctx, request.ReturnPathUnreadable) })
 	m.spawn(m.limitLoad)
 	return nil, err
 }
@@ -113,9 +113,8 @@ func (m *Migration) passReplies(ctx context.Context, index int, watch func([]byt
 	return false, err
 }
 
-// sink takes what arrives on one channel's lanes.
+// sink takes what arrives on one channel's lane.
 type sink struct {
-	pages
 	migration *Migration
 	index     int
 	// shut means that a condition for the bytes that follow has not been met, so QEMU never gets them.
@@ -146,13 +145,10 @@ func (s *sink) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Pages implements [lane.Sink]. QEMU closes the main channel when its load fails. Whoever
-// reads that channel may be busy, so each frame looks for itself.
-func (s *sink) Pages(frame *rdmaproto.Frame, domain int) error {
-	if main := s.migration.channel(0); main != nil && intake.HungUp(main.Conn) {
-		s.abandon()
-	}
-	return s.pages.Pages(frame, domain)
+// Count implements [lane.Counter].
+func (s *sink) Count(bytes lane.Tally) error {
+	s.migration.Tracker.Saved.Add(bytes.Saved)
+	return nil
 }
 
 func (s *sink) Bytes(p []byte) error {
@@ -169,7 +165,7 @@ func (s *sink) Bytes(p []byte) error {
 	if err == nil {
 		m.state.Update(func() { c.fed += len(p) })
 	}
-	m.loop.Fail(err) // and not the lane, which has the failure to carry
+	s.fail(err)
 	return nil
 }
 
@@ -179,24 +175,20 @@ func (s *sink) Await(batch rdmaproto.Await) error {
 	return nil
 }
 
-// Commit implements [lane.Director].
-func (s *sink) Commit() error {
+// AwaitCommit implements [lane.Director].
+func (s *sink) AwaitCommit() {
 	m := s.migration
-	if s.index != 0 {
-		return fmt.Errorf("the peer seals on channel %d", s.index)
-	}
-	if !s.shut && !m.loop.Is((*handover.Destination).Committed) {
-		_, err := m.seal(m.work, rdmaproto.Seal{Commit: true})
-		s.require(cmp.Or(err, context.Cause(m.work)))
-	}
-	return nil
+	s.require(cmp.Or(m.loop.Await(m.work, (*handover.Destination).Committed), context.Cause(m.work)))
 }
 
-// require shuts the sink at an error. That fails the migration and not the lane, which has the failure to carry.
+// require shuts the sink at an error.
 func (s *sink) require(err error) {
 	s.shut = s.shut || err != nil
-	s.migration.loop.Fail(err)
+	s.fail(err)
 }
+
+// fail fails the migration but keeps the lane, whose end would hide the cause from the peer.
+func (s *sink) fail(err error) { s.migration.loop.Fail(err) }
 
 // MarkReceived implements [lane.Director].
 func (s *sink) MarkReceived(r rdmaproto.Received) error {
@@ -204,7 +196,7 @@ func (s *sink) MarkReceived(r rdmaproto.Received) error {
 	if s.shut {
 		return nil
 	}
-	name, pageSize, err := s.locate(r)
+	name, pageSize, err := s.migration.memory.locate(r)
 	if err != nil || s.index != 0 {
 		return cmp.Or(err, fmt.Errorf("the peer marks pages as received on channel %d", s.index))
 	}
@@ -215,7 +207,7 @@ func (s *sink) MarkReceived(r rdmaproto.Received) error {
 		}
 		_, err = s.Write(records)
 	}
-	s.migration.loop.Fail(err) // and not the lane, which has the failure to carry
+	s.fail(err)
 	return nil
 }
 

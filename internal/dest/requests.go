@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -97,12 +96,11 @@ func answer[Request any](ctx context.Context, in session.Incoming, step func(con
 	return in.Reply(ctx, reply)
 }
 
-func (m *Migration) noteProgress(ctx context.Context, p rdmaproto.Progress) (any, error) {
+func (m *Migration) noteProgress(_ context.Context, p rdmaproto.Progress) (any, error) {
 	m.session.SetSwitchover(p.Switchover)
 	m.Tracker.Update(func(r *report.Report) { r.Pass, r.DirtyRate = p.Pass, p.DirtyRate })
 	if p.Outlook != nil {
 		m.Tracker.SetOutlook(*p.Outlook)
-		m.tellCapped(ctx)
 	}
 	if !p.Postcopy {
 		return nil, nil
@@ -110,36 +108,14 @@ func (m *Migration) noteProgress(ctx context.Context, p rdmaproto.Progress) (any
 	return nil, m.loop.Send(handover.Event{Kind: handover.PostcopyEntered, Paused: p.Paused})
 }
 
-// capping is what the source has been told of this side's cap, which to the source looks like a slow link.
-type capping struct {
-	told   bool
-	at     time.Time
-	waited time.Duration // as of then
-}
-
-func (m *Migration) tellCapped(ctx context.Context) {
-	const interval = 400 * time.Millisecond
-	c := &m.capping
-	elapsed, waited := time.Since(c.at), m.session.Capped()
-	if elapsed < interval {
-		return
-	}
-	capped := waited-c.waited > elapsed/2
-	c.at, c.waited = time.Now(), waited
-	// An idle lane has room, so this never waits for the peer.
-	if capped != c.told && m.session.Idle() && m.session.Notify(ctx, rdmaproto.Capped{Capped: capped}) == nil {
-		c.told = capped
-	}
-}
-
-func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error) {
+func (m *Migration) seal(ctx context.Context, request rdmaproto.Seal) (any, error) {
 	if request.Postcopy {
 		m.loop.Note(handover.PostcopyOffered)
 	}
 	if request.Commit && request.Relay == "" && !m.loop.Is((*handover.Destination).MayPostcopy) {
 		m.session.SetSwitchover(true)
 	}
-	sealed, err := m.memory.seal(request)
+	sealed, err := m.memory.seal(ctx, request)
 	if err != nil {
 		return nil, err
 	}
@@ -155,18 +131,10 @@ func (m *Migration) seal(_ context.Context, request rdmaproto.Seal) (any, error)
 
 // finish is answered once QEMU has the guest and, if that is the proxy's to see to, runs it.
 func (m *Migration) finish(ctx context.Context, request rdmaproto.Finish) (any, error) {
-	if request.Committing {
-		if err := m.loop.Await(ctx, (*handover.Destination).Committed); err != nil {
-			return nil, err
-		}
-	}
 	if err := m.loop.Send(handover.Event{Kind: handover.FinishAsked, Paused: request.Paused}); err != nil {
 		return nil, err
 	}
-	if err := m.loop.Await(ctx, (*handover.Destination).Finished); err != nil || !request.Committing {
-		return nil, err
-	}
-	return m.memory.result(), nil
+	return nil, m.loop.Await(ctx, (*handover.Destination).Finished)
 }
 
 func (m *Migration) done(_ context.Context, done rdmaproto.Done) (any, error) {

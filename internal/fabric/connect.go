@@ -62,7 +62,7 @@ type Listener interface {
 	Close()
 }
 
-// Request is a peer's wish to connect. Accept or Reject ends it.
+// Request is a peer's attempt to connect. Accept or Reject ends it.
 type Request interface {
 	// Greeting may be padded with zeros.
 	Greeting() []byte

@@ -4,8 +4,8 @@ package fabric
 
 import (
 	"errors"
+	"fmt"
 	"sync/atomic"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 )
@@ -29,8 +29,11 @@ type Write struct {
 // Conn is a reliable, ordered connection. One goroutine may Post while another
 // one Receives.
 type Conn interface {
-	// Expose makes buf a place that writes may gather from, until Close. The
-	// memory must not be the Go heap's. Only the posting goroutine calls it.
+	// Encrypt makes each message a record, and refuses all writes. It comes before any other call.
+	Encrypt(*Records)
+
+	// Expose makes buf a place that writes may gather from, until Close. The memory must not be
+	// the Go heap's. Only the posting goroutine of a dialling end calls it, as often as it likes.
 	Expose(buf []byte) error
 
 	// Post sends the writes and then one message, the join of its pieces, which
@@ -40,15 +43,11 @@ type Conn interface {
 	Post(writes []Write, message [][]byte) error
 
 	// Receive returns the next message, which is valid until the next Receive or
-	// Close. Writes land at the latest during this call. A hostile peer may
-	// change the message meanwhile.
+	// Close. The peer cannot change it any more.
 	Receive() ([]byte, error)
 
-	// MaxMessage is the size of the largest message that Post takes. It may grow.
+	// MaxMessage is the size of the largest message that Post takes.
 	MaxMessage() int
-
-	// Progress is a number that grows while anything arrives.
-	Progress() uint64
 
 	// Abort breaks the connection and unblocks Post and Receive. Once it has
 	// returned, no write of this connection lands here. It is safe at any time.
@@ -96,26 +95,22 @@ var ErrAborted = errors.New("connection closed")
 // ErrGone is what Register returns once a domain is revoked or its device removed.
 var ErrGone = errors.New("the domain is gone")
 
-// ErrForged is what Receive returns for a message that was changed on its way. No new
-// connection makes such a link fit for use.
-var ErrForged = errors.New("a message on RDMA was changed on its way; do not trust this link or device until that is explained")
-
 // Card is a Conn on a network card.
 type Card interface {
 	// Node is where the connection's goroutines do best.
 	Node() numa.Node
-	// Widen asks the peer for room for that many bytes of messages, and does not wait. If
-	// there is any, MaxMessage grows. The posting goroutine may call it once.
-	Widen(size int)
+	// Rate is that of the card's port, in bytes a second.
+	Rate() uint64
 }
 
-// Rated is a Conn that knows its port's rate, in bytes a second.
-type Rated interface{ Rate() uint64 }
-
-// Storing is a Conn whose Receive does the peer's writes itself.
-type Storing interface {
-	// Storing returns the time spent on that so far. Only the receiving goroutine calls it.
-	Storing() time.Duration
+// CheckPost says why a connection cannot take a post, or returns nil.
+func CheckPost(conn Conn, writes []Write, message [][]byte, takesWrites bool) error {
+	if len(writes) > 0 && !takesWrites {
+		return errors.New("this connection takes no writes")
+	} else if size, limit := Size(message), conn.MaxMessage(); size > limit {
+		return fmt.Errorf("a message of %d bytes exceeds the limit of %d", size, limit)
+	}
+	return nil
 }
 
 // Counters count what the connections of one migration do.

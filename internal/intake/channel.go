@@ -112,12 +112,6 @@ func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
 	return err
 }
 
-// Quiet says whether QEMU's writes wake this process only while it reads.
-func (c *Channel) Quiet() bool {
-	_, quiet := c.Conn.(*quietConn)
-	return quiet
-}
-
 // StillSilent says whether nothing at all has come by now. Silent may be older than that.
 func (c *Channel) StillSilent() bool {
 	silent := len(c.Head) == 0

@@ -2,36 +2,74 @@ package lane
 
 import (
 	"encoding/binary"
+	"sync"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// maxOps bounds a batch, and with it the memory that describes one.
-const maxOps = 1024
+const (
+	// MaxBatch is the most that a batch should have. The peer hears no heartbeat while its WRITEs cross.
+	MaxBatch = 1 << 20
+	// maxOps bounds the memory that describes a batch.
+	maxOps = 1024
+)
 
-// Batch is a run of operations that is acknowledged as one. It refers to its
-// data and does not copy it, so the data must stay until that acknowledgement.
+// Ring holds data that batches refer to.
+type Ring interface {
+	Memory() []byte
+	// Release says that a batch no longer needs what lies from its Start on.
+	Release(start uint64)
+}
+
+// Batch is a run of operations that is acknowledged as one. It has either pages or bytes of a stream.
+// It refers to its data and does not copy it, so the data must stay until that acknowledgement.
 type Batch struct {
-	// Start is the ring's position before the batch's data, if InRing says that it has any there.
-	Start  uint64
-	InRing bool
-	// End is the ring's position behind the batch's data, and Pass the pass it is of.
-	End  uint64
-	Pass int
-	// Lag keeps the batches within that many bytes of End from being posted, which gives
-	// the router time to have their chunks registered.
-	Lag int
+	// Ring, if set, has the batch's data from the position Start on.
+	Ring  Ring
+	Start uint64
+	Pass  int
 
+	// These come about while it is filled.
 	contents
-	owned  []byte            // backs the pieces that AddCopy made
-	size   int               // of its data, as it was filled
-	span   span              // of its pages
-	held   []rdmaproto.Chunk // stay registered until the acknowledgement
-	byRDMA uint64            // bytes that went by RDMA WRITE when it was last posted
+	owned []byte // backs the pieces that AddCopy made
+	size  int    // of its data
+	span  span   // of its pages
 
-	// packed, if set, is sent in place of the contents.
-	packed *packed
-	flight flight
+	// These are the pool's.
+	pool    *Pool
+	epoch   int
+	held    []rdmaproto.Chunk // stay registered until the acknowledgement
+	written uint64            // bytes that went by WRITE when it was last posted
+
+	// These are the link's.
+	admitted *int
+	weight   int     // bytes in the window
+	packed   *packed // if set, it is sent in place of the contents
+	ticket   flow.Ticket
+	capped   bool
+
+	ready bool // it may be sent; the lane's lock guards it
+}
+
+var spareBatches = sync.Pool{New: func() any { return new(Batch) }}
+
+// NewBatch returns an empty batch.
+func NewBatch() *Batch { return spareBatches.Get().(*Batch) }
+
+// free gives back all that an acknowledged batch holds, and the batch.
+func (b *Batch) free() {
+	if b.pool != nil {
+		b.pool.acknowledge(b)
+	}
+	if b.Ring != nil {
+		b.Ring.Release(b.Start)
+	}
+	if b.packed != nil {
+		sparePacked.Put(b.packed)
+	}
+	*b = Batch{contents: b.emptied(), owned: b.owned[:0], held: b.held[:0]}
+	spareBatches.Put(b)
 }
 
 // contents are operations and their data.
@@ -99,12 +137,10 @@ func (b *Batch) AddCopy(data []byte) {
 // AddReceived adds a range of pages that QEMU is to note as loaded, at this place in the byte stream.
 func (b *Batch) AddReceived(r rdmaproto.Received) { b.addFields(rdmaproto.OpReceived, r) }
 
-// AddAwait makes the peer apply another lane up to a mark before it goes on with this one.
-func (b *Batch) AddAwait(m Mark) {
-	b.addFields(rdmaproto.OpAwait, rdmaproto.Await{Lane: uint16(m.lane.Number), Seq: m.seq})
-}
+// AddAwait makes the peer apply a batch of another lane before it goes on with this one.
+func (b *Batch) AddAwait(batch rdmaproto.Await) { b.addFields(rdmaproto.OpAwait, batch) }
 
-// AddCommit makes the peer seal the guest's memory before it goes on with this lane.
+// AddCommit makes the peer wait for the seal of the commit point before it goes on with this lane.
 func (b *Batch) AddCommit() { b.add(rdmaproto.Op{Kind: rdmaproto.OpCommit}, nil) }
 
 // AddEOF ends the lane's byte stream.
@@ -182,8 +218,4 @@ func (o *op) continuedBy(next rdmaproto.Op) bool {
 // adjoins says whether second begins where first ends, in the same buffer.
 func adjoins(first, second []byte) bool {
 	return cap(first)-len(first) >= len(second) && &first[:len(first)+1][len(first)] == &second[0]
-}
-
-func (b *Batch) reset() {
-	*b = Batch{contents: b.emptied(), owned: b.owned[:0], held: b.held[:0]}
 }

@@ -3,8 +3,6 @@ package lane
 import (
 	"context"
 	"sync"
-	"sync/atomic"
-	"time"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
@@ -53,47 +51,42 @@ type Share struct {
 	cap    *Cap
 	turn   *semaphore.Weighted
 	credit int // bytes that are paid for; belongs to whoever has the turn
-	waited atomic.Int64
 }
 
 // Share returns a new claim.
 func (c *Cap) Share() *Share { return &Share{cap: c, turn: semaphore.NewWeighted(1)} }
-
-// Waited returns for how long the cap has held the share back.
-func (s *Share) Waited() time.Duration { return time.Duration(s.waited.Load()) }
 
 func (s *Share) limits() bool {
 	limiter, _ := s.cap.get()
 	return limiter != nil
 }
 
-// Take waits until n more bytes may cross.
-func (s *Share) Take(ctx context.Context, n int) error {
+// Take waits until n more bytes may cross, and says whether it has had to.
+func (s *Share) Take(ctx context.Context, n int) (waited bool, err error) {
 	if !s.limits() {
-		return nil
+		return false, nil
 	}
 	if s.turn.Acquire(ctx, 1) != nil {
-		return context.Cause(ctx)
+		return false, context.Cause(ctx)
 	}
 	defer s.turn.Release(1)
 	for s.credit < n {
 		limiter, current := s.cap.get()
 		if limiter == nil {
-			return nil
+			return waited, nil
 		}
 		portion := limiter.Burst() / 4
+		waited = waited || limiter.Tokens() < float64(portion)
 		// current comes first, since WaitN would not wait under a deadline of ctx.
 		waiting, cancel := notify.Join(current, ctx)
-		began := time.Now()
 		err := limiter.WaitN(waiting, portion)
-		s.waited.Add(int64(time.Since(began)))
 		cancel(nil)
 		if ctx.Err() != nil {
-			return context.Cause(ctx)
+			return waited, context.Cause(ctx)
 		} else if err == nil {
 			s.credit += portion
 		}
 	}
 	s.credit -= n
-	return nil
+	return waited, nil
 }

@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"sync"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -19,84 +20,83 @@ type packed struct {
 
 var sparePacked = sync.Pool{New: func() any { return new(packed) }}
 
-func (p *packed) release() {
-	if p != nil {
-		sparePacked.Put(p)
-	}
-}
-
-// encode gives a queued batch the form in which it is sent, and sent again after a break.
-// It waits for a worker if one is needed, and not for the work.
-func (l *Lane) encode(ctx context.Context, b *Batch) error {
-	k := l.Link
-	p := k.plan(b)
-	if p.codec != 0 && !shrink.Promising(b.pieces) {
-		p.codec = 0
-	}
+// encode gives a queued batch the form in which it is sent, and sent again after a break. It waits
+// for a worker if one is needed, and not for the work.
+func (k *Link) encode(ctx context.Context, b *Batch, l *Lane) (err error) {
+	work := k.choose(b)
+	compresses := work.Codec != flow.Raw && shrink.Promising(b.pieces)
 	var worker *shrink.Worker
-	if p != (plan{}) {
-		var err error
-		if worker, err = k.workers.Take(ctx); err != nil {
+	if compresses || work.Digest {
+		if worker, err = k.shared.workers.Take(ctx); err != nil {
 			return err
 		}
 	}
-	if capped := k.isCapped(); worker == nil && !capped {
-		l.work(nil, p, b)
-		l.markEncoded(b, true)
-	} else {
-		k.encoding.Go(func() {
-			if p.codec != 0 { // the backlog and the other workers' load have changed meanwhile
-				p.codec = k.plan(b).codec
-			}
-			l.work(worker, p, b)
-			weight := l.markEncoded(b, !capped)
-			if capped && k.pay(k.life, weight) == nil {
-				l.state.Update(func() { b.flight.ready = true })
-			}
-		})
+	if worker == nil && !k.shares[0].limits() && !k.shares[1].limits() {
+		k.finish(b, l, flow.Work{Probe: work.Probe}, nil)
+		return nil
 	}
+	k.encoding.Go(func() {
+		work := work
+		if work.Codec = flow.Raw; compresses { // the backlog has changed during the wait for a worker
+			work.Codec = k.choose(b).Codec
+		}
+		k.finish(b, l, work, worker)
+	})
 	return nil
 }
 
-// work carries out a plan, and releases the worker if there is one.
-func (l *Lane) work(worker *shrink.Worker, p plan, b *Batch) {
-	k, same := l.Link, 0
-	if table := k.table.Load(); table != nil {
-		b.forget(table, !p.digest)
-		if p.digest {
-			var unchanged int
-			worker.Time(shrink.Digest, b.size, func() { unchanged, same = b.dropUnchanged(table, worker) })
-			k.Unchanged.Add(uint64(unchanged))
-		}
+func (k *Link) choose(b *Batch) (work flow.Work) {
+	const worthAWorker = 1 << 10
+	k.state.Lock()
+	defer k.state.Unlock()
+	k.shared.withCPU(func(now flow.Time, cpu *flow.CPU) { work = k.model.Choose(now, cpu, b.size, b.hasPages()) })
+	if b.size < worthAWorker {
+		work.Codec = flow.Raw
 	}
-	if p.codec != 0 {
-		l.state.Lock()
-		verify := l.pages.Verify
-		l.state.Unlock()
-		stage := shrink.Fast
-		if p.codec == rdmaproto.CodecZstd {
-			stage = shrink.Strong
-		}
-		worker.Time(stage, b.frameSize(), func() { k.Saved.Add(uint64(b.pack(worker, p.codec, verify))) })
-	}
+	work.Digest = work.Digest && b.size > 0 && k.table.Load() != nil
+	return work
+}
+
+// finish does the work, releases the worker if there is one, and has the batch sent once the caps allow.
+func (k *Link) finish(b *Batch, l *Lane, work flow.Work, worker *shrink.Worker) {
+	same := k.shrink(b, work, worker)
 	if worker != nil {
 		worker.Release()
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.ratios.note(b.Pass, b.size, same, b.wireSize())
+	wire := b.wireSize()
+	k.state.Lock()
+	if wire < b.weight {
+		k.state.Broadcast()
+	}
+	k.bytes += wire - b.weight
+	k.model.Encoded(work, b.Pass, b.size, same, wire)
+	b.weight, b.ticket = wire, k.model.Sent(k.shared.now(), b.size, wire)
+	k.state.Unlock()
+	for _, share := range k.shares {
+		waited, err := share.Take(k.life, wire)
+		if err != nil { // the link is closed
+			return
+		}
+		b.capped = b.capped || waited
+	}
+	l.release(b)
 }
 
-// markEncoded gives the batch its true weight. If it is ready, the caller must not touch it again.
-func (l *Lane) markEncoded(b *Batch, ready bool) (weight int) {
-	weight = b.wireSize()
-	l.state.Update(func() {
-		f := &b.flight
-		l.window.queued += weight - f.weight
-		f.weight, f.encoded, f.ready = weight, true, ready
-		l.startClock(b)
-	})
-	return weight
+// shrink returns how many bytes were whole pages that had not changed.
+func (k *Link) shrink(b *Batch, work flow.Work, worker *shrink.Worker) (same int) {
+	if table := k.table.Load(); table != nil {
+		b.forget(table, !work.Digest)
+		if work.Digest {
+			var unchanged int
+			k.shared.measure(flow.Digest, b.size, func() { unchanged, same = b.dropUnchanged(table, worker, work.Probe) })
+			k.Unchanged.Add(uint64(unchanged))
+		}
+	}
+	if work.Codec != flow.Raw {
+		codec := [...]rdmaproto.Codec{flow.Fast: rdmaproto.CodecMinLZ, flow.Strong: rdmaproto.CodecZstd}[work.Codec]
+		k.shared.measure(work.Codec, b.frameSize(), func() { k.Saved.Add(uint64(b.pack(worker, codec))) })
+	}
+	return same
 }
 
 // forget drops the digests that the batch outdates, and with dataToo those of its whole pages.
@@ -117,8 +117,8 @@ type rewriting struct{ sent, kept contents }
 var spareRewriting = sync.Pool{New: func() any { return new(rewriting) }}
 
 // dropUnchanged leaves of each page only the parts that the peer lacks. It returns the bytes
-// that it has dropped, and those of them that were whole pages.
-func (b *Batch) dropUnchanged(table *shrink.Table, worker *shrink.Worker) (unchanged, same int) {
+// that it has dropped, and those of them that were whole pages. With keep, it only takes the digests.
+func (b *Batch) dropUnchanged(table *shrink.Table, worker *shrink.Worker, keep bool) (unchanged, same int) {
 	r := spareRewriting.Get().(*rewriting)
 	defer spareRewriting.Put(r)
 	r.sent, r.kept = r.sent.emptied(), r.kept.emptied()
@@ -132,6 +132,9 @@ func (b *Batch) dropUnchanged(table *shrink.Table, worker *shrink.Worker) (uncha
 		for _, piece := range pieces {
 			for ; len(piece) > 0; piece, o.Offset = piece[pageSize:], o.Offset+uint64(pageSize) {
 				changed := worker.Changed(table, b.Pass, int(o.Block), o.Offset, piece[:pageSize])
+				if keep {
+					changed = shrink.AllParts
+				}
 				dropped := r.addPage(o, piece[:pageSize], changed)
 				unchanged += dropped
 				if dropped == pageSize {
@@ -178,7 +181,7 @@ var sparePacking = sync.Pool{New: func() any { return new(packing) }}
 
 // pack compresses the batch, unless that saves too little to be worth the peer's time and the
 // loss of WRITEs. It returns the bytes saved.
-func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec, verify bool) (saved int) {
+func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec) (saved int) {
 	size := b.frameSize()
 	if size > rdmaproto.MaxPacked {
 		return 0
@@ -191,7 +194,7 @@ func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec, verify bool) 
 		if o.PayloadSize() > 0 {
 			p.payload = append(p.payload, pieces...)
 		}
-		if verify && o.Kind.Summed() {
+		if o.Kind.Summed() && b.pool.Verify {
 			p.frame.HasChecksum = true
 			for _, piece := range pieces {
 				p.frame.Checksum = crc32.Update(p.frame.Checksum, castagnoli, piece)

@@ -24,11 +24,11 @@ func TestAPageThatThePeerGetsInAnotherWayGoesWholeNextTime(t *testing.T) {
 		}
 		var first, between, again Batch
 		first.AddPages(0, 0, page)
-		first.dropUnchanged(table, new(shrink.Worker))
+		first.dropUnchanged(table, new(shrink.Worker), false)
 		c.between(&between)
 		between.forget(table, true)
 		again.AddPages(0, 0, page)
-		if unchanged, _ := again.dropUnchanged(table, new(shrink.Worker)); unchanged != c.unchanged {
+		if unchanged, _ := again.dropUnchanged(table, new(shrink.Worker), false); unchanged != c.unchanged {
 			t.Errorf("%s: %d bytes are left out", name, unchanged)
 		}
 		table.Close()

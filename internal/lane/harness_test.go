@@ -2,11 +2,11 @@ package lane
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -55,12 +55,11 @@ type message struct {
 
 // conn is one end of a connection over a path.
 type conn struct {
-	path     *path
-	forward  bool
-	in, out  chan message
-	life     context.Context
-	abort    func()
-	received atomic.Uint64
+	path    *path
+	forward bool
+	in, out chan message
+	life    context.Context
+	abort   func()
 }
 
 func (p *path) connect(ctx context.Context) (near, far *conn) {
@@ -69,11 +68,11 @@ func (p *path) connect(ctx context.Context) (near, far *conn) {
 	return &conn{path: p, forward: true, in: back, out: there, life: ctx, abort: abort}, &conn{path: p, in: there, out: back, life: ctx, abort: abort}
 }
 
-func (c *conn) Expose([]byte) error { return nil }
-func (c *conn) MaxMessage() int     { return 64 << 10 }
-func (c *conn) Progress() uint64    { return c.received.Load() }
-func (c *conn) Abort()              { c.abort() }
-func (c *conn) Close()              { c.abort() }
+func (c *conn) Expose([]byte) error     { return nil }
+func (c *conn) MaxMessage() int         { return 64 << 10 }
+func (c *conn) Encrypt(*fabric.Records) {}
+func (c *conn) Abort()                  { c.abort() }
+func (c *conn) Close()                  { c.abort() }
 
 func (c *conn) Post(_ []fabric.Write, pieces [][]byte) error {
 	data := bytes.Join(pieces, nil)
@@ -84,48 +83,55 @@ func (c *conn) Post(_ []fabric.Write, pieces [][]byte) error {
 func (c *conn) Receive() ([]byte, error) {
 	select {
 	case m := <-c.in:
-		c.received.Add(1)
 		return m.data, notify.Sleep(c.life, time.Until(m.due))
 	case <-c.life.Done():
 		return nil, fabric.ErrAborted
 	}
 }
 
-// staging is a router that has no keys.
-type staging struct{}
+// slowSink takes so many nanoseconds for each byte of pages.
+type slowSink float64
 
-func (staging) Expect(held []rdmaproto.Chunk, _, _ int, _, _ uint64) []rdmaproto.Chunk { return held }
-func (staging) Release([]rdmaproto.Chunk)                                              {}
-func (staging) Route(_ context.Context, _, _ int, _, length uint64) (uint64, rdmaproto.Key, bool, error) {
-	return length, rdmaproto.Key{}, false, nil
-}
+func (slowSink) Count(Tally) error { return nil }
 
-// slowSink takes so long for each byte of pages.
-type slowSink struct {
-	discard
-	perByte float64 // nanoseconds
-}
-
-func (s slowSink) Pages(frame *rdmaproto.Frame, _ int) error {
-	time.Sleep(time.Duration(s.perByte * float64(len(frame.Payload))))
+func (s slowSink) Pages(frame *rdmaproto.Frame) error {
+	time.Sleep(time.Duration(float64(s) * float64(len(frame.Payload))))
 	return nil
 }
 
-// newSending returns a lane of the link that runs over the path until the test ends.
-func newSending(t *testing.T, k *Link, p *path, peer *Lane) *Lane {
-	l := New(Discard)
-	l.Link = k
-	l.CarryPages(Pages{Router: staging{}})
-	near, far := p.connect(t.Context())
+// unmetered keeps the real CPUs' time out of a test.
+func unmetered(maxBandwidth uint64) *Shared {
+	shared := NewShared(maxBandwidth)
+	shared.Load = nil
+	return shared
+}
+
+// peer is the far end of a pool.
+type peer struct {
+	shared *Shared
+	sink   PageSink
+}
+
+// newPool returns a pool of the link whose lanes run over the path until the test ends.
+func newPool(t *testing.T, k *Link, p *path, lanes int, far peer) *Pool {
+	pool, inflow := NewPool(k, nil), cmp.Or(far.shared, unmetered(0)).NewInflow()
 	var running sync.WaitGroup
-	running.Go(func() { _ = l.Run(t.Context(), near, 0) })
-	running.Go(func() { _ = peer.Run(t.Context(), far, 0) })
+	for range lanes {
+		ends := [...]*Lane{{Link: k}, {Pages: cmp.Or[PageSink](far.sink, slowSink(0)), Inflow: inflow}}
+		there, back := p.connect(t.Context())
+		for i, conn := range []*conn{there, back} {
+			running.Go(func() {
+				_ = ends[i].Run(t.Context(), conn, 0)
+				_ = ends[i].Finish()
+			})
+		}
+		pool.Add(ends[0])
+	}
 	t.Cleanup(func() {
 		running.Wait()
-		_ = peer.Finish()
 		k.Close()
 	})
-	return l
+	return pool
 }
 
 const maxTestBatch = 256 << 10
@@ -145,11 +151,11 @@ var (
 )
 
 // feed sends batches of the data for a time, as a channel does, and returns their bytes.
-func feed(t *testing.T, l *Lane, data []byte, d time.Duration) (sent int) {
+func feed(t *testing.T, pool *Pool, data []byte, d time.Duration) (sent int) {
 	for began := time.Now(); time.Since(began) < d; {
-		b, size := l.NewBatch(), min(l.BatchSize(), len(data))&^4095
+		b, size := NewBatch(), min(pool.link.BatchSize(), len(data))&^4095
 		b.AddPages(0, 0, data[:size])
-		if err := l.Send(t.Context(), b); err != nil {
+		if err := pool.Submit(t.Context(), b); err != nil {
 			t.Error(err)
 			break
 		}

@@ -2,10 +2,13 @@ package lane
 
 import (
 	"math"
+	"runtime"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 )
 
 // These tests run on a model of a link, where the CPUs take no time. They show the logic only.
@@ -22,7 +25,8 @@ func TestTheWindowFillsTheLinkAndQueuesLittle(t *testing.T) {
 		queue     time.Duration
 	}{
 		"100 Mbit/s":                {12.5e6, ms / 5, 1, false, 3 * budget / 2},
-		"100 Mbit/s on eight lanes": {12.5e6, ms / 5, 8, false, 4 * budget},
+		"100 Mbit/s on eight lanes": {12.5e6, ms / 5, 8, false, 3 * budget / 2},
+		"a gigabit on 32 lanes":     {125e6, ms / 5, 32, false, 3 * budget / 2},
 		"a gigabit":                 {125e6, ms / 5, 2, false, 3 * budget / 2},
 		"a long gigabit":            {125e6, 50 * ms, 2, false, 2 * budget},
 		"a gigabit in postcopy":     {125e6, ms / 5, 1, true, 3 * ms},
@@ -30,16 +34,17 @@ func TestTheWindowFillsTheLinkAndQueuesLittle(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				p, k := &path{rate: c.rate, roundTrip: c.roundTrip}, NewLink(NewShared(0), Off)
-				k.Steer(budget, false)
+				p, k := &path{rate: c.rate, roundTrip: c.roundTrip}, NewLink(unmetered(0), Off)
+				goal := flow.Goal{Downtime: 16 * budget, Senders: c.lanes}
+				if c.tight {
+					goal.Phase = flow.Postcopy
+				}
+				k.Steer(goal)
+				pool := newPool(t, k, p, c.lanes, peer{})
 				var feeding sync.WaitGroup
 				defer feeding.Wait()
 				for range c.lanes {
-					l := newSending(t, k, p, New(Discard))
-					if c.tight {
-						l.Tighten()
-					}
-					feeding.Go(func() { feed(t, l, noise(), 1500*ms) })
+					feeding.Go(func() { feed(t, pool, noise(), 1500*ms) })
 				}
 				time.Sleep(time.Second)
 				checkFullAndShort(t, p, c.rate, c.queue)
@@ -67,10 +72,10 @@ func checkFullAndShort(t *testing.T, p *path, rate float64, limit time.Duration)
 func TestTheWindowFollowsALinkThatChanges(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := &path{rate: 50e6, roundTrip: ms}
-		l := newSending(t, NewLink(NewShared(0), Off), p, New(Discard))
+		pool := newPool(t, NewLink(unmetered(0), Off), p, 1, peer{})
 		var feeding sync.WaitGroup
 		defer feeding.Wait()
-		feeding.Go(func() { feed(t, l, noise(), 8*time.Second) })
+		feeding.Go(func() { feed(t, pool, noise(), 8*time.Second) })
 		time.Sleep(500 * ms)
 		p.set(5e6, ms)
 		time.Sleep(time.Second)
@@ -85,12 +90,11 @@ func TestTheWindowFollowsALinkThatChanges(t *testing.T) {
 func TestASlowRDMALinkHasAShortQueueToo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const rate = 3e6
-		p, k := &path{rate: rate, roundTrip: ms}, NewLink(NewShared(0), Off)
-		k.RDMA.Store(true)
-		l := newSending(t, k, p, New(Discard))
+		p, k := &path{rate: rate, roundTrip: ms}, NewLink(unmetered(0), Off)
+		pool := newPool(t, k, p, 16, peer{})
 		var feeding sync.WaitGroup
 		defer feeding.Wait()
-		feeding.Go(func() { feed(t, l, noise(), 2*time.Second) })
+		feeding.Go(func() { feed(t, pool, noise(), 2*time.Second) })
 		time.Sleep(500 * ms)
 		checkFullAndShort(t, p, rate, 100*ms)
 	})
@@ -100,11 +104,11 @@ func TestTheQueueStaysShortWhenPagesStopShrinking(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const rate = 12.5e6
 		p := &path{rate: rate, roundTrip: ms}
-		l := newSending(t, NewLink(NewShared(0), Auto), p, New(Discard))
-		feed(t, l, text(), 200*ms)
+		pool := newPool(t, NewLink(unmetered(0), Auto), p, 1, peer{})
+		feed(t, pool, text(), 200*ms)
 		var feeding sync.WaitGroup
 		defer feeding.Wait()
-		feeding.Go(func() { feed(t, l, noise(), 500*ms) })
+		feeding.Go(func() { feed(t, pool, noise(), 500*ms) })
 		checkFullAndShort(t, p, rate, 30*ms)
 	})
 }
@@ -126,9 +130,21 @@ func TestPagesAreCompressedJustWhileTheLinkIsTheLimit(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				p, k := &path{rate: c.before, roundTrip: ms / 5}, NewLink(NewShared(0), Auto)
-				k.meter.fastEnough = func() float64 { return 50e6 }
-				l := newSending(t, k, p, New(slowSink{perByte: c.peerPerByte}))
+				shared := unmetered(0)
+				p, k := &path{rate: c.before, roundTrip: ms / 5}, NewLink(shared, Auto)
+				// It takes all of this host's CPUs to carry pages at the fast rate. The real work is not counted.
+				var load flow.Load
+				var at flow.Time
+				shared.Load = func() flow.Load {
+					all := (shared.now() - at) * time.Duration(runtime.GOMAXPROCS(0))
+					if at = shared.now(); p.rate == fast && c.peerPerByte == 0 {
+						load.Own += 2 * all
+					} else {
+						load.Idle += 100 * all
+					}
+					return load
+				}
+				pool := newPool(t, k, p, 1, peer{sink: slowSink(c.peerPerByte)})
 				// lasting keeps the bytes few, since the work on them takes real time.
 				lasting := func(rate float64, d time.Duration) time.Duration {
 					if rate == fast && c.peerPerByte == 0 {
@@ -136,11 +152,11 @@ func TestPagesAreCompressedJustWhileTheLinkIsTheLimit(t *testing.T) {
 					}
 					return d
 				}
-				feed(t, l, noise(), lasting(c.before, 100*ms))
+				feed(t, pool, noise(), lasting(c.before, 100*ms))
 				p.set(c.rate, ms/5)
-				feed(t, l, noise(), lasting(c.rate, 1500*ms))
+				feed(t, pool, noise(), lasting(c.rate, 1500*ms))
 				saved := k.Saved.Load()
-				sent := feed(t, l, c.data, lasting(c.rate, 100*ms))
+				sent := feed(t, pool, c.data, lasting(c.rate, 100*ms))
 				if share := float64(k.Saved.Load()-saved) / float64(sent); c.compressed && share < 0.5 || !c.compressed && share > 0 {
 					t.Errorf("compression has saved %.2f of the bytes", share)
 				}
@@ -153,20 +169,18 @@ func TestMigrationsShareACapEquallyAndFollowItsChange(t *testing.T) {
 	for _, side := range []string{"source", "destination"} {
 		t.Run("at the "+side, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				shared, paths := NewShared(4<<20), [2]*path{}
+				shared, paths := unmetered(4<<20), [2]*path{}
 				var feeding sync.WaitGroup
 				defer feeding.Wait()
 				for i, lanes := range []int{1, 6} {
 					paths[i] = &path{rate: 1e9, roundTrip: ms}
-					k, inflow := NewLink(shared, Off), (*Share)(nil)
+					k, far := NewLink(shared, Off), peer{}
 					if side == "destination" {
-						k, inflow = NewLink(NewShared(0), Off), shared.Inflow.Share()
+						k, far = NewLink(unmetered(0), Off), peer{shared: shared}
 					}
+					pool := newPool(t, k, paths[i], lanes, far)
 					for range lanes {
-						peer := New(Discard)
-						peer.Inflow = inflow
-						l := newSending(t, k, paths[i], peer)
-						feeding.Go(func() { feed(t, l, noise(), time.Duration(2+i)*3*time.Second) })
+						feeding.Go(func() { feed(t, pool, noise(), time.Duration(2+i)*3*time.Second) })
 					}
 				}
 				expect := func(mibs ...float64) {
@@ -193,37 +207,17 @@ func TestMigrationsShareACapEquallyAndFollowItsChange(t *testing.T) {
 
 func TestALaneUnderATinyCapLivesAndWakesWhenThatIsLifted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		k := NewLink(NewShared(0), Off)
+		k := NewLink(unmetered(0), Off)
 		k.Cap.Set(1)
-		l := newSending(t, k, &path{rate: 1e9}, New(Discard))
+		pool := newPool(t, k, &path{rate: 1e9}, 1, peer{})
 		defer time.AfterFunc(time.Minute, func() { k.Cap.Set(0) }).Stop()
-		b, began := l.NewBatch(), time.Now()
+		b, began := NewBatch(), time.Now()
 		b.AddPages(0, 0, noise())
-		if err := l.Send(t.Context(), b); err != nil {
+		if err := pool.Submit(t.Context(), b); err != nil {
 			t.Fatal(err)
 		}
-		if err := l.Drain(t.Context()); err != nil || time.Since(began).Round(time.Second) != time.Minute {
+		if err := pool.Drain(t.Context()); err != nil || time.Since(began).Round(time.Second) != time.Minute {
 			t.Errorf("the batch has crossed after %v: %v", time.Since(began), err)
 		}
 	})
-}
-
-func TestALastPassIsCountedOnToShrinkOnlyAsChangedPagesDo(t *testing.T) {
-	const mib = 1 << 20
-	var r ratios
-	for _, step := range []struct {
-		name                   string
-		pass, size, same, wire int
-		want                   float64
-	}{
-		{"the first pass says nothing", 1, 100 * mib, 0, 10 * mib, 1},
-		{"pages that had not changed hardly count", 2, 16 * mib, 8 * mib, 3 * mib, 1. / 3},
-		{"a better pass is not believed at once", 3, 10 * mib, 0, mib, 1. / 3},
-		{"a second one is", 4, 10 * mib, 0, mib, 0.1},
-		{"a worse one counts at once", 5, mib, 0, mib, 1},
-	} {
-		if r.note(step.pass, step.size, step.same, step.wire); math.Abs(r.expected()-step.want) > 0.01 {
-			t.Errorf("%s: the ratio is %.2f", step.name, r.expected())
-		}
-	}
 }

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -9,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -23,8 +24,9 @@ type receiver struct {
 	tally        Tally  // of the batch that is arriving
 
 	// How long this goroutine has worked in the period since then.
-	since           time.Time
-	worked, storing time.Duration
+	since  time.Time
+	worked time.Duration
+	busy   uint8 // in the period before
 }
 
 func newReceiver(r *run) *receiver { return &receiver{run: r, since: time.Now()} }
@@ -39,6 +41,7 @@ func (r *receiver) loop(ctx context.Context) error {
 		if err := r.frame.Decode(message); err != nil {
 			return err
 		}
+		r.heard.Add(1)
 		// Run either sees that the sink is busy, or has ended ctx before it looks.
 		r.applying.Store(true)
 		if ctx.Err() != nil {
@@ -60,46 +63,38 @@ func (r *receiver) take(ctx context.Context, size int) error {
 	if err := r.complete(frame.Seq); err != nil {
 		return err
 	}
-	busy, measured := r.measure(began)
-	// The sender's window waits for the acknowledgement, so to hold that back slows it down.
+	var capped bool
 	if r.Inflow != nil && len(frame.Ops) > 0 {
-		if err := r.Inflow.Take(ctx, size); err != nil {
+		r.measure(began)
+		// The sender's window waits for the acknowledgement, so to hold that back slows it down.
+		var err error
+		if capped, err = r.Inflow.share.Take(ctx, size); err != nil {
 			return broken(err)
 		}
 	}
-
 	r.state.Lock()
 	defer r.state.Unlock()
 	if r.over {
 		return nil
 	}
-	if measured {
-		r.busy = busy
-	}
-	r.received = max(r.received, frame.Seq)
-	if frame.Sync {
-		r.ackDue = true
+	r.capped = r.capped || capped
+	if frame.Seq > r.received {
+		r.received, r.run.busy, r.ackDue = frame.Seq, r.busy, true
 		r.state.Broadcast()
 	}
 	return r.acknowledge(frame, r.sent)
 }
 
-// measure ends a spell of work. From time to time, it returns the percentage that such spells take.
-func (r *receiver) measure(began time.Time) (busy uint8, measured bool) {
+// measure ends a spell of work. The peer is as busy as this goroutine, or as its whole process if that is more.
+func (r *receiver) measure(began time.Time) {
 	const period = 10 * time.Millisecond
 	now := time.Now()
 	r.worked += now.Sub(began)
-	elapsed := now.Sub(r.since)
-	if elapsed < period {
-		return 0, false
+	if elapsed := now.Sub(r.since); elapsed >= period {
+		share := r.worked.Seconds() / elapsed.Seconds()
+		r.Inflow.shared.withCPU(func(_ flow.Time, cpu *flow.CPU) { share = max(share, cpu.Busy()) })
+		r.since, r.worked, r.busy = now, 0, uint8(100*min(share, 1))
 	}
-	if soft, stores := r.conn.(fabric.Storing); stores {
-		total := soft.Storing()
-		r.worked, r.storing = r.worked+total-r.storing, total
-	}
-	busy = uint8(min(100, 100*r.worked/elapsed))
-	r.since, r.worked = now, 0
-	return busy, true
 }
 
 func (r *receiver) apply(frame *rdmaproto.Frame) (err error) {
@@ -124,8 +119,10 @@ func (r *receiver) apply(frame *rdmaproto.Frame) (err error) {
 	}
 	if !hasPages {
 		return nil
+	} else if r.Pages == nil {
+		return errors.New("the peer sent pages on a lane that takes none")
 	}
-	return r.sink.Pages(frame, r.domain)
+	return r.Pages.Pages(frame)
 }
 
 func (t *Tally) add(op rdmaproto.Op) {
@@ -152,11 +149,13 @@ func (r *receiver) unpack(op rdmaproto.Op, data []byte) error {
 	if len(r.packed)+len(data) > rdmaproto.MaxPacked || op.Offset > rdmaproto.MaxPacked {
 		return fmt.Errorf("the peer sent a packed frame of more than %d bytes", rdmaproto.MaxPacked)
 	}
-	// The decoders get a copy, since they must not see their input change.
-	if r.packed = append(r.packed, data...); op.Block == 0 {
-		return nil
+	if isLast := op.Block != 0; !isLast || len(r.packed) > 0 {
+		r.packed = append(r.packed, data...)
+		if !isLast {
+			return nil
+		}
+		data, r.packed = r.packed, r.packed[:0]
 	}
-	data, r.packed = r.packed, r.packed[:0]
 	buffer := spareUnpacked.Get().(*[]byte)
 	defer spareUnpacked.Put(buffer)
 	*buffer = slices.Grow((*buffer)[:0], int(op.Offset)+slack)[:op.Offset]
@@ -184,8 +183,8 @@ func (r *receiver) complete(seq uint64) error {
 	if seq <= r.applied {
 		return nil
 	}
-	if counter, counts := r.sink.(Counter); counts {
-		if err := counter.Count(tally, r.domain); err != nil {
+	if counter, counts := cmp.Or[any](r.Pages, r.Stream).(Counter); counts {
+		if err := counter.Count(tally); err != nil {
 			return err
 		}
 	}
@@ -195,14 +194,16 @@ func (r *receiver) complete(seq uint64) error {
 
 // deliver passes on the part of op that an earlier connection has not brought.
 func (l *Lane) deliver(op rdmaproto.Op, data []byte) error {
-	if op.Offset > l.delivered {
+	if l.Stream == nil {
+		return errors.New("the peer sent bytes on a lane that takes none")
+	} else if op.Offset > l.delivered {
 		return fmt.Errorf("the peer skipped from byte %d to %d of a lane", l.delivered, op.Offset)
 	}
 	data = data[min(l.delivered-op.Offset, uint64(len(data))):]
 	switch {
 	case op.Kind == rdmaproto.OpEOF && !l.ended:
 		l.ended = true
-		return l.sink.EOF()
+		return l.Stream.EOF()
 	case op.Kind == rdmaproto.OpCommit:
 		return l.direct(op, data)
 	case len(data) == 0:
@@ -212,7 +213,7 @@ func (l *Lane) deliver(op rdmaproto.Op, data []byte) error {
 	}
 	l.delivered += uint64(len(data))
 	if op.Kind == rdmaproto.OpBytes {
-		return l.sink.Bytes(data)
+		return l.Stream.Bytes(data)
 	}
 	return l.direct(op, data)
 }
@@ -224,10 +225,11 @@ func (l *Lane) direct(op rdmaproto.Op, data []byte) error {
 	}
 	var received rdmaproto.Received
 	var await rdmaproto.Await
-	switch director, directs := l.sink.(Director); {
+	switch director, directs := l.Stream.(Director); {
 	case !directs:
 	case op.Kind == rdmaproto.OpCommit:
-		return director.Commit()
+		director.AwaitCommit()
+		return nil
 	case op.Kind == rdmaproto.OpReceived && decodes(&received):
 		return director.MarkReceived(received)
 	case op.Kind == rdmaproto.OpAwait && decodes(&await):

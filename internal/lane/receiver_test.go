@@ -23,7 +23,7 @@ func packedFrame(codec rdmaproto.Codec, inner []byte) []byte {
 }
 
 func receive(messages ...[]byte) error {
-	r := newReceiver(&run{Lane: New(Discard)})
+	r := newReceiver(&run{Lane: &Lane{Stream: sinkFunc(func([]byte) {}), Pages: slowSink(0)}})
 	for _, message := range messages {
 		if err := r.frame.Decode(message); err != nil {
 			return err
@@ -68,9 +68,8 @@ func FuzzReceiver(f *testing.F) {
 // sinkFunc is a sink of bytes.
 type sinkFunc func([]byte)
 
-func (f sinkFunc) Bytes(p []byte) error            { f(p); return nil }
-func (sinkFunc) EOF() error                        { return nil }
-func (sinkFunc) Pages(*rdmaproto.Frame, int) error { return nil }
+func (f sinkFunc) Bytes(p []byte) error { f(p); return nil }
+func (sinkFunc) EOF() error             { return nil }
 
 // In postcopy, QEMU may read no more until a request that it has made on the same lane is answered.
 func TestALaneWhoseSinkIsBlockedSendsOnItsNextConnection(t *testing.T) {
@@ -78,14 +77,14 @@ func TestALaneWhoseSinkIsBlockedSendsOnItsNextConnection(t *testing.T) {
 		ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 		defer stop()
 		answered, arrived := make(chan struct{}), ""
-		near := New(sinkFunc(func([]byte) { close(answered) }))
-		far := New(sinkFunc(func(p []byte) {
+		near := &Lane{Stream: sinkFunc(func([]byte) { close(answered) })}
+		far := &Lane{Stream: sinkFunc(func(p []byte) {
 			select {
 			case <-answered:
 				arrived += string(p)
 			case <-ctx.Done():
 			}
-		}))
+		})}
 		p := &path{rate: 1e9}
 		var ends [2][2]*conn
 		for i := range ends {

@@ -12,7 +12,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/ram/fault"
 )
 
 const (
@@ -26,9 +25,6 @@ const (
 var ErrBroken = errors.New("link broken")
 
 func broken(cause error) error {
-	if errors.Is(cause, fault.ErrBackingFile) || errors.Is(cause, fabric.ErrForged) {
-		return cause
-	}
 	return fmt.Errorf("%w: %w", ErrBroken, cause)
 }
 
@@ -38,7 +34,10 @@ type run struct {
 	conn   fabric.Conn
 	domain int
 
-	applying atomic.Bool // the sink has the floor, so nothing is being heard
+	// heard counts the frames that have opened. Nothing else is a sign of life, since anybody on the path could send that.
+	heard atomic.Uint64
+	// applying is true while a frame is being applied. Missed heartbeats do not count then.
+	applying atomic.Bool
 	// receiving is closed when the sink is no longer called, and failure is its error then.
 	receiving chan struct{}
 	failure   error
@@ -48,10 +47,11 @@ type run struct {
 	sent     uint64 // the last batch posted
 	received uint64 // the last batch applied from this connection
 	ackDue   bool
-	busy     uint8 // see [rdmaproto.Frame]
+	busy     uint8 // this and capped are as in [rdmaproto.Frame]
+	capped   bool
 }
 
-// Run uses conn, whose writes go to the peer's numbered domain, until it breaks
+// Run uses conn, whose writes go to the peer's numbered domain or else 0, until it breaks
 // or ctx ends. It then closes conn. One Run at a time may be under way.
 //
 // A sink may be blocked until the lane has sent something, as when QEMU waits for a page that
@@ -98,6 +98,9 @@ func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
 	return cmp.Or(r.awaitSink(), context.Cause(ctx))
 }
 
+// Heard says whether the peer has sent anything on the connection of the last Run.
+func (l *Lane) Heard() bool { return l.latest.heard.Load() > 0 }
+
 // Finish returns once the sink is no longer called, with its error if it has had one.
 func (l *Lane) Finish() error { return l.latest.awaitSink() }
 
@@ -117,7 +120,7 @@ func (r *run) watch(ctx context.Context) error {
 			return err
 		}
 		r.state.Update(func() { r.ackDue = true })
-		if now := r.conn.Progress(); now != heard || r.applying.Load() {
+		if now := r.heard.Load(); now != heard || r.applying.Load() {
 			heard, silent = now, -1
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"runtime"
 	"slices"
 	"sync"
@@ -33,7 +34,7 @@ type Registrar struct {
 	postcopy  bool
 	encrypted bool
 	cores     *semaphore.Weighted    // taken in the order of the wishes
-	domains   func() []fabric.Domain // by number; 0 is TCP's
+	domains   func() []fabric.Domain // the RDMA devices; a key's number counts from 1
 
 	mu           sync.Mutex // guards the fields below, and those of the blocks
 	blocks       []*block
@@ -79,12 +80,12 @@ func (r *Registrar) Encrypted() { r.encrypted = true }
 func (r *Registrar) BoundForPostcopy() { r.postcopy = true }
 
 // Table plans the blocks. One without a mapping keeps the placement that it is listed with.
-func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (rdmaproto.Table, error) {
+func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) rdmaproto.Table {
 	domains := r.domains()
 	limits := commonLimits(domains)
 	r.limit, r.limitWhy = r.budget.limit(r.settings.MaxPinned, limits.Pinnable)
-	common := facts{Pinning: r.settings, cores: runtime.GOMAXPROCS(0), rdma: len(domains) > 1, encrypted: r.encrypted, limits: limits,
-		budget: r.limit / uint64(max(1, len(domains)-1)), budgetWhy: r.limitWhy}
+	common := facts{Pinning: r.settings, cores: runtime.GOMAXPROCS(0), rdma: len(domains) > 0, encrypted: r.encrypted, limits: limits,
+		budget: r.limit / uint64(max(1, len(domains))), budgetWhy: r.limitWhy}
 
 	if r.postcopy && common.budget > postcopyPinned {
 		common.budget, common.budgetWhy = postcopyPinned, "postcopy"
@@ -101,16 +102,6 @@ func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (r
 				b.facts.fileSystem += " with DAX"
 			}
 			b.entry = plan(b.facts)
-			// Any lane may end up on TCP, where a key costs nothing.
-			access := fabric.OnDemand
-			if b.facts.resident && b.facts.pinnable {
-				access = fabric.Pinned
-			}
-			region, err := domains[0].Register(b.memory, access)
-			if err != nil {
-				return rdmaproto.Table{}, err
-			}
-			b.entry.Keys = []rdmaproto.Key{{Key: region.Key(), Addr: region.Addr()}}
 		}
 		b.entry.Name, b.entry.Size = entry.Name, entry.Size
 		blocks = append(blocks, b)
@@ -119,12 +110,12 @@ func (r *Registrar) Table(listed []rdmaproto.Block, found []ramblocks.Result) (r
 	r.blocks = blocks
 	r.mu.Unlock()
 	// The device's regions are shared with other migrations and other programs.
-	return rdmaproto.Table{Blocks: r.Blocks(), MaxBytes: common.budget, MaxChunks: common.limits.Regions / 4, MaxRequests: maxRequests}, nil
+	return rdmaproto.Table{Blocks: r.Blocks(), MaxBytes: common.budget, MaxChunks: common.limits.Regions / 4, MaxRequests: maxRequests}
 }
 
 func commonLimits(domains []fabric.Domain) fabric.Limits {
-	all := domains[0].Limits()
-	for _, d := range domains[1:] {
+	all := fabric.Limits{OnDemand: true, Regions: math.MaxInt32, RegionSize: math.MaxInt64, Pinnable: math.MaxInt64}
+	for _, d := range domains {
 		l := d.Limits()
 		all = fabric.Limits{
 			OnDemand: all.OnDemand && l.OnDemand, Regions: min(all.Regions, l.Regions), RegionSize: min(all.RegionSize, l.RegionSize),
@@ -293,7 +284,7 @@ func (r *Registrar) prefetch(b *block, unit, offset, size uint64) ([]rdmaproto.K
 
 // pin returns no keys and no error where there is no room just now.
 func (r *Registrar) pin(b *block, chunk rdmaproto.Chunk, memory []byte) ([]rdmaproto.Key, error) {
-	cost := uint64(len(memory) * (len(r.domains()) - 1))
+	cost := uint64(len(memory) * len(r.domains()))
 	if !r.budget.take(cost, r.limit) {
 		return nil, nil
 	}
@@ -324,7 +315,7 @@ var errGone = errors.New("the RDMA device is gone")
 // register registers memory with each device that is still there.
 func (r *Registrar) register(memory []byte, access fabric.Access) (*registration, error) {
 	held := new(registration)
-	for number, domain := range r.domains()[1:] {
+	for number, domain := range r.domains() {
 		region, err := domain.Register(memory, access)
 		if errors.Is(err, fabric.ErrGone) {
 			continue

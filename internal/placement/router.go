@@ -25,8 +25,8 @@ const refillStep = 4
 // take longer than the silence after which the peer takes the link for broken.
 const patience = 250 * time.Millisecond
 
-// Router is the source's side. A lane tells it which pages are queued, and
-// asks it later how to send them; the time between is registration's.
+// Router is the source's side. It is told which pages are queued, and a
+// lane asks it later how to send them; the time between is registration's.
 type Router struct {
 	// Waited is the time that writers have spent waiting for keys, in nanoseconds.
 	Waited atomic.Int64
@@ -211,8 +211,8 @@ func (r *Router) release(held []rdmaproto.Chunk) {
 // never for budget.
 func (r *Router) Route(ctx context.Context, domain, block int, offset, length uint64) (uint64, rdmaproto.Key, bool, error) {
 	b := &r.blocks[block]
-	if key, ok := keyFor(b.Keys, domain, offset); ok || b.ChunkSize == 0 {
-		return length, key, ok, nil
+	if b.ChunkSize == 0 {
+		return length, rdmaproto.Key{}, false, nil
 	}
 	r.state.Lock()
 	defer r.state.Unlock()

@@ -17,6 +17,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/softdomain"
 )
 
 const (
@@ -26,7 +27,7 @@ const (
 
 // device is a domain in memory whose registration is slow, and may be refused.
 type device struct {
-	fabric.SoftDomain
+	softdomain.Domain
 	refuse     func(fabric.Access) error
 	prefetched atomic.Int64
 }
@@ -40,7 +41,7 @@ func (d *device) Register(mem []byte, access fabric.Access) (fabric.Region, erro
 		}
 	}
 	time.Sleep(registrationTime)
-	region, err := d.SoftDomain.Register(mem, access)
+	region, err := d.Domain.Register(mem, access)
 	return prefetcher{region, d}, err
 }
 
@@ -67,17 +68,15 @@ type rig struct {
 func newRig(t *testing.T, settings rdmaproto.Pinning, budget *Budget, resident bool) *rig {
 	r := &rig{t: t, memory: make([]byte, blockSize)}
 	settings.ChunkSize = MinChunk
-	domains := []fabric.Domain{new(fabric.SoftDomain), &r.device}
+	domains := []fabric.Domain{&r.device}
 	r.registrar = NewRegistrar(settings, budget, func() []fabric.Domain { return domains })
 	mapped := &ramblocks.Block{Memory: r.memory, FileSystem: "tmpfs"}
 	if resident {
 		mapped.Extents = []ramblocks.Extent{{Length: blockSize}}
 	}
-	table, err := r.registrar.Table([]rdmaproto.Block{{Name: "ram", Size: blockSize}}, []ramblocks.Result{{Block: mapped}})
-	if err == nil {
-		r.Router, err = NewRouter(table, 0)
-	}
-	if err != nil {
+	table := r.registrar.Table([]rdmaproto.Block{{Name: "ram", Size: blockSize}}, []ramblocks.Result{{Block: mapped}})
+	var err error
+	if r.Router, err = NewRouter(table, 0); err != nil {
 		t.Fatal(err)
 	}
 	var serving sync.WaitGroup

@@ -30,6 +30,7 @@ type shared struct {
 	*ramblocks.Block
 	qemu     *proc.Memory // nil without the right to it
 	postcopy bool
+	resident bool // all its pages exist, in memory that has no disk behind it
 
 	stop    context.CancelFunc
 	tending sync.WaitGroup
@@ -41,7 +42,7 @@ type shared struct {
 // Mapped takes over a shared block. qemu may be nil.
 func Mapped(block *ramblocks.Block, qemu *proc.Process, postcopy bool) Found {
 	ctx, stop := context.WithCancel(context.Background())
-	s := &shared{Block: block, postcopy: postcopy, stop: stop}
+	s := &shared{Block: block, postcopy: postcopy, resident: block.Resident() && block.Pinnable(), stop: stop}
 	if block.Address != 0 { // otherwise the memory is no mapping of QEMU's file
 		if memory, err := qemu.Memory(); err == nil {
 			s.qemu = memory
@@ -53,9 +54,24 @@ func Mapped(block *ramblocks.Block, qemu *proc.Process, postcopy bool) Found {
 
 func (s *shared) Write(pieces []Piece) error {
 	for _, p := range pieces {
-		copy(s.Memory[p.Offset:], p.Data)
+		target := s.Memory[p.Offset:][:len(p.Data)]
+		s.populate(target)
+		copy(target, p.Data)
 	}
 	return nil
+}
+
+// populate maps a range in few steps, which beats a fault for each page.
+func (s *shared) populate(target []byte) {
+	const worthACall = 4 * hostPage
+	if s.resident {
+		// A load maps its neighbours as well, and writable too.
+		for at := 0; at < len(target); at += faultAround {
+			runtime.KeepAlive(target[at])
+		}
+	} else if len(target) >= worthACall {
+		_ = unix.Madvise(target, unix.MADV_POPULATE_WRITE) // the copy meets the same failure
+	}
 }
 
 func (s *shared) Read(offset uint64, into []byte) error {

@@ -51,7 +51,7 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	if join.Session != s.id || !join.SignedBy(s.secret) {
 		return errors.New("the token is not this migration's")
 	}
-	if channelOf(id) >= rdmaproto.MaxChannels || rdma != nil && !isBulk(id) || rdma == nil && isBulk(id) && s.Config.Transport == RDMA {
+	if !isStream(id) && !isPool(id) && (id != controlLane || rdma != nil) {
 		return fmt.Errorf("lane %d is not allowed on this fabric", id)
 	}
 	s.joining.Lock()
@@ -63,7 +63,7 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	s.state.Lock()
 	replayed := join.Attempt <= a.attempt
 	a.attempt = max(a.attempt, join.Attempt)
-	domain := s.number(rdma)
+	domain, wasOnRDMA := s.number(rdma), a.latest.domain > 0
 	s.state.Unlock()
 	if replayed {
 		return errors.New("the token has been used before")
@@ -74,13 +74,14 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	if err != nil {
 		return err
 	}
-	if rdma != nil {
-		conn = s.protect(conn, id, join.Attempt)
+	if rdma != nil && s.encrypts {
+		s.encrypt(conn, id, join.Attempt)
 	}
-	if isBulk(id) && rdma == nil {
-		s.setTransport(TCP, fellBack)
-	} else if isBulk(id) && s.Status().Reason != fellBack {
+	switch status := s.Status(); {
+	case rdma != nil && status.Reason != fellBack:
 		s.setTransport(RDMA, "")
+	case rdma == nil && status.Transport == RDMA && (isPool(id) || wasOnRDMA):
+		s.setTransport(TCP, fellBack)
 	}
 	s.attach(id, s.newConnection(conn, domain))
 	return nil
@@ -109,15 +110,20 @@ func (s *Destination) number(rdma fabric.Domain) int {
 	if !slices.Contains(s.domains, rdma) {
 		s.domains = append(s.domains, rdma)
 	}
-	return slices.Index(s.domains, rdma)
+	return 1 + slices.Index(s.domains, rdma)
 }
 
 func (s *Destination) accepted(id int) *accepted {
 	s.state.Lock()
 	defer s.state.Unlock()
 	if s.lanes[id] == nil {
-		s.lanes[id] = &accepted{lane: lane.New(s.handler.Sink(channelOf(id)))}
-		s.lanes[id].lane.Inflow = s.inflow
+		l := &lane.Lane{Number: id, Inflow: s.inflow}
+		if isPool(id) {
+			l.Pages = s.handler.Pages()
+		} else {
+			l.Stream = s.handler.Stream(id - streamLane(0))
+		}
+		s.lanes[id] = &accepted{lane: l}
 	}
 	return s.lanes[id]
 }

@@ -46,6 +46,8 @@ type Config struct {
 	DeltaMemory *uint64
 	// Shared, if set, has the workers and the cap.
 	Shared *lane.Shared
+	// PoolSize, if set, is how many lanes carry the pages.
+	PoolSize int
 	// Dial, if set, replaces TCP.
 	Dial func(ctx context.Context, address string) (net.Conn, error)
 }

@@ -47,7 +47,7 @@ func (in Incoming) Unexpected() error {
 	return fmt.Errorf("the peer sent the request %.64q, which this side does not take", in.Type)
 }
 
-// maxOwed bounds the replies that wait for room on the lane. Each channel's bulk
+// maxOwed bounds the replies that wait for room on the lane. Each RDMA
 // lane may have a ping out, so a peer that keeps to the protocol stays well below it.
 const maxOwed = 4 * rdmaproto.MaxChannels
 
@@ -67,7 +67,7 @@ type control struct {
 
 func newControl(s *Session, handle func(Incoming)) *control {
 	c := &control{session: s, handle: handle, owed: make(chan rdmaproto.Envelope, maxOwed), waiting: map[uint64]chan rdmaproto.Envelope{}}
-	c.lane = lane.New(c)
+	c.lane = &lane.Lane{Stream: c}
 	return c
 }
 
@@ -77,7 +77,7 @@ func (s *Session) Notify(ctx context.Context, notice rdmaproto.Message) error {
 }
 
 // Idle says whether the peer has taken all control messages.
-func (s *Session) Idle() bool { return s.control.lane.Idle() }
+func (s *Session) Idle() bool { return s.control.lane.Queued() == 0 }
 
 // Call sends a request and waits for the reply, which may be nil to be ignored.
 // A request that fails has no reply: the peer ends the session instead.
@@ -183,10 +183,7 @@ func (c *control) dispatch(in Incoming) error {
 	return nil
 }
 
-var errControlOnly = errors.New("the peer sent something other than messages on the control lane")
-
-func (c *control) EOF() error                        { return errControlOnly }
-func (c *control) Pages(*rdmaproto.Frame, int) error { return errControlOnly }
+func (c *control) EOF() error { return errors.New("the peer has ended the control lane's stream") }
 
 // Printable makes a peer's text safe for a terminal or a log.
 func Printable(text string) string {

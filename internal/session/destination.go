@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -9,7 +10,6 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -26,11 +26,10 @@ type Destination struct {
 	Config Config
 
 	handler   Handler
-	tcpDomain fabric.SoftDomain
 	listener  fabric.Listener
 	accepting sync.WaitGroup
 	forget    func()
-	inflow    *lane.Share
+	inflow    *lane.Inflow
 	welcome   rdmaproto.Welcome
 
 	joining      sync.Mutex // one join at a time; taken before state
@@ -38,7 +37,7 @@ type Destination struct {
 
 	// Guarded by state.
 	lanes   map[int]*accepted
-	domains []fabric.Domain // 0 is TCP's
+	domains []fabric.Domain
 }
 
 func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Destination {
@@ -47,8 +46,8 @@ func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Des
 	}
 	s := &Destination{Hello: hello, Config: config, helloAttempt: hello.Attempt, lanes: map[int]*accepted{}}
 	s.init(log.With("migration", hello.ID), config.TLS != nil, func(in Incoming) { s.handler.Handle(in) })
-	s.domains, s.secret, s.deaf = []fabric.Domain{&s.tcpDomain}, make([]byte, rdmaproto.SecretSize), true
-	s.accepts, s.inflow = true, config.shared().Inflow.Share()
+	s.secret, s.controlClosed = make([]byte, rdmaproto.SecretSize), true
+	s.accepts, s.inflow = true, config.shared().NewInflow()
 	rand.Read(s.id[:])
 	rand.Read(s.secret)
 	s.lanes[controlLane] = &accepted{lane: s.control.lane}
@@ -63,7 +62,7 @@ func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 	s.timeout = s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	w.ResumeTimeoutMS, w.ResumeTimeoutIsDefault = s.timeout.limit.Milliseconds(), s.timeout.isDefault
 
-	if err := s.Config.check(); err != nil {
+	if err := cmp.Or(s.Config.check(), s.exportSecret(stream)); err != nil {
 		return w, err
 	}
 	w.Transport = s.Config.Transport
@@ -92,7 +91,7 @@ func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 }
 
 func (s *Destination) start(control fabric.Conn) {
-	s.state.Update(func() { s.deaf = false })
+	s.state.Update(func() { s.controlClosed = false })
 	s.attachFirst(control)
 	if s.listener != nil {
 		s.accepting.Go(s.acceptRDMA)
@@ -106,34 +105,34 @@ func (s *Destination) attachFirst(control fabric.Conn) {
 	s.attach(controlLane, c)
 }
 
-// Capped returns for how long this side's cap has held the session back.
-func (s *Destination) Capped() time.Duration { return s.inflow.Waited() }
-
 // Replies returns the lane that takes a channel's bytes back to the source.
-func (s *Destination) Replies(channel int) *lane.Lane { return s.accepted(tcpLane(channel)).lane }
+func (s *Destination) Replies(channel int) *lane.Lane { return s.accepted(streamLane(channel)).lane }
 
 // AwaitApplied returns once a lane's sink has had the batches up to the one named.
 func (s *Destination) AwaitApplied(ctx context.Context, batch rdmaproto.Await) error {
 	id := int(batch.Lane)
-	if channelOf(id) >= rdmaproto.MaxChannels {
-		return fmt.Errorf("the peer waits for lane %d, which cannot exist", id)
+	if !isStream(id) {
+		return fmt.Errorf("the peer waits for lane %d, which is no channel's", id)
 	}
 	return s.accepted(id).lane.AwaitApplied(ctx, batch.Seq)
 }
 
-// Domains returns the domains that lanes have used, by number. 0 is TCP's.
+// Domains returns the domains that RDMA lanes have used. Their numbers count from 1.
 func (s *Destination) Domains() []fabric.Domain {
 	s.state.Lock()
 	defer s.state.Unlock()
 	return slices.Clone(s.domains)
 }
 
-// Revoke ends all remote access to registered memory, and the bulk lanes with it. After an
-// error, writes may still land.
+// Revoke ends all remote access to registered memory, and the pool's connections with it. After an
+// error, writes may still land. A session on TCP or encrypted RDMA has never given any, and loses no time here.
 func (s *Destination) Revoke() (err error) {
+	if s.encrypts || len(s.Domains()) == 0 {
+		return nil
+	}
 	s.joining.Lock()
 	defer s.joining.Unlock()
-	s.state.Update(func() { s.bulkRetired = true })
+	s.state.Update(func() { s.poolRetired = true })
 	for _, domain := range s.Domains() {
 		err = errors.Join(err, domain.Revoke())
 	}

@@ -16,22 +16,18 @@ import (
 type Source struct {
 	Session
 	Welcome rdmaproto.Welcome
-	// Verify means that one side has asked for checksums, and WholePages that one wants no page in parts.
-	Verify, WholePages bool
-	// Link is what the lanes of all channels share.
+	// WholePages means that one side wants no page in parts.
+	WholePages bool
+	// Link is what all lanes share, and Pool has those that carry the pages.
 	Link *lane.Link
+	Pool *lane.Pool
 	// Rate is that of the RDMA ports in use, and Window how many bytes keep them busy.
 	Rate, Window uint64
 
-	// PeerCapped means that the destination's cap is holding the migration back.
-	PeerCapped atomic.Bool
-
 	config  Config
 	address string
-	// links is empty unless RDMA is in use. firstBulk is the main channel's bulk lane,
-	// whose connection showed it to work.
-	links     []fabric.Link
-	firstBulk *lane.Lane
+	links   []fabric.Link // empty unless RDMA is in use
+	joins   atomic.Uint32 // of all lanes, so no two connections have the same attempt
 }
 
 // Dial starts a session with the proxy at address. Of hello, the caller sets what
@@ -47,7 +43,7 @@ func Dial(ctx context.Context, config Config, address string, hello rdmaproto.He
 }
 
 func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
-	s.deaf = true
+	s.controlClosed = true
 	if err := s.config.check(); err != nil {
 		return err
 	}
@@ -66,21 +62,22 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 		return err
 	}
 	s.timeout = s.config.timeout().agree(welcome.ResumeTimeoutMS, welcome.ResumeTimeoutIsDefault)
+	s.encrypts = s.secure && welcome.Encrypt && len(welcome.RDMA) > 0
+	copy(s.id[:], welcome.Session)
 	if len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize {
 		err = errors.New("its welcome names no session")
-	}
-	if copy(s.id[:], welcome.Session); err == nil && welcome.Encrypt && len(welcome.RDMA) > 0 {
-		s.encrypts = true
+	} else {
 		err = s.exportSecret(stream)
 	}
 	if err != nil {
 		_ = stream.Close()
 		return err
 	}
-	s.Welcome, s.secret, s.deaf = welcome, welcome.Secret, false
-	s.Verify = s.config.Verify || welcome.Verify
+	s.Welcome, s.secret, s.controlClosed = welcome, welcome.Secret, false
 	s.WholePages = s.config.wholePages() || welcome.WholePages
 	s.Link = lane.NewLink(s.config.shared(), agreeCompression(s.config.Compress, welcome.Compress))
+	s.Pool = lane.NewPool(s.Link, s.Log)
+	s.Pool.Verify = s.config.Verify || welcome.Verify
 	control := &dialled{id: controlLane}
 	s.useTCP(control, stream)
 	s.run(control, s.control.lane)
@@ -92,10 +89,6 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 }
 
 func (s *Source) handle(in Incoming) {
-	var notice rdmaproto.Capped
-	if in.Type == notice.Type() && in.Decode(&notice) == nil {
-		s.PeerCapped.Store(notice.Capped)
-	}
 	if err := in.Unexpected(); err != nil {
 		s.fail(err)
 	}

@@ -69,7 +69,7 @@ func (c *Config) greet(parent context.Context, address string, hello rdmaproto.H
 	if c.TLS != nil {
 		config := c.TLS.Clone()
 		config.ServerName, _, _ = net.SplitHostPort(address)
-		stream = tls.Client(&tcp.Gatherer{Conn: socket}, config)
+		stream = tls.Client(&exactReader{Conn: socket}, config)
 	}
 	if err = rdmaproto.WriteGreeting(stream, hello); err == nil {
 		welcome, err = rdmaproto.ReadGreeting[rdmaproto.Welcome](stream)

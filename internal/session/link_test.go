@@ -151,7 +151,8 @@ func (p *pair) dial(config Config) (*Source, error) {
 }
 
 func (p *pair) Describe(*rdmaproto.Welcome) {}
-func (p *pair) Sink(int) lane.Sink          { return lane.Discard }
+func (p *pair) Stream(int) lane.Sink        { return nil }
+func (p *pair) Pages() lane.PageSink        { return nil }
 func (p *pair) Handle(Incoming)             {}
 
 func (p *pair) Run(context.Context) {

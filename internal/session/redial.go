@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -32,9 +31,9 @@ const (
 // dialled is a lane's latest connection, and how to make the next.
 type dialled struct {
 	id        int
-	attempt   uint32
-	link      int // counts from the lane's own link
-	onTCP     bool
+	attempt   uint32 // of its last join
+	link      int    // counts from the lane's own link
+	onRDMA    bool
 	fruitless int
 	rate      uint64 // of the last RDMA port
 	connection
@@ -46,67 +45,6 @@ func (d *dialled) closeKept() {
 		_ = d.keptOpen.Close()
 	}
 }
-
-// Lanes are the lanes of one QEMU channel.
-type Lanes struct {
-	// Bulk carries the channel until its pages are all placed.
-	Bulk *lane.Lane
-	// Rest carries what follows, and the replies. Under TCP it is Bulk itself.
-	Rest *lane.Lane
-}
-
-// Connect dials a channel's lanes. What the peer sends on them goes to sink.
-func (s *Source) Connect(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
-	rest, err := s.connectLane(ctx, tcpLane(channel), sink, s.Link)
-	lanes := Lanes{rest, rest}
-	switch {
-	case err != nil || len(s.links) == 0 || s.needless(bulkLane(channel)):
-	case channel == 0:
-		lanes.Bulk = s.firstBulk
-	default:
-		lanes.Bulk, err = s.connectLane(ctx, bulkLane(channel), sink, s.Link)
-	}
-	return lanes, err
-}
-
-// ConnectUrgent is Connect for a channel whose pages the guest waits for. They are never
-// placed, and wait neither for a worker nor for this side's cap.
-func (s *Source) ConnectUrgent(ctx context.Context, channel int, sink lane.Sink) (Lanes, error) {
-	l, err := s.connectLane(ctx, tcpLane(channel), sink, nil)
-	return Lanes{l, l}, err
-}
-
-// ConnectStripe dials one more lane for the pages of the main channel. Stripes take the
-// numbers of the last channels, which a migration without multifd never opens.
-func (s *Source) ConnectStripe(ctx context.Context, index int) (*lane.Lane, error) {
-	channel := rdmaproto.MaxChannels - 1 - index
-	if len(s.links) == 0 {
-		return s.connectLane(ctx, tcpLane(channel), lane.Discard, s.Link)
-	}
-	return s.connectLane(ctx, bulkLane(channel), lane.Discard, s.Link)
-}
-
-// Links returns the number of RDMA paths to the peer.
-func (s *Source) Links() int { return len(s.links) }
-
-func newLane(id int, sink lane.Sink, link *lane.Link) *lane.Lane {
-	l := lane.New(sink)
-	l.Number, l.Link = id, link
-	return l
-}
-
-func (s *Source) connectLane(ctx context.Context, id int, sink lane.Sink, link *lane.Link) (*lane.Lane, error) {
-	d := &dialled{id: id}
-	if err := s.redial(ctx, d, true); err != nil {
-		return nil, s.explain(id, err)
-	}
-	l := newLane(id, sink, link)
-	s.run(d, l)
-	return l, nil
-}
-
-// RetireBulk says that the peer is about to close the bulk lanes.
-func (s *Source) RetireBulk() { s.state.Update(func() { s.bulkRetired = true }) }
 
 func (s *Source) run(d *dialled, l *lane.Lane) {
 	s.workers.Go(func() {
@@ -148,7 +86,7 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 			return allowed.expired(err)
 		}
 		// A refusal by RDMA says nothing about the port that the proxy listens on.
-		if !errors.Is(err, syscall.ECONNREFUSED) || isBulk(d.id) {
+		if !errors.Is(err, syscall.ECONNREFUSED) || d.onRDMA {
 			refusedSince = time.Now()
 		} else if s.timeout.isDefault && time.Since(refusedSince) >= refusedWait.limit {
 			return refusedWait.expired(syscall.ECONNREFUSED)
@@ -165,25 +103,40 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 	}
 }
 
+// redialRDMA returns why RDMA is given up, or else how the dial has gone.
+func (s *Source) redialRDMA(ctx context.Context, d *dialled) (givenUp, err error) {
+	s.state.Lock()
+	late := s.switchover || s.placingEnded && isPool(d.id)
+	s.state.Unlock()
+	switch {
+	case late && d.conn != nil: // rdma_cm repeats a lost request only after 4 s, and a stopped guest does not wait so long
+		return errors.New("an RDMA connection has broken in the switchover"), nil
+	case !s.mayFallBack():
+		return nil, s.dialRDMA(ctx, d)
+	case d.fruitless >= maxFruitless:
+		return errors.New("RDMA connections keep breaking"), nil
+	case s.dialRDMA(ctx, d) == nil:
+		return nil, nil
+	}
+	// RDMA is to blame only if it fails while the peer answers on TCP.
+	if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
+		return nil, err
+	}
+	if err = s.dialRDMA(ctx, d); ctx.Err() != nil {
+		return nil, err
+	}
+	return err, nil
+}
+
 func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duration) error {
-	if isBulk(d.id) && !d.onTCP {
-		err := errors.New("RDMA connections keep breaking")
-		if d.fruitless < maxFruitless || !s.mayFallBack() {
-			if err = s.dialRDMA(ctx, d); err == nil || !s.mayFallBack() {
-				return err
-			}
-			// RDMA is to blame only if it fails while the peer answers on TCP.
-			if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
-				return err
-			}
-			if err = s.dialRDMA(ctx, d); err == nil || ctx.Err() != nil {
-				return err
-			}
+	if d.onRDMA {
+		givenUp, err := s.redialRDMA(ctx, d)
+		if givenUp == nil {
+			return err
 		}
-		s.Log.Warn("a lane goes on over TCP, not RDMA", "reason", err)
+		s.Log.Warn("a lane goes on over TCP, not RDMA", "reason", givenUp)
 		s.setTransport(TCP, fellBack)
-		s.Link.RDMA.Store(false)
-		d.onTCP = true
+		d.onRDMA = false
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
@@ -198,7 +151,7 @@ func (s *Source) dialOnce(ctx context.Context, d *dialled, patience time.Duratio
 // it has broken, until the next one is made or the session ends. Otherwise a silence
 // in one direction would look like this proxy's death, and bring on [closedWait].
 func (s *Source) useTCP(d *dialled, stream net.Conn) {
-	conn := tcp.New(stream, nil, &s.Counters)
+	conn := s.overTCP(stream, d.id, d.attempt)
 	if d.id == controlLane && s.timeout.isDefault {
 		d.closeKept()
 		d.keptOpen = conn.KeepOpen()
@@ -206,10 +159,10 @@ func (s *Source) useTCP(d *dialled, stream net.Conn) {
 	d.connection = s.newConnection(conn, 0)
 }
 
-// dialRDMA tries each link once. Lanes start on different links, which stripes them.
+// dialRDMA tries each link once. Lanes start on different links, which spreads them.
 func (s *Source) dialRDMA(ctx context.Context, d *dialled) (err error) {
 	for range s.links {
-		link := s.links[(channelOf(d.id)+d.link)%len(s.links)]
+		link := s.links[(d.id%rdmaproto.FirstPoolLane+d.link)%len(s.links)]
 		if err = s.dialLink(ctx, d, link); err == nil {
 			return nil
 		}
@@ -232,14 +185,17 @@ func (s *Source) dialLink(ctx context.Context, d *dialled, link fabric.Link) err
 		conn.Close()
 		return rdmaproto.ErrNotProxy
 	}
-	if rated, ok := conn.(fabric.Rated); ok {
-		d.rate = rated.Rate()
+	if card, ok := conn.(fabric.Card); ok {
+		d.rate = card.Rate()
 	}
-	d.connection = s.newConnection(s.protect(conn, d.id, d.attempt), int(binary.BigEndian.Uint16(answer)))
+	if s.encrypts {
+		s.encrypt(conn, d.id, d.attempt)
+	}
+	d.connection = s.newConnection(conn, int(binary.BigEndian.Uint16(answer)))
 	return nil
 }
 
 func (s *Source) join(d *dialled) []byte {
-	d.attempt++
+	d.attempt = s.joins.Add(1)
 	return rdmaproto.Join{Lane: uint16(d.id), Attempt: d.attempt, Session: s.id}.Sign(s.secret)
 }

@@ -66,7 +66,7 @@ func wantText(t *testing.T, text string, parts ...string) {
 }
 
 func TestASourceOfAnotherVersionIsRefused(t *testing.T) {
-	for version, older := range map[int]string{1: "source", 3: "destination"} {
+	for version, older := range map[int]string{1: "source", 4: "destination"} {
 		for kind, hello := range map[string]rdmaproto.Hello{"session": {}, "check": {Check: true}, "question": {Ask: true}, "lane": {Join: []byte{1}}} {
 			inBubble(t, fmt.Sprint(kind, " of version ", version), func(t *testing.T) {
 				config := serveOnLink(t, &Server{
@@ -81,7 +81,7 @@ func TestASourceOfAnotherVersionIsRefused(t *testing.T) {
 				}
 				welcome, _ := rdmaproto.ReadGreeting[rdmaproto.Welcome](conn)
 				_ = conn.Close()
-				wantText(t, welcome.Refusal, fmt.Sprint("source speaks protocol version ", version), "destination version 2", older+" needs an upgrade")
+				wantText(t, welcome.Refusal, fmt.Sprint("source speaks protocol version ", version), "destination version 3", older+" needs an upgrade")
 				if welcome.Offer != (rdmaproto.Offer{}) {
 					t.Errorf("the refusal offers %+v", welcome.Offer)
 				}
@@ -91,15 +91,15 @@ func TestASourceOfAnotherVersionIsRefused(t *testing.T) {
 }
 
 func TestADestinationOfAnotherVersionIsRefused(t *testing.T) {
-	first, third := rdmaproto.Offer{MinVersion: 1, MaxVersion: 1}, rdmaproto.Offer{MinVersion: 3, MaxVersion: 3}
+	first, third := rdmaproto.Offer{MinVersion: 1, MaxVersion: 1}, rdmaproto.Offer{MinVersion: 4, MaxVersion: 4}
 	for name, c := range map[string]struct {
 		welcome rdmaproto.Welcome
 		want    string
 	}{
 		"it refuses":       {rdmaproto.Welcome{Offer: first, Refusal: "no"}, "version 1, so the destination needs an upgrade"},
 		"it answers":       {rdmaproto.Welcome{Offer: first, Answer: new(rdmaproto.Answer)}, "version 1, so the destination needs an upgrade"},
-		"it welcomes":      {rdmaproto.Welcome{Offer: third, Session: make([]byte, 8), Secret: make([]byte, 32)}, "version 3, so the source needs an upgrade"},
-		"it tells its own": {refuse(versionsDiffer(rdmaproto.NewOffer(), third)), "version 3, so the source needs an upgrade"},
+		"it welcomes":      {rdmaproto.Welcome{Offer: third, Session: make([]byte, 8), Secret: make([]byte, 32)}, "version 4, so the source needs an upgrade"},
+		"it tells its own": {refuse(versionsDiffer(rdmaproto.NewOffer(), third)), "version 4, so the source needs an upgrade"},
 	} {
 		inBubble(t, name, func(t *testing.T) {
 			config := playedPeer(func(conn net.Conn) { _ = rdmaproto.WriteGreeting(conn, c.welcome) })
@@ -107,7 +107,7 @@ func TestADestinationOfAnotherVersionIsRefused(t *testing.T) {
 			_, dialled := Dial(t.Context(), config, "peer:1", rdmaproto.Hello{}, quiet)
 			_, checked := Dial(t.Context(), config, "peer:1", rdmaproto.Hello{Check: true}, quiet)
 			for _, err := range []error{asked, dialled, checked} {
-				wantText(t, fmt.Sprint(err), "source speaks protocol version 2", c.want)
+				wantText(t, fmt.Sprint(err), "source speaks protocol version 3", c.want)
 			}
 		})
 	}
@@ -170,8 +170,8 @@ func TestTheSettingsOfEitherSideHold(t *testing.T) {
 	for name, sides := range map[string][2]Config{"neither": {}, "source": {chosen, {}}, "destination": {{}, chosen}} {
 		inBubble(t, name, func(t *testing.T) {
 			s := newPair(t, sides[0], sides[1]).source
-			if want := name != "neither"; s.Verify != want || s.WholePages != want {
-				t.Errorf("verify is %t, and whole pages %t", s.Verify, s.WholePages)
+			if want := name != "neither"; s.Pool.Verify != want || s.WholePages != want {
+				t.Errorf("verify is %t, and whole pages %t", s.Pool.Verify, s.WholePages)
 			}
 		})
 	}

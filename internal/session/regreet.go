@@ -12,7 +12,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -133,15 +132,14 @@ func (s *Destination) welcomeAgain(stream net.Conn, attempt uint32, welcome func
 		return errors.New("a later hello has taken the place of this one")
 	}
 	s.helloAttempt = attempt
-	if s.EncryptsRDMA() { // the source can have only the secret of the connection that has welcomed it
-		if err := s.exportSecret(stream); err != nil {
-			return err
-		}
+	// The source can have only the secret of the connection that has welcomed it.
+	if err := s.exportSecret(stream); err != nil {
+		return err
 	}
 	s.fence(s.accepted(controlLane))
 	if err := welcome(s.welcome); err != nil {
 		return err
 	}
-	s.attachFirst(tcp.New(stream, nil, &s.Counters))
+	s.attachFirst(s.overTCP(stream, controlLane, 0))
 	return nil
 }

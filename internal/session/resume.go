@@ -22,6 +22,8 @@ type connection struct {
 	outages int
 	// first means that it has carried the session's welcome.
 	first bool
+	// heard means that the peer has sent anything on it.
+	heard bool
 }
 
 func (s *Session) newConnection(conn fabric.Conn, domain int) connection {
@@ -42,9 +44,14 @@ func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
 	}()
 	var since time.Time
 	for {
-		began, acked, hadWork := time.Now(), l.Acked(), !l.Idle()
+		began, acked, hadWork := time.Now(), l.Acked(), l.Queued() > 0
 		err := l.Run(s.life, c.conn, c.domain)
+		c.heard = l.Heard()
 		broken := errors.Is(err, lane.ErrBroken)
+		// TCP's checksum lets some accidents by, which a replay mends. RDMA's does not.
+		if c.domain > 0 && errors.Is(err, fabric.ErrForged) {
+			broken, err = false, fabric.ErrForged
+		}
 		if broken && !s.needless(id) {
 			// Connections that break without carrying anything must not earn more
 			// time, or a fault that each of them meets would go on for ever.
@@ -61,7 +68,7 @@ func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
 			s.fail(s.explain(id, err))
 		}
 		if id == controlLane {
-			s.state.Update(func() { s.deaf = true })
+			s.state.Update(func() { s.controlClosed = true })
 		}
 		return
 	}
@@ -82,7 +89,7 @@ func (s *Session) explain(id int, err error) error {
 func (s *Session) needless(id int) bool {
 	s.state.Lock()
 	defer s.state.Unlock()
-	return s.closing || isBulk(id) && s.bulkRetired
+	return s.closing || isPool(id) && s.poolRetired
 }
 
 func (s *Session) resume(id int, last connection, since time.Time, cause error, fruitless bool, next connector) (connection, error) {
@@ -90,7 +97,7 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 		return connection{}, fmt.Errorf("lost the peer proxy: %w", cause)
 	}
 	// The source may have given up on a slow dial that this side did accept.
-	abandoned := last.outages > 0 && last.conn.Progress() == 0 && (errors.Is(cause, io.EOF) || errors.Is(cause, net.ErrClosed))
+	abandoned := last.outages > 0 && !last.heard && (errors.Is(cause, io.EOF) || errors.Is(cause, net.ErrClosed))
 	s.state.Update(func() {
 		// One outage counts once, even if some lanes are back before the last notices it.
 		s.broken++
@@ -104,7 +111,7 @@ func (s *Session) resume(id int, last connection, since time.Time, cause error, 
 	// A join that never carried a frame may be a dial that a live source gave up. A source
 	// that has lost the welcome tries for no longer than closedWait.
 	var own wait
-	if s.accepts && id == controlLane && (last.first || last.conn.Progress() > 0) && closedByPeer(cause) {
+	if s.accepts && id == controlLane && (last.first || last.heard) && closedByPeer(cause) {
 		own = closedWait
 	}
 	s.workers.Go(func() { stop(s.awaitDeadline(ctx, id, since, own, cause)) })

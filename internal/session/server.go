@@ -29,8 +29,9 @@ var errNoGreeting = fmt.Errorf("no greeting within %v", handshakeTimeout)
 type Handler interface {
 	// Describe adds to the welcome what only the handler knows.
 	Describe(*rdmaproto.Welcome)
-	// Sink returns where a channel's lanes deliver.
-	Sink(channel int) lane.Sink
+	// Stream returns where a channel's lane delivers, and Pages where one of the pool does. Either may be nil.
+	Stream(channel int) lane.Sink
+	Pages() lane.PageSink
 	// Handle takes a control message. It must not wait for the peer.
 	Handle(Incoming)
 	// Run returns when the handler is done, and must close the session. It is
@@ -148,7 +149,7 @@ func readHello(c *caller, config *tls.Config) (net.Conn, rdmaproto.Hello, error)
 	var refusal error
 	switch {
 	case first[0] == tlsHandshake && config != nil:
-		stream := tls.Server(&tcp.Gatherer{Conn: c}, config)
+		stream := tls.Server(c, config)
 		hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](stream)
 		if err != nil {
 			linger(socket)
@@ -232,7 +233,7 @@ func (srv *Server) open(ctx, serving context.Context, config Config, stream net.
 	if err := welcome(s.welcome); errors.Is(err, errNoGreeting) {
 		s.fail(fmt.Errorf("welcome the peer: %w", err))
 	}
-	s.start(tcp.New(stream, nil, &s.Counters))
+	s.start(s.overTCP(stream, controlLane, 0))
 	o.session = s
 	return s.handler, nil
 }
@@ -300,6 +301,6 @@ func (srv *Server) join(stream net.Conn, greeting []byte, welcome func(rdmaproto
 		if err := welcome(rdmaproto.Welcome{}); err != nil {
 			return nil, err
 		}
-		return tcp.New(stream, &s.tcpDomain, &s.Counters), nil
+		return s.overTCP(stream, int(join.Lane), join.Attempt), nil
 	})
 }

@@ -29,14 +29,13 @@ const (
 	farewellTimeout = 2 * time.Second
 )
 
-// Lane 0 is for control. Each QEMU channel has a TCP lane, and under RDMA a bulk
-// lane too.
-const controlLane = 0
+const controlLane = rdmaproto.ControlLane
 
-func tcpLane(channel int) int  { return 1 + 2*channel }
-func bulkLane(channel int) int { return 2 + 2*channel }
-func channelOf(lane int) int   { return (lane - 1) / 2 }
-func isBulk(lane int) bool     { return lane != controlLane && lane%2 == 0 }
+func streamLane(channel int) int { return 1 + channel }
+func isStream(lane int) bool     { return lane != controlLane && lane <= rdmaproto.MaxChannels }
+func isPool(lane int) bool {
+	return lane >= rdmaproto.FirstPoolLane && lane < rdmaproto.FirstPoolLane+rdmaproto.MaxPoolLanes
+}
 
 // Session is what both ends have in common.
 type Session struct {
@@ -50,29 +49,30 @@ type Session struct {
 	endLife context.CancelFunc
 	workers sync.WaitGroup
 
-	id         [rdmaproto.SessionSize]byte
-	secret     []byte
-	encrypts   bool   // RDMA lanes are encrypted
-	rdmaSecret []byte // for those; at the destination, guarded by joining
-	accepts    bool   // this is the destination
-	secure     bool
-	timeout    resumeTimeout
-	control    *control
+	id           [rdmaproto.SessionSize]byte
+	secret       []byte
+	encrypts     bool   // RDMA lanes are encrypted
+	recordSecret []byte // at the destination, guarded by joining
+	accepts      bool   // this is the destination
+	secure       bool
+	timeout      resumeTimeout
+	control      *control
 
-	state       notify.Cond // guards the fields below, and those of the two ends
-	transport   string
-	reason      string
-	switchover  bool
-	limited     wait // by LimitWait
-	bulkRetired bool
-	closing     bool
-	deaf        bool // the control lane has ended
-	broken      int  // lanes that wait for a connection
-	outage      bool
-	outageBegan time.Time
-	outages     int
-	reconnects  int // the outages that a lane has come back from
-	peerFailure *rdmaproto.Failure
+	state         notify.Cond // guards the fields below, and those of the two ends
+	transport     string
+	reason        string
+	switchover    bool
+	limited       wait // by LimitWait
+	placingEnded  bool
+	poolRetired   bool // a fence breaks its connections, and they are not made anew
+	closing       bool
+	controlClosed bool // the control lane has ended
+	broken        int  // lanes that wait for a connection
+	outage        bool
+	outageBegan   time.Time
+	outages       int
+	reconnects    int // the outages that a lane has come back from
+	peerFailure   *rdmaproto.Failure
 }
 
 func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
@@ -142,7 +142,7 @@ func (s *Session) PeerFailure(limit time.Duration) *rdmaproto.Failure {
 	defer cancel()
 	s.state.Lock()
 	defer s.state.Unlock()
-	_ = s.state.Await(ctx, func() bool { return s.peerFailure != nil || s.deaf })
+	_ = s.state.Await(ctx, func() bool { return s.peerFailure != nil || s.controlClosed })
 	return s.peerFailure
 }
 
@@ -153,7 +153,7 @@ func (s *Session) hangUp() {
 	defer cancel()
 	s.ExpectEnd()
 	s.workers.Go(func() {
-		_ = s.state.Wait(ctx, func() bool { return s.deaf })
+		_ = s.state.Wait(ctx, func() bool { return s.controlClosed })
 		cancel()
 	})
 	_ = s.control.lane.Drain(ctx)

@@ -7,7 +7,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -27,16 +26,13 @@ func TestOnceServingHasEndedALaneRejoinsAndASessionIsRefused(t *testing.T) {
 func TestALaneThatIsRetiredWhileItDialsIsNotMissed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newPair(t, byDefault, byDefault)
-		d := &dialled{id: bulkLane(0), onTCP: true}
-		if err := p.source.redial(t.Context(), d, true); err != nil {
+		if err := p.source.GrowPool(t.Context(), 1); err != nil {
 			t.Fatal(err)
 		}
-		p.source.run(d, lane.New(lane.Discard))
 		p.link.set(refusing)
 		time.Sleep(5 * time.Millisecond) // every lane is between two dials
-		p.source.RetireBulk()
-		if err := p.destination.Revoke(); err != nil {
-			t.Fatal(err)
+		for _, s := range []*Session{&p.source.Session, &p.destination.Session} {
+			s.state.Update(func() { s.poolRetired = true }) // as a fence does
 		}
 		p.link.set(up)
 		time.Sleep(time.Minute)

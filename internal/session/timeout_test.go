@@ -7,8 +7,6 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
-
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 )
 
 // noticed is how long a silence takes to be noticed.
@@ -91,7 +89,7 @@ func TestAFirstDialGivesUpOnAPeerThatIsGone(t *testing.T) {
 		p := newPair(t, byDefault, byDefault)
 		p.link.condition.Store(int32(refusing)) // the control lane stays up
 		began := time.Now()
-		_, err := p.source.Connect(t.Context(), 0, lane.Discard)
+		_, err := p.source.Connect(t.Context(), 0, BesidePool, nil)
 		if took := time.Since(began); !errors.Is(err, syscall.ECONNREFUSED) || took > 6*time.Second {
 			t.Errorf("after %v: %v", took, err)
 		}

@@ -1,15 +1,14 @@
 package shrink
 
 import (
-	"crypto/aes"
-	"crypto/cipher"
 	"crypto/rand"
 
+	"github.com/qrdma/qrdma-proxy/internal/gcm"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 const (
-	digestSize = 16
+	digestSize = gcm.TagSize
 	maxParts   = 8
 )
 
@@ -19,24 +18,12 @@ type digests [maxParts * digestSize]byte
 // digester computes GHASH under a secret key, as the tag of AES-GCM over no plaintext.
 // Whatever two parts a guest chooses, at most 33 of the 2^128 keys give them one digest.
 // The nonce can stay the same because no digest ever leaves this process.
-type digester struct {
-	gcm   cipher.AEAD
-	nonce [12]byte
+type digester struct{ key gcm.Key }
+
+func newDigester() digester {
+	var key [gcm.KeySize]byte
+	rand.Read(key[:])
+	return digester{gcm.New(&key)}
 }
 
-func newDigester() (*digester, error) {
-	key := make([]byte, 16)
-	rand.Read(key)
-	block, err := aes.NewCipher(key)
-	if err != nil {
-		return nil, err
-	}
-	gcm, err := cipher.NewGCM(block)
-	return &digester{gcm: gcm}, err
-}
-
-func (d *digester) digest(into *digests, page []byte) {
-	for tags := into[:0]; len(page) > 0; page = page[rdmaproto.PartSize:] {
-		tags = d.gcm.Seal(tags, d.nonce[:], nil, page[:rdmaproto.PartSize])
-	}
-}
+func (d digester) digest(into *digests, page []byte) { d.key.Tags(into[:0], page, rdmaproto.PartSize) }

@@ -38,25 +38,25 @@ func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byt
 // Promising says whether the pieces look as if they would compress. It reads 4 KiB of them,
 // so data that is encrypted or compressed already costs next to nothing.
 func Promising(pieces [][]byte) bool {
-	const tastes, taste, noiseBits = 64, 64, 7.8 // a byte
+	const samples, sampleSize, noiseBits = 64, 64, 7.8 // a byte
 	size := 0
 	for _, piece := range pieces {
 		size += len(piece)
 	}
-	stretch := size / tastes
-	if stretch < taste {
+	stretch := size / samples
+	if stretch < sampleSize {
 		return true
 	}
-	var buffer [tastes * taste]byte
+	var buffer [samples * sampleSize]byte
 	sample, passed := buffer[:0], 0
-	for i := range tastes {
-		// Each taste lies elsewhere in its stretch, so they do not all fall on one place of the pages.
-		at := i*stretch + i*23%tastes*stretch/tastes
+	for i := range samples {
+		// Each sample lies elsewhere in its stretch, so they do not all fall on one place of the pages.
+		at := i*stretch + i*23%samples*stretch/samples
 		for ; at-passed >= len(pieces[0]); pieces = pieces[1:] {
 			passed += len(pieces[0])
 		}
 		rest := pieces[0][at-passed:]
-		sample = append(sample, rest[:min(taste, len(rest))]...)
+		sample = append(sample, rest[:min(sampleSize, len(rest))]...)
 	}
 	return float64(compress.ShannonEntropyBits(sample)) < noiseBits*float64(len(sample))
 }

@@ -42,7 +42,7 @@ type slot struct {
 // queued. So each version of a page must be shown to Changed or Forget, and in order.
 // Different goroutines may work on different pages at once.
 type Table struct {
-	digester *digester
+	digester digester
 	pageSize uint64
 	first    []uint64 // by block: the number of its first page
 
@@ -60,7 +60,7 @@ func NewTable(memory uint64, pageSize int, blocks []uint64) (*Table, error) {
 	if pageSize%rdmaproto.PartSize != 0 || pageSize/rdmaproto.PartSize > maxParts {
 		return nil, nil
 	}
-	t := &Table{pageSize: uint64(pageSize)}
+	t := &Table{digester: newDigester(), pageSize: uint64(pageSize)}
 	var pages uint64
 	for _, size := range blocks {
 		t.first = append(t.first, pages)
@@ -72,9 +72,6 @@ func NewTable(memory uint64, pageSize int, blocks []uint64) (*Table, error) {
 	}
 	sets -= 1 - sets%2 // with an odd number, pages a power of two apart do not share a set
 	var err error
-	if t.digester, err = newDigester(); err != nil {
-		return nil, err
-	}
 	t.memory, err = unix.Mmap(-1, 0, int(sets*ways*bytesPerPage), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
 	if err != nil {
 		return nil, fmt.Errorf("allocate %d MiB: %w", sets*ways*bytesPerPage>>20, err)

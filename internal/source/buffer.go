@@ -10,12 +10,11 @@ import (
 type socketBuffer struct {
 	size  int // 0 while it is as QEMU made it
 	since time.Time
-	roomy bool // QEMU can write a mebibyte without waiting, or waking the reader
 }
 
 // fitBuffer follows the size of the channel's reads. A change costs a search of QEMU's
 // descriptors, so it is made seldom, and not while the guest waits.
-func (c *channel) fitBuffer(readSize int) {
+func (c *channel) fitBuffer(readSize int, drained bool) {
 	const settle = 50 * time.Millisecond
 	b, size := &c.buffer, readSize
 	if size < maxRead {
@@ -24,10 +23,10 @@ func (c *channel) fitBuffer(readSize int) {
 	widens := size == maxRead && b.size != maxRead
 	differs := size*2 < b.size || size > b.size*2
 	// A socket that the last read has emptied is no queue.
-	follows := differs && !c.pace.drained && time.Since(b.since) >= settle
+	follows := differs && !drained && time.Since(b.since) >= settle
 	if !widens && !follows || c.migration.loop.Is((*handover.Source).Stopped) {
 		return
 	}
-	err := c.SetBuffer(c.migration.qemu(), size)
-	*b = socketBuffer{size, time.Now(), size == maxRead && err == nil && c.Quiet()}
+	_ = c.SetBuffer(c.migration.qemu(), size) // it takes the right to trace QEMU
+	*b = socketBuffer{size, time.Now()}
 }

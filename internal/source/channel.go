@@ -18,13 +18,14 @@ import (
 // maxRead keeps a read small enough to be parsed and sent while it is in cache.
 const maxRead = 1 << 20
 
+// cachedBatch is still in the cache when the CPU sends it on.
+const cachedBatch = 512 << 10
+
 // channel is one connection from QEMU, and its way to the peer.
 type channel struct {
 	intake.Channel
 	migration *Migration
-	lanes     session.Lanes
 	gate      *gate // the migration's, unless the channel can have no pages to place
-	pace      pacer
 	buffer    socketBuffer
 	// worked is how long the channel has spent between its reads, the last of which ended at readAt.
 	worked atomic.Int64
@@ -42,8 +43,13 @@ type channel struct {
 	dataEnd []uint64 // by block: the channel has placed no data at this offset or above
 }
 
-func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) {
-	m := c.migration
+// connect gives the channel its ring and its lane.
+func (c *channel) connect(ctx context.Context, index, ringSize int, route session.Route) (err error) {
+	m, s := c.migration, c.migration.session
+	c.outbox = outbox{pool: s.Pool, link: s.Link, tracker: m.Tracker, pass: &m.notices.pass, maxBatch: min(cachedBatch, ringSize/8)}
+	if s.IsFenced() { // a batch that a NIC sends only costs the peer a wake-up
+		c.maxBatch = min(lane.MaxBatch, ringSize/8)
+	}
 	if c.ring, err = newRing(ringSize); err != nil {
 		return err
 	}
@@ -51,28 +57,12 @@ func (c *channel) connect(ctx context.Context, index, ringSize int) (err error) 
 	if index == 0 {
 		sink = replySink{&m.replies}
 	}
-	connect := m.session.Connect
 	c.gate = &m.gate
-	if c.isPreempt() { // neither a seal nor the end of the bulk lanes may hold it up
-		connect, c.gate = m.session.ConnectUrgent, new(gate)
+	if c.isPreempt() { // no seal may hold it up
+		route, c.gate = session.Urgent, new(gate)
 	}
-	if c.lanes, err = connect(ctx, index, sink); err != nil {
-		return err
-	}
-	c.own.lane, c.tracker, c.pass = c.lanes.Bulk, m.Tracker, &m.notices.pass
-	c.limit = min(maxBatch, ringSize/8)
-	if m.session.Status().Transport == session.RDMA {
-		c.limit = min(maxRDMABatch, ringSize/8)
-	}
-	c.lanes.Rest.CarryPages(c.bytesOnly())
-	c.lanes.Bulk.CarryPages(c.bytesOnly())
-	return nil
-}
-
-// bytesOnly is what the channel's lanes need until it places pages.
-func (c *channel) bytesOnly() lane.Pages {
-	m := c.migration
-	return lane.Pages{Ring: c.ring.mem, Window: len(c.ring.mem), Road: min(m.rings.road, len(c.ring.mem)), AckEvery: c.ring.ackEvery(), Log: m.log}
+	c.stream, err = s.Connect(ctx, index, route, sink)
+	return err
 }
 
 // isPreempt says whether this is postcopy's preempt channel, which alone has no magic.
@@ -94,7 +84,7 @@ func (c *channel) turnsBack(block int, offset uint64) bool {
 // channel is idle while it waits.
 func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if c.urgent {
-		if err := c.flush(ctx); err != nil {
+		if err := c.sendBytes(ctx); err != nil {
 			return err
 		}
 	}
@@ -104,7 +94,7 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	}
 	// What is read ahead waits for the link like any batch, so on a slow link little is.
 	size := c.batchSize()
-	if size == c.limit {
+	if size == c.maxBatch {
 		size = maxRead
 	}
 	room = room[:min(len(room), size)]
@@ -114,13 +104,11 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if !c.readAt.IsZero() {
 		c.worked.Add(int64(time.Since(c.readAt)))
 	}
-	c.pace.rest(ctx, c.gate)
 	c.govern(ctx)
 	n, err := c.read(room)
 	c.readAt = time.Now()
-	c.pace.drained = n < len(room)
-	c.migration.governor.took(n)
-	c.fitBuffer(size)
+	c.link.Read(n)
+	c.fitBuffer(size, n < len(room))
 	if betweenRecords {
 		if err := c.gate.enter(ctx, atOnce); err != nil {
 			return err
@@ -185,6 +173,6 @@ func (c *channel) relayRest(ctx context.Context, watch func([]byte)) error {
 }
 
 func (c *channel) end(ctx context.Context) error {
-	c.own.open().AddEOF()
-	return c.flush(ctx)
+	c.inStream().AddEOF()
+	return c.sendBytes(ctx)
 }

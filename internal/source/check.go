@@ -1,6 +1,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -9,8 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
@@ -45,10 +45,14 @@ type Check struct {
 	Link
 	ctx     context.Context
 	session *session.Source
-	ring    *ring
+	data    checkData
 	router  checkRouter
-	lanes   []*lane.Lane
 }
+
+// checkData is the pages that a check sends. They change only when none is on its way.
+type checkData struct{ *ring }
+
+func (checkData) Release(uint64) {}
 
 // checkRouter can have all pages staged.
 type checkRouter struct {
@@ -66,11 +70,11 @@ func (r *checkRouter) Route(ctx context.Context, domain, block int, offset, leng
 // WithCheck opens a check with one lane, and runs do on it. The peer allows it 30 seconds.
 func WithCheck(ctx context.Context, config session.Config, peer string, do func(*Check) error) (err error) {
 	c := new(Check)
-	if c.ring, err = newRing(rdmaproto.CheckSize); err != nil {
+	if c.data.ring, err = newRing(rdmaproto.CheckSize); err != nil {
 		return err
 	}
-	defer c.ring.close()
-	rand.Read(c.ring.mem)
+	defer c.data.close()
+	rand.Read(c.data.mem)
 	config.Compress = lane.Off
 	if c.session, err = session.Dial(ctx, config, peer, rdmaproto.Hello{Check: true, ID: report.NewID()}, slog.New(slog.DiscardHandler)); err != nil {
 		return err
@@ -109,61 +113,40 @@ func (c *Check) agree() (err error) {
 	c.router.Expect(nil, 1, 0, 0, rdmaproto.CheckSize)
 	c.Status, c.Host, c.Aliases = s.Status(), session.Printable(s.Welcome.Host), s.Welcome.Aliases
 	c.Block, c.MaxPinned, c.PortRate, c.Window = table.Blocks[0], table.MaxBytes, s.Rate, s.Window
-	return c.connect(1)
-}
-
-// connect sees to it that there are n lanes, and gives them their share of the path.
-func (c *Check) connect(n int) error {
-	for len(c.lanes) < n {
-		lanes, err := c.session.Connect(c.ctx, len(c.lanes), lane.Discard)
-		if err != nil {
-			return err
-		}
-		c.lanes = append(c.lanes, lanes.Bulk)
-	}
-	memory := c.session.Memory(n)
-	for _, l := range c.lanes {
-		l.CarryPages(lane.Pages{
-			Router: &c.router, Ring: c.ring.mem, Window: memory.Ring, Road: memory.Road, AckEvery: memory.Ring / 4,
-			Verify: c.session.Verify, ByRDMA: new(atomic.Uint64), Log: c.session.Log,
-		})
-	}
-	return nil
+	s.Pool.Router = &c.router
+	s.Link.Steer(flow.Goal{Paused: true, Downtime: flow.DefaultDowntime})
+	return s.GrowPool(c.ctx, 1)
 }
 
 // Rate sends for about d on that many lanes, and returns the bytes a second.
 func (c *Check) Rate(lanes int, staged bool, d time.Duration) (uint64, error) {
 	c.router.staged.Store(staged)
-	if err := c.connect(lanes); err != nil {
+	if err := c.session.GrowPool(c.ctx, lanes); err != nil {
 		return 0, err
 	}
-	// The first batches wait for keys, a road and the window.
-	if _, err := c.flood(lanes, d/4); err != nil {
+	// The first batches wait for keys and for the window.
+	if _, err := c.flood(d / 4); err != nil {
 		return 0, err
 	}
 	began := time.Now()
-	sent, err := c.flood(lanes, d)
+	sent, err := c.flood(d)
 	return uint64(float64(sent) / time.Since(began).Seconds()), err
 }
 
 // flood sends one batch on each lane at least, and returns once the peer has applied all.
-func (c *Check) flood(lanes int, d time.Duration) (uint64, error) {
-	var sent atomic.Uint64
-	var group errgroup.Group
-	began := time.Now()
-	for i, l := range c.lanes[:lanes] {
-		group.Go(func() error {
-			for n := i; n == i || time.Since(began) < d; n++ {
-				offset, batch := n*maxBatch%rdmaproto.CheckSize, l.NewBatch()
-				batch.AddPages(0, uint64(offset), c.ring.mem[offset:][:maxBatch])
-				if err := l.Send(c.ctx, batch); err != nil {
-					return err
-				}
-				sent.Add(maxBatch)
-			}
-			return l.Drain(c.ctx)
-		})
+func (c *Check) flood(d time.Duration) (sent int, err error) {
+	pool := c.session.Pool
+	for began, n := time.Now(), 0; err == nil && (n < pool.Size() || time.Since(began) < d); n++ {
+		offset, batch := n*cachedBatch%rdmaproto.CheckSize, c.newBatch()
+		batch.AddPages(0, uint64(offset), c.data.mem[offset:][:cachedBatch])
+		sent += cachedBatch
+		err = pool.Submit(c.ctx, batch)
 	}
-	err := group.Wait()
-	return sent.Load(), err
+	return sent, cmp.Or(err, pool.Drain(c.ctx))
+}
+
+func (c *Check) newBatch() *lane.Batch {
+	b := lane.NewBatch()
+	b.Ring = c.data
+	return b
 }

@@ -29,6 +29,7 @@ type connections struct {
 	listed      bool // the main channel has been read up to the block list
 	counted     bool // the destination QEMU is set up for just these multifd channels
 	agreed      bool // the peers have settled how each block is placed
+	sealing     bool // a seal has been asked for, and the main channel has gone on
 	closed      bool
 }
 

@@ -2,10 +2,9 @@ package source
 
 import (
 	"context"
-	"slices"
 
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // gate stops the channels together: at each multifd sync point, and for the seal.
@@ -22,8 +21,8 @@ type gate struct {
 	sealing bool
 	arrived int // at the current sync point
 	epoch   int // sync points passed
-	// The marks behind all that was sent before the current sync point, and before the last.
-	marks, passed []lane.Mark
+	// lasts has each of their streams' last batch.
+	lasts []rdmaproto.Await
 }
 
 func (g *gate) open(members int) { g.state.Update(func() { g.members = members }) }
@@ -50,38 +49,31 @@ func (g *gate) enter(ctx context.Context, ready func() bool) error {
 
 func atOnce() bool { return true }
 
-// sync waits at a sync point, with all of the channel queued up to the marks, and returns the
-// marks of all channels. A page's next version may come on any channel, so none goes on before
-// all have arrived. The main channel goes first and calls pass. The destination QEMU reads no
-// other before it has the main one's marker, so they could not be drained for a seal meanwhile.
-func (g *gate) sync(ctx context.Context, main bool, marks []lane.Mark) ([]lane.Mark, error) {
+// sync waits at a sync point, with all of the channel queued. A page's next version may come on any
+// channel, so none goes on before all have arrived. The main channel goes first, is given the last
+// batch of each stream, and calls pass. The destination QEMU reads no other before it has the main one's marker.
+func (g *gate) sync(ctx context.Context, main bool, last rdmaproto.Await) ([]rdmaproto.Await, error) {
 	var epoch int
 	g.state.Update(func() {
 		epoch = g.epoch
-		g.marks = append(g.marks, marks...)
+		g.lasts = append(g.lasts, last)
 		g.arrived++
 		g.idle++
 	})
 	err := g.enter(ctx, func() bool { return g.epoch > epoch || g.members == 0 || main && g.arrived == g.members })
 	g.state.Lock()
 	defer g.state.Unlock()
-	if main {
-		return slices.Clone(g.marks), err
-	}
-	return slices.Clone(g.passed), err
+	return g.lasts, err
 }
 
 // pass lets the multifd channels go on from a sync point.
 func (g *gate) pass() {
 	g.twins.forget()
 	g.state.Update(func() {
-		g.arrived, g.epoch = 0, g.epoch+1
-		g.passed, g.marks = g.marks, nil
+		g.arrived, g.lasts = 0, nil
+		g.epoch++
 	})
 }
-
-// wanted says whether other channels wait for the caller's. The caller holds state.
-func (g *gate) wanted() bool { return g.arrived > 0 || g.members == 0 }
 
 // end waits for the seal on a multifd channel that QEMU has closed. Without a return
 // path, QEMU may do so long before the main channel has been read to its end. It
@@ -90,7 +82,7 @@ func (g *gate) end(ctx context.Context) (cut bool, err error) {
 	g.leave()
 	err = g.enter(ctx, func() bool {
 		cut = g.members > 0
-		return g.wanted()
+		return g.arrived > 0 || g.members == 0
 	})
 	return cut, err
 }

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -15,63 +15,58 @@ const outlookInterval = 500 * time.Millisecond
 
 // outlook is what the source expects of the migration. It belongs to the task that announces it.
 type outlook struct {
-	forecast forecast
+	forecast flow.Forecast
 	// latest is nil until pages move, and is replaced, never changed.
 	latest *rdmaproto.Outlook
 
 	// The counters when latest was made.
 	at     time.Time
 	sent   uint64
-	link   lane.Times
 	worked map[*channel]time.Duration
 }
 
 // lookAhead takes one more sample, and from time to time renews the outlook.
 func (m *Migration) lookAhead(o *outlook) {
 	status := m.Host.Status()
-	now := sample{
-		at: time.Now(), pass: cmp.Or(int(m.notices.pass.Load()), status.Pass),
-		sent: m.Tracker.Direct.Load() + m.Tracker.Relayed.Load(), zeros: m.Tracker.Zero.Load(),
-		settled: m.loop.Is((*handover.Source).Decided), outage: m.session.Broken(),
+	now := flow.Sample{
+		At: time.Now(), Pass: cmp.Or(int(m.notices.pass.Load()), status.Pass),
+		Sent: m.Tracker.Direct.Load() + m.Tracker.Relayed.Load(), Zeros: m.Tracker.Zero.Load(),
+		Settled: m.loop.Is((*handover.Source).Decided), Outage: m.session.Broken(),
 	}
-	if now.sent == 0 && !now.outage {
-		o.at = now.at
+	if now.Sent == 0 && !now.Outage {
+		o.at = now.At
 		return
 	}
-	_, now.dirtyRate = m.passes()
-	o.forecast.note(now)
-	if now.at.Sub(o.at) < outlookInterval {
+	_, now.DirtyRate = m.passes()
+	o.forecast.Note(now)
+	if now.At.Sub(o.at) < outlookInterval {
 		return
 	}
-	next := &rdmaproto.Outlook{LimitedBy: m.limitedBy(o, now), NotConverging: !o.forecast.converging()}
-	switch _, left := m.governor.look(int64(now.pass)); {
+	next := &rdmaproto.Outlook{LimitedBy: m.limitedBy(o, now), NotConverging: !o.forecast.Converging()}
+	switch left := m.leftOfFirstPass(); {
 	case status.Pass > 0:
 		next.RemainingBytes = &status.Remaining
-	case now.pass == 1 && left > 0:
-		next.RemainingBytes = new(uint64(left))
-	case now.pass > 1 && !now.settled:
-		next.RemainingBytes = new(o.forecast.leftOfPass())
+	case now.Pass == 1 && left > 0:
+		next.RemainingBytes = &left
+	case now.Pass > 1 && !now.Settled:
+		next.RemainingBytes = new(o.forecast.LeftOfPass())
 	}
 	if next.RemainingBytes != nil {
-		if left, known := o.forecast.timeLeft(*next.RemainingBytes); known {
+		if left, known := o.forecast.TimeLeft(*next.RemainingBytes); known {
 			next.EtaMS = new(left.Milliseconds())
 		}
 	}
 	if next.NotConverging {
-		next.Advice = convergenceAdvice(next.LimitedBy, o.forecast.passTime)
+		next.Advice = convergenceAdvice(next.LimitedBy, o.forecast.PassTime())
 	}
-	o.latest, o.at, o.sent = next, now.at, now.sent
+	o.latest, o.at, o.sent = next, now.At, now.Sent
 	m.Tracker.SetOutlook(*next)
 }
 
 // limitedBy names what has held the migration back since the last outlook. Each stage makes those
 // before it wait, so the last one that was busy for most of the time is the limit.
-func (m *Migration) limitedBy(o *outlook, now sample) string {
-	elapsed := now.at.Sub(o.at)
-	mostly := func(d time.Duration) bool { return d > elapsed/2 }
-	link := m.session.Link.Times()
-	before := o.link
-	o.link = link
+func (m *Migration) limitedBy(o *outlook, now flow.Sample) string {
+	elapsed := now.At.Sub(o.at)
 	var busiest time.Duration
 	worked := map[*channel]time.Duration{}
 	for _, c := range m.channels() {
@@ -82,18 +77,17 @@ func (m *Migration) limitedBy(o *outlook, now sample) string {
 	// QEMU keeps to its own cap in bursts of 100 ms, so one more or less falls into an interval.
 	status := m.Host.Status()
 	qemuCap := float64(cmp.Or(status.QEMUBandwidth, status.Limits.Bandwidth))
-	atQEMUCap := qemuCap > 0 && !now.settled && float64(now.sent-o.sent) > 0.7*qemuCap*elapsed.Seconds()
-	linkFull := mostly(link.Carrying - before.Carrying)
-	switch {
-	case now.outage:
+	atQEMUCap := qemuCap > 0 && !now.Settled && float64(now.Sent-o.sent) > 0.7*qemuCap*elapsed.Seconds()
+	switch limit := m.session.Link.LimitedBy(); {
+	case now.Outage:
 		return report.ByOutage
-	case mostly(link.Capped-before.Capped) || m.session.PeerCapped.Load() || atQEMUCap:
+	case limit == flow.ByCap || atQEMUCap:
 		return report.ByCap
-	case linkFull && link.PeerBusy:
+	case limit == flow.ByPeer:
 		return report.ByDestination
-	case linkFull || link.HeldAt.After(o.at):
+	case limit == flow.ByLink:
 		return report.ByLink
-	case mostly(busiest):
+	case limit == flow.ByHost || busiest > elapsed/2:
 		return report.BySource
 	}
 	return report.ByQEMU

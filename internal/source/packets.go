@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -21,7 +20,7 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 	if err := c.relayExactly(ctx, stream.MultifdGreeting); err != nil {
 		return err
 	}
-	if err := c.flush(ctx); err != nil {
+	if err := c.sendBytes(ctx); err != nil {
 		return err
 	}
 	if err := m.state.Wait(ctx, func() bool { return m.agreed }); err != nil {
@@ -30,9 +29,7 @@ func (c *channel) pumpMultifd(ctx context.Context) error {
 	if m.placing.parser == nil {
 		return c.relayRest(ctx, nil)
 	}
-	if err := c.startPlacing(ctx); err != nil {
-		return err
-	}
+	c.startPlacing()
 	parser := stream.NewPacketParser(m.placing.parser)
 	for {
 		packet, err := parser.Next(c.ring.unread())
@@ -57,11 +54,6 @@ func (c *channel) carryPacket(ctx context.Context, parser *stream.PacketParser, 
 	hasPages := packet.Normal+packet.Zero > 0
 	if hasPages {
 		c.turnsBack(packet.Block, packet.Offset(0))
-	}
-	if c.direct != nil && c.pass.Load() == 1 {
-		c.pace.note(packet, c.migration.placing.pageSize, c.buffer.roomy, time.Now())
-	} else {
-		c.pace = pacer{}
 	}
 	if hasPages && c.isDirect(packet.Block) {
 		err = c.placePacket(ctx, packet)

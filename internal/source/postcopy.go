@@ -20,12 +20,6 @@ type marks struct {
 	marked uint64        // belongs to the main channel
 }
 
-func (k *marks) place(end uint64) {
-	for placed := k.placed.Load(); placed < end && !k.placed.CompareAndSwap(placed, end); {
-		placed = k.placed.Load()
-	}
-}
-
 func (p *placing) hasUnmarked() bool {
 	for i := range p.marks {
 		if p.marks[i].placed.Load() > p.marks[i].marked {
@@ -44,7 +38,7 @@ func (c *channel) mark() {
 	for block := range p.marks {
 		k := &p.marks[block]
 		if placed := k.placed.Load(); placed > k.marked {
-			c.own.open().AddReceived(rdmaproto.Received{Block: uint16(block), Offset: k.marked, Length: placed - k.marked})
+			c.inStream().AddReceived(rdmaproto.Received{Block: uint16(block), Offset: k.marked, Length: placed - k.marked})
 			k.marked = placed
 		}
 	}
@@ -75,13 +69,9 @@ func (c *channel) markRest(ctx context.Context, still bool) error {
 	// That end of a section takes a SYNC from each multifd channel.
 	for _, other := range c.migration.placers()[1:] {
 		other.relayCopy(watch.SyncPacket(p.pageSize))
-		if err := other.flush(ctx); err != nil {
+		if err := other.sendBytes(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
 }
-
-// keepShort is for the main channel once postcopy has begun. A page that the guest waits for
-// comes behind all that is queued here or, with a preempt channel, all that is queued on the link.
-func (c *channel) keepShort() { c.own.lane.Tighten() }

@@ -28,7 +28,7 @@ func (c *channel) pumpMain(ctx context.Context, pro *prologue) error {
 		return err
 	}
 	if packaged || c.Kind == stream.ChannelRecovery {
-		c.keepShort()
+		m.inPostcopy.Store(true)
 	}
 	noteTail := m.notices.noteTail
 	if !pro.answered || packaged && pro.parser.Facts().ReturnPath { // the tail can tell no more
@@ -85,9 +85,7 @@ func (c *channel) nextUntilData(ctx context.Context, parser *stream.Parser) (str
 
 // pumpRAM carries the main channel up to the record that may complete the guest.
 func (c *channel) pumpRAM(ctx context.Context, parser *stream.Parser, encoder *stream.Encoder) (stream.Record, error) {
-	if err := c.startPlacing(ctx); err != nil {
-		return stream.Record{}, err
-	}
+	c.startPlacing()
 	var stopped, hasData bool
 	for {
 		var r stream.Record
@@ -121,14 +119,11 @@ func (c *channel) pumpRAM(ctx context.Context, parser *stream.Parser, encoder *s
 }
 
 func (c *channel) carryPage(ctx context.Context, encoder *stream.Encoder, r stream.Record) error {
-	// The peer applies some versions of a page later than a WRITE lands, so two of
-	// them must never be on their way at once.
 	if c.turnsBack(r.Block, r.Offset) && c.direct != nil {
-		marks, err := c.post(ctx)
-		if err != nil {
+		if err := c.sendPages(ctx, 0); err != nil {
 			return err
 		}
-		c.earlier = append(c.earlier, marks...)
+		c.pool.Barrier()
 	}
 	if c.isDirect(r.Block) {
 		return c.place(ctx, r)
@@ -170,7 +165,7 @@ func (c *channel) carryMarker(ctx context.Context, encoder *stream.Encoder, r st
 		return nil
 	}
 	defer c.gate.pass()
-	return c.flush(ctx)
+	return c.sendBytes(ctx)
 }
 
 // commit keeps the record that may complete the guest from the destination QEMU, until every
@@ -185,13 +180,11 @@ func (c *channel) commit(ctx context.Context, last stream.Record, opaque string)
 	if last.Kind == stream.Package {
 		m.loop.Note(handover.PostcopyOffered)
 	}
-	var err error
-	if last.Kind == stream.End {
-		err = c.sealInStream(ctx)
-	} else {
-		err = c.seal(ctx, rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}, c.markRest)
+	request, meanwhile := rdmaproto.Seal{Relay: opaque, Commit: true, Postcopy: last.Kind == stream.Package}, c.markRest
+	if last.Kind == stream.End { // no more of RAM can come, by postcopy or otherwise
+		request.Relay, meanwhile = "", nil
 	}
-	if err != nil {
+	if err := c.seal(ctx, request, meanwhile); err != nil {
 		return err
 	}
 	if last.Kind == stream.Opaque {

@@ -1,14 +1,12 @@
 package source
 
 import (
-	"errors"
 	"io"
 	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/host/watch"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
 // replies gives the source QEMU its return path, and reports what QEMU has learnt by it.
@@ -79,7 +77,3 @@ func (s replySink) Bytes(p []byte) error {
 }
 
 func (replySink) EOF() error { return nil }
-
-func (replySink) Pages(*rdmaproto.Frame, int) error {
-	return errors.New("the destination proxy sent pages")
-}

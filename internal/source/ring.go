@@ -1,10 +1,13 @@
 package source
 
 import (
+	"context"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
@@ -21,7 +24,9 @@ type ring struct {
 	mem        []byte // outside the Go heap, so that a NIC may read it
 	start, end int    // of the bytes not yet parsed
 	lap        uint64 // the position of mem[0]
-	freed      uint64 // what lies before this position may be overwritten
+
+	state notify.Cond // guards holds
+	holds []uint64    // the positions from which batches need the ring, in order
 }
 
 func newRing(size int) (*ring, error) {
@@ -44,41 +49,70 @@ func (r *ring) unread() []byte   { return r.mem[r.start:r.end] }
 func (r *ring) consume(n int)    { r.start += n }
 func (r *ring) position() uint64 { return r.lap + uint64(r.start) }
 
-// ackEvery returns after how many bytes to ask for an acknowledgement, so that the ring is
-// freed well before it is full.
-func (r *ring) ackEvery() int { return len(r.mem) / 4 }
+// Memory implements [lane.Ring].
+func (r *ring) Memory() []byte { return r.mem }
 
-// room returns where to read to, or nil until more is freed. At the end of a lap
-// it moves the incomplete record to the front, so that records stay in one piece.
-func (r *ring) room() []byte {
+// hold keeps what lies from the present position on, and returns that position.
+func (r *ring) hold() uint64 {
+	r.state.Lock()
+	defer r.state.Unlock()
+	r.holds = append(r.holds, r.position())
+	return r.position()
+}
+
+// Release implements [lane.Ring]. Any goroutine may call it.
+func (r *ring) Release(position uint64) {
+	r.state.Lock()
+	defer r.state.Unlock()
+	i := slices.Index(r.holds, position)
+	if r.holds = slices.Delete(r.holds, i, i+1); i == 0 {
+		r.state.Broadcast()
+	}
+}
+
+// awaitRelease returns once the oldest hold is no longer at that position.
+func (r *ring) awaitRelease(ctx context.Context, position uint64) error {
+	return r.state.Wait(ctx, func() bool { return len(r.holds) == 0 || r.holds[0] != position })
+}
+
+// room returns where to read to, or nil while the oldest position that is needed is in the way. At
+// the end of a lap it moves the incomplete record to the front, so that records stay in one piece.
+func (r *ring) room() (room []byte, oldest uint64) {
+	r.state.Lock()
+	if oldest = r.position(); len(r.holds) > 0 {
+		oldest = r.holds[0]
+	}
+	r.state.Unlock()
 	size := uint64(len(r.mem))
 	if len(r.mem)-r.end < minRead {
-		if r.freed < r.lap+uint64(r.end-r.start)+minRead {
-			return nil
+		if oldest < r.lap+uint64(r.end-r.start)+minRead {
+			return nil, oldest
 		}
 		r.start, r.end, r.lap = 0, copy(r.mem, r.unread()), r.lap+size
+		return r.room()
 	}
-	limit := int(min(size, r.freed+size-r.lap))
+	limit := int(min(size, oldest+size-r.lap))
 	if limit-r.end < minRead {
-		return nil
+		return nil, oldest
 	}
-	return r.mem[r.end:limit]
+	return r.mem[r.end:limit], oldest
 }
 
 // rings shares out the memory for rings.
-type rings struct{ main, each, left, road int }
+type rings struct{ main, each, left int }
 
-func (r *rings) share(s *session.Source, others int, parsed bool) {
+func newRings(s *session.Source, others int, parsed bool) *rings {
 	const pageSize, fewOthers, idleMain = 4096, 8, 1 << 20
 	if !parsed && others == 0 {
 		others = fewOthers // they may be yet to come
 	}
-	memory := s.Memory(others)
-	r.left, r.each, r.road = memory.Rings, max(minRing, memory.Ring&^(pageSize-1)), memory.Road
+	all, each := s.Rings(others)
+	r := &rings{each: max(minRing, each&^(pageSize-1))}
 	if r.main = r.each; parsed && others > 0 {
 		r.main = min(r.each, idleMain)
 	}
-	r.left -= r.main
+	r.left = all - r.main
+	return r
 }
 
 func (r *rings) next() int {

@@ -5,18 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"slices"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/placement"
-	"github.com/qrdma/qrdma-proxy/internal/ram"
-	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
-	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/ramblocks"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -206,23 +200,32 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qm
 	if n, _ := settings.Parameters["multifd-channels"].(float64); settings.Capabilities["multifd"] {
 		others = max(others, int(n))
 	}
-	m.rings.share(m.session, others, pro.blockList != nil)
-	if err := m.session.Call(ctx, rdmaproto.Open{Mute: !pro.answered, Postcopy: m.mayPostcopy}, nil); err != nil {
+	m.senders.Store(int32(others))
+	rings, route := newRings(m.session, others, pro.blockList != nil), session.BesidePool
+	if pro.blockList == nil || m.whyRelay(pro.parser.Facts(), settings) != "" {
+		route = session.WithPages
+	}
+	if m.main.Kind == stream.ChannelTLS { // what QEMU has encrypted does not shrink
+		m.session.Link.Compress(lane.Off)
+	}
+	if err := m.session.Call(ctx, rdmaproto.Open{ReturnPathUnreadable: !pro.answered, Postcopy: m.mayPostcopy}, nil); err != nil {
 		return err
 	}
-	if err := m.main.connect(ctx, 0, m.rings.main); err != nil {
+	if err := m.main.connect(ctx, 0, rings.main, route); err != nil {
 		return err
 	}
 	m.main.relayCopy(pro.before)
-	if err := m.main.drain(ctx); err != nil {
+	if err := m.main.sendBytes(ctx); err != nil {
 		return err
 	}
-	m.spawn(m.openOthers)
-	m.spawn(m.main.lanes.Rest.KeepWarm)
+	if err := m.main.stream.Drain(ctx); err != nil {
+		return err
+	}
+	m.spawn(func(ctx context.Context) error { return m.openOthers(ctx, rings, route) })
 	return nil
 }
 
-func (m *Migration) openOthers(ctx context.Context) error {
+func (m *Migration) openOthers(ctx context.Context, rings *rings, route session.Route) error {
 	for index := 1; ; index++ {
 		if err := m.state.Wait(ctx, func() bool { return len(m.others) >= index }); err != nil {
 			return err
@@ -230,9 +233,9 @@ func (m *Migration) openOthers(ctx context.Context) error {
 		if err := m.session.Call(ctx, rdmaproto.Open{Channel: index}, nil); err != nil {
 			return err
 		}
-		c, ringSize := m.channels()[index], m.rings.next()
+		c, ringSize := m.channels()[index], rings.next()
 		m.spawn(func(ctx context.Context) error {
-			if err := c.connect(ctx, index, ringSize); err != nil {
+			if err := c.connect(ctx, index, ringSize, route); err != nil {
 				return err
 			} else if c.Kind == stream.ChannelMultifd {
 				return c.pumpMultifd(ctx)
@@ -240,107 +243,4 @@ func (m *Migration) openOthers(ctx context.Context) error {
 			return c.relayRest(ctx, nil)
 		})
 	}
-}
-
-// agree hands the block list to the peer, and learns how each block is placed.
-func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Settings) error {
-	facts := pro.parser.Facts()
-	request := rdmaproto.Blocks{PageSize: facts.PageSize, Record: pro.blockList, Relay: m.whyRelay(facts, settings), Fence: &pro.fence}
-	request.Postcopy = facts.PostcopyRAM && request.Relay == ""
-	for _, b := range pro.parser.Blocks() {
-		request.Blocks = append(request.Blocks, rdmaproto.Block{Name: b.Name, Size: b.Size})
-	}
-	if facts.ReturnPath {
-		m.spawn(m.watchUntilAgreed)
-	}
-	var table rdmaproto.Table
-	if err := m.session.Call(ctx, request, &table); err != nil {
-		return err
-	}
-	if !slices.EqualFunc(table.Blocks, request.Blocks, func(a, b rdmaproto.Block) bool { return a.Name == b.Name && a.Size == b.Size }) {
-		return errors.New("the peer's block table does not match the block list")
-	}
-	m.Tracker.SetBlocks(table.Blocks)
-	report.LogPlacements(m.log, table.Blocks)
-
-	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, fence: pro.fence, dataEnd: make([]uint64, len(table.Blocks))}
-	m.governor.measure(table.Blocks)
-	var direct []bool
-	for _, b := range table.Blocks {
-		direct = append(direct, request.Relay == "" && slices.Contains([]rdmaproto.Placement{rdmaproto.Pinned, rdmaproto.ODP, rdmaproto.Staged}, b.Placement))
-	}
-	if !slices.Contains(direct, true) {
-		m.loop.Note(handover.PagesRelayed)
-		return nil
-	}
-	router, err := placement.NewRouter(table, m.session.Window)
-	if err != nil {
-		return err
-	}
-	m.Tracker.Follow(func(r *report.Report) { r.RegistrationWaitMS = time.Duration(router.Waited.Load()).Milliseconds() })
-	// The probe has been loaded, so the destination has all the channels it expects.
-	m.state.Update(func() { m.counted = true })
-	m.placing.direct, m.placing.router, m.placing.multifd = direct, router, len(m.placers())-1
-	if request.Postcopy {
-		m.placing.marks = make([]marks, len(direct))
-	}
-	m.useDigests(table.Blocks)
-	m.gate.open(1 + m.placing.multifd)
-	m.loop.Note(handover.PagesPlaced)
-	m.spawn(func(ctx context.Context) error { return router.Serve(ctx, m.session.Call) })
-	return nil
-}
-
-// useDigests lets pages that come again go in parts.
-func (m *Migration) useDigests(blocks []rdmaproto.Block) {
-	if m.session.WholePages {
-		return
-	}
-	var guest uint64
-	sizes := make([]uint64, len(blocks))
-	for i, b := range blocks {
-		sizes[i], guest = b.Size, guest+b.Size
-	}
-	memory := cmp.Or(m.Session.DeltaMemory, new(shrink.DefaultMemory(guest)))
-	table, err := shrink.NewTable(*memory, m.placing.pageSize, sizes)
-	if err != nil {
-		m.log.Warn("pages that come again are sent whole", "cause", err)
-	}
-	m.session.Link.UseTable(table)
-}
-
-// watchUntilAgreed notices a QEMU that gives up while nobody reads its stream. The destination
-// QEMU may be waiting for one of its channels, and would keep the table back for ever. With a
-// return path, QEMU cannot have completed.
-func (m *Migration) watchUntilAgreed(ctx context.Context) error {
-	for notify.Sleep(ctx, noticeInterval) == nil {
-		m.state.Lock()
-		agreed := m.agreed
-		m.state.Unlock()
-		if agreed {
-			break
-		}
-		if m.main.HungUp() {
-			return io.EOF
-		}
-	}
-	return nil
-}
-
-// whyRelay returns what is known up front to rule out direct placement.
-func (m *Migration) whyRelay(facts stream.Facts, settings qmp.Settings) string {
-	compression, _ := settings.Parameters["multifd-compression"].(string)
-	switch {
-	case facts.IgnoreShared:
-		return "x-ignore-shared is on"
-	case facts.PageSize > ram.MaxPageSize:
-		return fmt.Sprintf("the guest's pages have %d bytes", facts.PageSize)
-	case settings.Capabilities["multifd"] && compression != "" && compression != "none":
-		return "multifd compression is enabled"
-	case settings.Capabilities["compress"]:
-		return "pages are compressed"
-	case settings.Capabilities["x-colo"]:
-		return "COLO keeps a copy of each page that it loads"
-	}
-	return ""
 }

@@ -2,13 +2,13 @@
 //
 //	channel.go               read from QEMU into the channel's ring
 //	records.go, packets.go   parse the main channel, or a multifd one, in place
-//	outbox.go                add the page to a batch, and queue that on the lane
-//	package lane             shrink it, WRITE or stage it, and keep it until it is acknowledged
+//	outbox.go                add the page to a batch, and submit that to the pool
+//	package lane             shrink it, send it, and keep it until it is acknowledged
 //
-// gate.go keeps a page's versions in order across channels, and stripes.go spreads one
-// channel over many lanes. governor.go keeps QEMU from stopping the guest too early. setup.go
-// has what comes before the first page, and postcopy.go what lets postcopy follow. Who has the
-// guest is decided by [handover.Source] alone, whose effects this file carries out.
+// gate.go stops the channels together, and seal.go ends direct placement. governor.go tells the link
+// what QEMU is about to decide. setup.go has what comes before the first page, and postcopy.go what
+// lets postcopy follow. Who has the guest is decided by [handover.Source] alone, whose effects this
+// file carries out.
 package source
 
 import (
@@ -47,9 +47,7 @@ type Options struct {
 	// Port is where QEMU's connections come from, if it can make more than one.
 	Port *intake.Port
 	// InTurn, if set, decides when the peer is dialled. It may call dial again after an error.
-	InTurn func(ctx context.Context, dial func() error) error
-	// Stripes, if set, is over how many lanes the pages of a single channel go.
-	Stripes int
+	InTurn  func(ctx context.Context, dial func() error) error
 	Tracker *report.Tracker
 	Log     *slog.Logger
 }
@@ -69,16 +67,17 @@ type Migration struct {
 	ownsPort    bool
 	session     *session.Source
 	destination rdmaproto.Prepared // zero unless the stream alone has told the peer QEMU's settings
-	rings       rings
 	placing     placing
 
 	connections
-	gate     gate
-	governor governor
-	// committing means that the seal has gone in the main channel's stream, unanswered.
-	committing atomic.Bool
-	replies    replies
-	notices    notices
+	gate gate
+	// These steer the link: how far the first pass is, how many channels have pages, and whether the guest waits for some.
+	firstPass  atomic.Pointer[firstPass]
+	senders    atomic.Int32
+	inPostcopy atomic.Bool
+
+	replies replies
+	notices notices
 }
 
 // New returns a migration that has no connections yet.
@@ -138,12 +137,11 @@ func (m *Migration) do(ctx context.Context, e handover.Effect) {
 // finish lets the destination run the guest.
 func (m *Migration) finish(ctx context.Context) error {
 	m.readRunState()
-	var sealed rdmaproto.Sealed
-	if err := m.session.Call(ctx, rdmaproto.Finish{Paused: m.staysPaused(), Committing: m.committing.Load()}, &sealed); err != nil {
+	if err := m.session.Call(ctx, rdmaproto.Finish{Paused: m.staysPaused()}, nil); err != nil {
 		return err
 	}
-	if sealed.Blocks != nil {
-		m.reportSealed(sealed)
+	if err := m.awaitSeal(ctx); err != nil { // its answer has the last of the report
+		return err
 	}
 	m.loop.Note(handover.FinishAnswered)
 	return nil

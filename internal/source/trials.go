@@ -40,23 +40,19 @@ var Trials = []Trial{
 // sendPages sends new content, and returns once the peer has checked it. place gives each
 // lane's n-th page its place in the ring and in the block.
 func (c *Check) sendPages(count int, place func(lane, n int) (from, to int)) error {
-	rand.Read(c.ring.mem)
-	for i, l := range c.lanes {
-		batch := l.NewBatch()
+	rand.Read(c.data.mem)
+	pool := c.session.Pool
+	for i := range pool.Size() {
+		batch := c.newBatch()
 		for n := range count {
 			from, to := place(i, n)
-			batch.AddPages(0, uint64(to*checkPage), c.ring.mem[from*checkPage:][:checkPage])
+			batch.AddPages(0, uint64(to*checkPage), c.data.mem[from*checkPage:][:checkPage])
 		}
-		if err := l.Send(c.ctx, batch); err != nil {
+		if err := pool.Submit(c.ctx, batch); err != nil {
 			return err
 		}
 	}
-	for _, l := range c.lanes {
-		if err := l.Drain(c.ctx); err != nil {
-			return err
-		}
-	}
-	return nil
+	return pool.Drain(c.ctx)
 }
 
 func inPlace(_, n int) (from, to int) { return n, n }
@@ -75,7 +71,7 @@ func (c *Check) tryShapes() error {
 
 func (c *Check) tryTurns() error {
 	const turns, share = 4, checkPages / CheckLanes
-	err := c.connect(CheckLanes)
+	err := c.session.GrowPool(c.ctx, CheckLanes)
 	for turn := 0; turn < turns && err == nil; turn++ {
 		c.router.staged.Store(turn%2 == 0)
 		err = c.sendPages(share, func(lane, n int) (int, int) { return lane*share + n, (lane+turn)%CheckLanes*share + n })
@@ -108,18 +104,18 @@ func (c *Check) tryStaleKey() error {
 }
 
 func (c *Check) tryFence() error {
-	if c.Transport != session.RDMA {
-		return fmt.Errorf("the transport is TCP: %w", errors.ErrUnsupported)
+	if !c.session.IsFenced() {
+		return fmt.Errorf("no NIC writes to the peer's memory: %w", errors.ErrUnsupported)
 	}
 	if err := c.sendPages(1, inPlace); err != nil {
 		return err
 	}
-	c.session.RetireBulk()
+	c.session.EndPlacing()
 	whole := c.ctx
 	var stop context.CancelFunc
 	c.ctx, stop = context.WithCancel(whole)
 	var flooding sync.WaitGroup
-	flooding.Go(func() { _, _ = c.flood(1, time.Minute) }) // it is meant to be cut off
+	flooding.Go(func() { _, _ = c.flood(time.Minute) }) // it is meant to be cut off
 	const runUp = 20 * time.Millisecond
 	_ = notify.Sleep(whole, runUp) // the call sees the end of the session
 	var revoked rdmaproto.Revoked

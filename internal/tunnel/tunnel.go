@@ -42,19 +42,21 @@ func (e end) EOF() error {
 	return nil
 }
 
-func (end) Pages(*rdmaproto.Frame, int) error { return errors.New("the peer sent pages for a disk") }
-
 // pump returns once the peer has all that QEMU has sent, and its end.
 func (e end) pump(ctx context.Context, to *lane.Lane) error {
 	defer context.AfterFunc(ctx, func() { _ = e.conn.Close() })()
 	buffer := make([]byte, maxRead)
 	for {
-		n, ended := e.conn.Read(buffer[:min(maxRead, to.BatchSize())])
+		size := maxRead
+		if to.Link != nil {
+			size = min(size, to.Link.BatchSize())
+		}
+		n, ended := e.conn.Read(buffer[:size])
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 		e.bytes.Add(uint64(n))
-		batch := to.NewBatch()
+		batch := lane.NewBatch()
 		batch.AddCopy(buffer[:n])
 		if ended != nil {
 			batch.AddEOF()
@@ -86,9 +88,9 @@ func (t Source) Run(ctx context.Context, conn Conn, bytes *atomic.Uint64) error 
 	ctx, cancel := notify.Join(ctx, s.Context())
 	defer cancel(nil)
 	qemu := end{conn, bytes}
-	lanes, err := s.Connect(ctx, 0, qemu)
+	stream, err := s.Connect(ctx, 0, session.WithPages, qemu)
 	if err == nil {
-		err = qemu.pump(ctx, lanes.Rest)
+		err = qemu.pump(ctx, stream)
 	}
 	if err != nil {
 		s.Abort(rdmaproto.Failure{Cause: err.Error()})
@@ -121,10 +123,13 @@ func New(s *session.Destination, conn Conn, bytes *atomic.Uint64, ended func(err
 // Describe implements [session.Handler].
 func (*Destination) Describe(*rdmaproto.Welcome) {}
 
-// Sink implements [session.Handler].
-func (t *Destination) Sink(channel int) lane.Sink {
+// Pages implements [session.Handler].
+func (*Destination) Pages() lane.PageSink { return nil }
+
+// Stream implements [session.Handler].
+func (t *Destination) Stream(channel int) lane.Sink {
 	if channel != 0 {
-		return lane.Discard
+		return nil
 	}
 	return t.end
 }

@@ -56,7 +56,7 @@ func TestNoGreetingMakesALongLogLine(t *testing.T) {
 	t.Parallel()
 	long := strings.Repeat("9", 200_000)
 	for name, body := range map[string]string{
-		"an address": `{"min_version":2,"max_version":2,"listener":"` + long + `"}`,
+		"an address": `{"min_version":3,"max_version":3,"listener":"` + long + `"}`,
 		"a number":   `{"min_version":` + long + `}`,
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -84,10 +84,10 @@ func (p watchedPath) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []
 		return nil, nil, err
 	}
 	join, _ := rdmaproto.ParseJoin(greeting)
-	p.link.stripes.join(join, conn.Abort)
+	p.link.pool.join(join, conn.Abort)
 	watched := watchedConn{conn, p.link, join}
 	if card, ok := conn.(fabric.Card); ok {
-		return watchedCard{watched, card, conn.(fabric.Rated)}, answer, nil
+		return watchedCard{watched, card}, answer, nil
 	}
 	return watched, answer, nil
 }
@@ -95,7 +95,6 @@ func (p watchedPath) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []
 type watchedCard struct {
 	watchedConn
 	fabric.Card
-	fabric.Rated
 }
 
 type watchedConn struct {
@@ -109,7 +108,7 @@ func (c watchedConn) Post(writes []fabric.Write, message [][]byte) error {
 	for _, w := range writes {
 		size += fabric.Size(w.Data)
 	}
-	if c.link.stripes.carry(c.join, size); c.link.nic != nil { // the in-memory fabric tells that itself
+	if c.link.pool.carry(c.join, size); c.link.nic != nil { // the in-memory fabric tells that itself
 		c.link.carried()
 	}
 	return c.Conn.Post(writes, message)

@@ -40,8 +40,8 @@ func (w *world) strike(index int) {
 	switch f.Kind {
 	case reset, strand, silence:
 		w.link.cut(f.Kind, func(int) bool { return !f.Some || random.IntN(2) == 0 })
-	case cutStripe:
-		w.link.stripes.cutOne(random)
+	case cutPoolLane:
+		w.link.pool.cutOne(random)
 	case outage:
 		w.link.countDown(outage, 1)
 		w.link.cut(reset, all)

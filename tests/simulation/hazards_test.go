@@ -233,12 +233,10 @@ func TestHazard14AChannelIsReadUpToItsSyncWhileOthersWait(t *testing.T) {
 func TestHazard15NothingIsWrittenAfterTheSeal(t *testing.T) {
 	const afterSeal = "> bytes 0000000000000010 7e 00000002 00"
 	misbehave(t, afterSeal, "not open to it", func(a *actor) error { return a.perform("> zero 0 0 00*4096") })
-	wantBroken(t, afterSeal, func(a *actor) []byte {
-		return encode(postHeader{Writes: 1}, writeEntry{a.region.key, 4096, a.region.addr}, data("99*4096"))
-	}, func(w *world) {
-		if err := w.stream.CheckMemory(w.ram.blocks); err != nil {
-			w.t.Error(err)
-		}
+	misbehave(t, afterSeal, "not open to it", func(a *actor) error {
+		err := a.perform("> staged 0 0 99*4096")
+		a.pool.drain()
+		return errors.Join(err, a.stream.CheckMemory(a.ram.blocks))
 	})
 }
 
@@ -401,6 +399,7 @@ func TestHazard23ASlowLinkSlowsQEMUDown(t *testing.T) {
 func TestHazard24APeerReachesOnlyThePagesOfDirectBlocks(t *testing.T) {
 	for line, reason := range map[string]string{
 		"> staged 0 12288 99*4096":                  "not whole pages",
+		"> staged 0 8192 99*8192":                   "not whole pages",
 		"> staged 0 1 99*4096":                      "not whole pages",
 		"> zero 0 18446744073709547520 00*8192":     "not whole pages",
 		"> delta 0 8192 ff1f 02 9999":               "malformed",
@@ -410,19 +409,10 @@ func TestHazard24APeerReachesOnlyThePagesOfDirectBlocks(t *testing.T) {
 		`> control {"type":"blocks","id":9}`:        "out of turn",
 		`> control {"type":"open","id":9,"body":0}`: "malformed",
 	} {
-		t.Run(line, func(t *testing.T) { misbehave(t, "> written", reason, func(a *actor) error { return a.perform(line) }) })
+		t.Run(line, func(t *testing.T) { misbehave(t, "> staged", reason, func(a *actor) error { return a.perform(line) }) })
 	}
 	t.Run("before the table", func(t *testing.T) {
 		misbehave(t, `"type":"blocks"`, "not open to it", func(a *actor) error { return a.perform("> zero 0 0 00*4096") })
-	})
-	t.Run("a write past the end", func(t *testing.T) {
-		wantBroken(t, "> written", func(a *actor) []byte {
-			return encode(postHeader{Writes: 1}, writeEntry{a.region.key, 8192, a.region.addr + 8192}, data("99*8192"))
-		}, func(w *world) {
-			if slices.Contains(w.ram.blocks[0], 0x99) {
-				w.t.Error("part of it has landed")
-			}
-		})
 	})
 }
 

@@ -80,7 +80,7 @@ func TestAPeerBeyondALimitIsRefusedAtOnce(t *testing.T) {
 		})
 	})
 	t.Run("chunks in a request", func(t *testing.T) {
-		misbehave(t, "> written", "more than 256 chunks", func(a *actor) error {
+		misbehave(t, "> staged", "more than 256 chunks", func(a *actor) error {
 			return a.tell(request("register", 9, object{"retire": slices.Repeat([]object{{}}, 257)}))
 		})
 	})
@@ -93,28 +93,27 @@ func TestAPeerBeyondALimitIsRefusedAtOnce(t *testing.T) {
 		})
 	})
 	t.Run("an operation's length", func(t *testing.T) {
-		misbehave(t, "> written", "length 1073741825", func(a *actor) error {
-			return a.lane.post(nil, nil, encode(frameHeader{Ops: 1}, operation{Kind: opZero, Length: 1<<30 + 1}))
+		misbehave(t, "> staged", "length 1073741825", func(a *actor) error {
+			return a.pool.post(encode(frameHeader{Ops: 1}, operation{Kind: opZero, Length: 1<<30 + 1}))
 		})
 	})
 }
 
 func TestALaneBeyondTheLastChannelIsRefused(t *testing.T) {
 	simulate(t, transcribed, func(w *world) {
-		cast(w, func(a *actor) error { return a.perform(upTo("> join") + "\n> join 513\n> join 515") })
-	}, func(w *world) { wantError(w, w.source.err, "join 515: refused: lane 515 is not allowed") })
+		cast(w, func(a *actor) error { return a.perform(upTo("> join") + "\n> join 257\n> join 543\n> join 258") })
+	}, func(w *world) { wantError(w, w.source.err, "join 258: refused: lane 258 is not allowed") })
 }
 
-// wantBroken plays a source up to a line. What it then posts must break the connection.
-func wantBroken(t *testing.T, line string, post func(*actor) []byte, check func(*world)) {
+func TestAMessageBeyondTheLimitBreaksItsConnectionAtOnce(t *testing.T) {
 	simulate(t, transcribed, func(w *world) {
 		cast(w, func(a *actor) error {
-			if err := a.perform(upTo(line)); err != nil {
+			if err := a.perform(upTo("> staged")); err != nil {
 				return err
 			}
-			_, _ = a.lane.conn.Write(post(a))
+			_, _ = a.pool.conn.Write(encode(uint32(260<<10 + 16 + 1)))
 			select {
-			case <-a.lane.ended:
+			case <-a.pool.ended:
 				return nil
 			case <-time.After(atOnce):
 				return fmt.Errorf("the connection stands")
@@ -124,20 +123,12 @@ func wantBroken(t *testing.T, line string, post func(*actor) []byte, check func(
 		if w.source.err != nil || w.dest.err == nil {
 			w.t.Errorf("the peer ends with %v, and the destination with %v", w.source.err, w.dest.err)
 		}
-		if check != nil {
-			check(w)
-		}
 	})
 }
 
-func TestAPostBeyondALimitBreaksItsConnectionAtOnce(t *testing.T) {
-	for name, post := range map[string][]byte{
-		"its message": encode(postHeader{Size: 256<<10 + 1}),
-		"its writes":  encode(postHeader{Writes: 4097}),
-		"one write":   encode(postHeader{Writes: 1}, writeEntry{Key: 1, Length: 4<<20 + 1}),
-	} {
-		t.Run(name, func(t *testing.T) { wantBroken(t, "> written", func(*actor) []byte { return post }, nil) })
-	}
+func TestALaneTakesOnlyItsOwnKindOfOperation(t *testing.T) {
+	misbehave(t, "> staged", "pages on a lane that takes none", func(a *actor) error { return a.lane.send(operation{Kind: opZero}, data("00*4096")) })
+	misbehave(t, "> staged", "bytes on a lane that takes none", func(a *actor) error { return a.pool.send(operation{Kind: opBytes}, data("00")) })
 }
 
 func TestQEMUsMostChannelsAreCarried(t *testing.T) {

@@ -28,7 +28,7 @@ type link struct {
 	nic      *nic.Network // is rdma, if that is a model of a NIC
 	provider fabric.Provider
 	carried  func() // is told of each post
-	stripes  stripes
+	pool     pool
 	regions  atomic.Int64 // registered with the fabric
 
 	mu    sync.Mutex // guards the fields below
@@ -36,9 +36,9 @@ type link struct {
 	down  map[kind]int // the outages and black holes under way
 }
 
-func newLink(s scenario, carried, striped func()) *link {
+func newLink(s scenario, carried, pooled func()) *link {
 	l := &link{scenario: s, port: newListener(), carried: carried, down: map[kind]int{}}
-	l.stripes.init(s.Guest, striped)
+	l.pool.init(pooled)
 	if s.NIC != nil {
 		settings := *s.NIC
 		settings.RoundTrip = 2 * s.Latency
@@ -139,9 +139,9 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 			hello, _ := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data))
 			forward, back = l.delays(hello.Join, true), l.delays(hello.Join, false)
 			join, _ = rdmaproto.ParseJoin(hello.Join)
-			l.stripes.join(join, near.reset)
+			l.pool.join(join, near.reset)
 		}
-		l.stripes.carry(join, len(data))
+		l.pool.carry(join, len(data))
 		return forward()
 	}}
 	hither := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(5)), delay: func([]byte) time.Duration { return back() }}

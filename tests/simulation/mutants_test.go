@@ -29,23 +29,26 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 		postcopy = "internal/source/postcopy.go"
 		memory   = "internal/dest/memory.go"
 		store    = "internal/ram/store.go"
+		seal     = "internal/source/seal.go"
+		pool     = "internal/lane/pool.go"
 		encode   = "internal/lane/encode.go"
 		table    = "internal/shrink/table.go"
 	)
 	for i, m := range []struct{ without, file, old, new, symptom string }{
 		{"the barrier at a sync point", placing, "c.direct != nil && c.migration.placing.multifd > 0", "false", corrupt},
-		{"the wait for pages of an earlier pass", outbox, "range o.earlier {", "range o.earlier[:0] {", corrupt},
-		{"the other channels' marks for that", "internal/source/gate.go", "slices.Clone(g.passed)", "marks", corrupt},
-		{"the marks between the passes of one channel", records, "&& c.direct != nil", "&& false", corrupt},
-		{"the stripes' marks", outbox, "marks = append(marks, l.Mark())", "l.Mark()", corrupt},
+		{"the wait for pages of an earlier pass", pool, "return !p.hasEarlierVersion(b)", "return true", corrupt},
+		{"the pool's barrier at a sync point", placing, "\tc.pool.Barrier()\n", "", corrupt},
+		{"the barrier between the passes of one channel", records, "&& c.direct != nil", "&& false", corrupt},
+		{"the open batch ahead of that barrier", records, "c.sendPages(ctx, 0); err != nil", "error(nil); err != nil", corrupt},
 		{"the zero pages in a batch's span", "internal/lane/batch.go", "\tb.span.cover(block, offset, length)\n", "", corrupt},
-		{"the wait for the last pages at a seal", placing, "\tif wait {", "\tif false {", failed},
-		{"that wait at the destination", placing, "c.follow(marks)", "_ = marks", corrupt},
-		{"the wait of a finish that overtakes the seal", "internal/dest/requests.go", "\tif request.Committing {", "\tif false {", failed},
+		{"the wait for the last pages ahead of a fence", seal, "if m.session.IsFenced() {", "if false {", failed},
+		{"the wait for the last pages at the destination", memory, "mem.batches >= request.Batches", "true", corrupt},
+		{"the hold on the end of RAM until the seal", seal, "\t\tc.inStream().AddCommit()\n", "", corrupt},
+		{"the wait for a seal that a finish could overtake", seal, " && m.session.Welcome.Held && m.placing.parser.Facts().ReturnPath", "", failed},
 		{"the forgetting of digests under zeros", encode, "o.Kind == rdmaproto.OpZero, o.Kind", "o.Kind", corrupt},
 		{"the renewal of a page's digests", table, "\t*held = w.digests\n", "\tif s.page == 0 {\n*held = w.digests\n}\n", corrupt},
-		{"the wait for acknowledgements before a ring is reused", outbox, "\tlook(o.own.lane)\n", "", corrupt},
-		{"the wait for the stripes before a ring is reused", outbox, "\t\tlook(l)\n", "\t\t_ = l\n", corrupt},
+		{"the hold of pages on the ring", outbox, "o.openInRing(&o.pages); r.Kind {", "o.open(&o.pages); r.Kind {", corrupt},
+		{"the hold of relayed bytes on the ring", outbox, "o.openInRing(&o.bytes).AddBytes", "o.open(&o.bytes).AddBytes", corrupt},
 		{"zeros as data", "internal/source/packets.go", "if packet.Offset(packet.Normal+i) <", "if false && packet.Offset(packet.Normal+i) <", corrupt},
 		{"the mending of the last block", "stream/encoder.go", "case behind && (", "case false && (", failed},
 		{"the sweep of old content", memory, "store == nil || found[i].Fresh", "true || found[i].Fresh", corrupt},
@@ -102,7 +105,7 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 		{"a quick fence", conn, "c.connected && c.fence()", "false", "TheFenceTakesOneCommandForEachLane"},
 		{"several requests for keys", registrar, "MaxRequests: maxRequests", "MaxRequests: 1", fills},
 		{"growing chunks", router, "b.Grow > 0 && b.pass <= 1", "false", fills},
-		{"the road", "internal/lane/sender.go", "card.Widen(s.pages.Road)", "_ = card", fills},
+		{"large slots", "internal/fabric/rdma/wire.go", "terms{slots, largeMessage,", "terms{slots, fabric.MinMessage,", fills},
 		{"windows that follow the path", "internal/session/rdma.go", "s.Window = options.Window(s.Rate)", "s.Window = 0", fills},
 	} {
 		t.Run(m.without, func(t *testing.T) {

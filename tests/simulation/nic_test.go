@@ -115,7 +115,7 @@ func TestModelDoctorsTrialsTellABrokenDevice(t *testing.T) {
 	}
 }
 
-// large has enough pages for every lane to get a road.
+// large has enough pages to go round the slots of every lane.
 func large(profile nic.Profile, private bool, multifd int) scenario {
 	block := qemusim.Block{Name: "ram", Pages: 1500, Shared: !private, Private: private}
 	return scenario{Guest: qemusim.Config{Blocks: []qemusim.Block{block}, Multifd: multifd, Rounds: 2, Dirty: 30}, Backing: prealloc,
@@ -147,9 +147,9 @@ var testTLS = sync.OnceValue(func() *tls.Config {
 		Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}}}
 })
 
-// TestModelTheRoadOutlivesFaults gives the random faults guests that are large enough for one.
-func TestModelTheRoadOutlivesFaults(t *testing.T) {
-	var onRoad atomic.Int32
+// TestModelLargeMessagesOutliveFaults gives the random faults guests that fill large slots.
+func TestModelLargeMessagesOutliveFaults(t *testing.T) {
+	var resumed atomic.Int32
 	const seeds = 16
 	for seed := range uint64(seeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
@@ -160,15 +160,17 @@ func TestModelTheRoadOutlivesFaults(t *testing.T) {
 			for range 3 {
 				s.Faults = append(s.Faults, fault{Kind: pick(r, reset, strand, silence, outage), From: probed, After: r.IntN(600), Some: true})
 			}
+			var largest atomic.Int64
+			s.NIC.Tamper = func(data []byte) { largest.Store(max(largest.Load(), int64(len(data)))) }
 			simulate(t, s, nil, func(w *world) {
-				if judge(w); w.link.nic.Far.Usage().PeakTargets > 0 && w.source.Report().Reconnects > 0 {
-					onRoad.Add(1)
+				if judge(w); largest.Load() > 2*fabric.MinMessage && w.source.Report().Reconnects > 0 {
+					resumed.Add(1)
 				}
 			})
 		})
 	}
-	if onRoad.Load() < seeds/2 {
-		t.Errorf("only %d seeds have had a road and resumed", onRoad.Load())
+	if resumed.Load() < seeds/2 {
+		t.Errorf("only %d seeds have had large messages and resumed", resumed.Load())
 	}
 }
 
@@ -194,10 +196,10 @@ func TestEncryptedRDMAShowsNothingTwice(t *testing.T) {
 					}
 				}
 				if len(data) > 40 && data[2] == 1 && data[3] == 0 {
-					if starts[string(data[8:16])] {
+					if starts[string(data[4:12])] {
 						twice++
 					}
-					starts[string(data[8:16])] = true
+					starts[string(data[4:12])] = true
 				}
 			}
 			r, encrypted := w.dest.Report(), side != ""
@@ -209,7 +211,7 @@ func TestEncryptedRDMAShowsNothingTwice(t *testing.T) {
 }
 
 func TestAFlippedBitFailsAnEncryptedMigration(t *testing.T) {
-	for name, least := range map[string]int{"in a slot": 4096, "on the road": 16 << 10} {
+	for name, least := range map[string]int{"in a small message": 4096, "in a large one": 16 << 10} {
 		t.Run(name, func(t *testing.T) {
 			s, flipped := large(nic.MLX5, true, 2), false
 			s.Encrypt, s.NIC.Tamper = "source", func(data []byte) {

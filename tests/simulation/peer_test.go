@@ -19,12 +19,12 @@ import (
 const (
 	opBytes = 1 + iota
 	opEOF
-	opWritten
+	_ // written, which needs RDMA
 	opStaged
 	opZero
 	opDelta
 
-	flagSync, flagChecksum = 1, 2
+	flagChecksum = 2
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -32,11 +32,6 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 type object = map[string]any
 
 type (
-	postHeader struct{ Writes, Size uint32 }
-	writeEntry struct {
-		Key, Length uint32
-		Addr        uint64
-	}
 	frameHeader struct {
 		Flags, Free uint8
 		Ops         uint16
@@ -97,17 +92,10 @@ func joinToken(session, secret []byte, lane uint16, attempt uint32) []byte {
 	return mac.Sum(signed)[:len(signed)+16]
 }
 
-// region is the one block that is placed directly, and how a write reaches it.
-type region struct {
-	key  uint32
-	addr uint64
-}
-
 // peerLane is a lane on its only connection.
 type peerLane struct {
-	conn   net.Conn
-	region *region
-	free   uint8 // what goes into the bits that are free
+	conn net.Conn
+	free uint8 // what goes into the bits that are free
 	// incoming is the lane's byte stream, and arrived its other end.
 	incoming, arrived *end
 	ended             chan struct{}
@@ -118,8 +106,8 @@ type peerLane struct {
 	written, read       uint64
 }
 
-func newPeerLane(conn net.Conn, r *region, free uint8) *peerLane {
-	l := &peerLane{conn: conn, region: r, free: free, ended: make(chan struct{}), changed: sync.NewCond(new(sync.Mutex))}
+func newPeerLane(conn net.Conn, free uint8) *peerLane {
+	l := &peerLane{conn: conn, free: free, ended: make(chan struct{}), changed: sync.NewCond(new(sync.Mutex))}
 	l.arrived, l.incoming = newPipe(shape{buffer: 4 << 20}, shape{})
 	go func() {
 		defer close(l.ended)
@@ -145,26 +133,23 @@ func (l *peerLane) send(op operation, data []byte) error {
 	l.changed.L.Lock()
 	defer l.changed.L.Unlock()
 	l.seq++
-	header := frameHeader{Flags: flagSync | l.free<<2, Free: l.free, Ops: 1, Seq: l.seq, Ack: l.applied}
+	header := frameHeader{Flags: l.free << 2, Free: l.free, Ops: 1, Seq: l.seq, Ack: l.applied}
 	op.Length, op.Free = uint32(len(data)), l.free
-	var writes []writeEntry
-	var written, payload []byte
+	var payload []byte
 	switch op.Kind {
 	case opBytes, opEOF:
 		op.Offset, l.written, payload = l.written, l.written+uint64(len(data)), data
-	case opWritten:
-		writes, written = []writeEntry{{l.region.key, op.Length, l.region.addr + op.Offset}}, data
 	case opStaged, opDelta:
 		payload = data
 	}
-	if op.Kind == opWritten || op.Kind == opStaged {
+	if op.Kind == opStaged {
 		header.Flags, header.Checksum = header.Flags|flagChecksum, crc32.Checksum(data, castagnoli)
 	}
-	return l.post(writes, written, encode(header, op, payload))
+	return l.post(encode(header, op, payload))
 }
 
-func (l *peerLane) post(writes []writeEntry, data, message []byte) error {
-	_, err := l.conn.Write(encode(postHeader{uint32(len(writes)), uint32(len(message))}, writes, data, message))
+func (l *peerLane) post(message []byte) error {
+	_, err := l.conn.Write(encode(uint32(len(message)), message))
 	return err
 }
 
@@ -178,15 +163,12 @@ func (l *peerLane) drain() {
 }
 
 func (l *peerLane) receive() error {
-	var post postHeader
-	if err := decode(l.conn, &post); err != nil {
+	var size uint32
+	if err := decode(l.conn, &size); err != nil {
 		return err
 	}
-	if post.Writes > 0 {
-		return errors.New("the destination has sent writes")
-	}
 	var header frameHeader
-	message := &io.LimitedReader{R: l.conn, N: int64(post.Size)}
+	message := &io.LimitedReader{R: l.conn, N: int64(size)}
 	err := decode(message, &header)
 	ops := make([]operation, header.Ops)
 	if err = errors.Join(err, decode(message, ops)); err != nil {
@@ -203,8 +185,8 @@ func (l *peerLane) receive() error {
 	l.changed.L.Lock()
 	defer l.changed.L.Unlock()
 	l.applied, l.acked = max(l.applied, header.Seq), max(l.acked, header.Ack)
-	if l.changed.Broadcast(); header.Flags&flagSync != 0 {
-		_ = l.post(nil, nil, encode(frameHeader{Ack: l.applied})) // the next read tells of a failure
+	if l.changed.Broadcast(); header.Seq != 0 {
+		_ = l.post(encode(frameHeader{Ack: l.applied})) // the next read tells of a failure
 	}
 	return nil
 }

@@ -38,14 +38,14 @@ func TestASourceThatFollowsTheSpecificationMigrates(t *testing.T) {
 func TestASourceOfAnotherVersionNeverReachesQEMU(t *testing.T) {
 	simulate(t, transcribed, func(w *world) {
 		cast(w, func(a *actor) error {
-			if err := a.perform(`> greeting {"min_version":1,"max_version":1,"features":["resume","verify"],"transport":"tcp"}`); err != nil {
+			if err := a.perform(`> greeting {"min_version":2,"max_version":2,"transport":"tcp"}`); err != nil {
 				return err
 			}
 			welcome, err := readGreeting(a.conn)
 			return fmt.Errorf("%v: %w", welcome["refusal"], err)
 		})
 	}, func(w *world) {
-		wantError(w, w.source.err, "version 1 and the destination version 2, so the source needs an upgrade")
+		wantError(w, w.source.err, "version 2 and the destination version 3, so the source needs an upgrade")
 		if w.dials > 0 {
 			w.t.Error("the destination QEMU was touched")
 		}

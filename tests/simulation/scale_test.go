@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
@@ -38,8 +39,8 @@ const (
 // and engine carry it. No page moves, and QEMU is left out: its channels are never the limit.
 type firstPass struct {
 	nic.Settings
-	size  uint64
-	lanes int
+	size            uint64
+	lanes, channels int
 	// private memory is all staged, and a file on a disk cannot be pinned.
 	private, onDisk bool
 	pinning         rdmaproto.Pinning
@@ -82,7 +83,7 @@ var quiet = slog.New(slog.DiscardHandler)
 // serveOn runs a server at the far host until the test ends, and returns the near host's settings.
 func serveOn(t *testing.T, network *nic.Network, far session.Config, admit func(*session.Destination) session.Handler) session.Config {
 	port := newListener()
-	far.Transport, far.RDMA = session.RDMA, network.Far.Provider()
+	far.Transport, far.RDMA, far.Shared = session.RDMA, network.Far.Provider(), unmetered(0)
 	server := session.Server{Config: func() session.Config { return far }, Log: quiet}
 	server.Admit = func(_ context.Context, s *session.Destination) (session.Handler, error) { return admit(s), nil }
 	var serving sync.WaitGroup
@@ -93,7 +94,7 @@ func serveOn(t *testing.T, network *nic.Network, far session.Config, admit func(
 		wantTidy(t, network)
 	})
 	way := shape{buffer: 4 * mib, delay: func([]byte) time.Duration { return network.RoundTrip / 2 }}
-	return session.Config{Transport: session.RDMA, RDMA: network.Near.Provider(), ResumeTimeout: far.ResumeTimeout,
+	return session.Config{Transport: session.RDMA, RDMA: network.Near.Provider(), ResumeTimeout: far.ResumeTimeout, Shared: unmetered(0),
 		Dial: func(context.Context, string) (net.Conn, error) { return port.dial(way, way) }}
 }
 
@@ -105,7 +106,7 @@ func wantTidy(t *testing.T, network *nic.Network) {
 
 func (p firstPass) run(t *testing.T) (result passResult) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(scaleCores))
-	p.Cores, p.Hollow, p.lanes = scaleCores, true, cmp.Or(p.lanes, 8)
+	p.Cores, p.Hollow, p.lanes, p.channels = scaleCores, true, cmp.Or(p.lanes, 8), cmp.Or(p.channels, 8)
 	p.RoundTrip = cmp.Or(p.RoundTrip, 50*time.Microsecond)
 	synctest.Test(t, func(t *testing.T) {
 		network, guest := nic.New(p.Settings), reserve(t, p.size, unix.PROT_NONE)
@@ -134,13 +135,8 @@ func (p firstPass) run(t *testing.T) (result passResult) {
 func (p firstPass) send(t *testing.T, s *session.Source, result *passResult) error {
 	ctx, stop := notify.Join(t.Context(), s.Context())
 	defer stop(nil)
-	lanes := make([]*lane.Lane, p.lanes)
-	for i := range lanes {
-		connected, err := s.Connect(ctx, i, lane.Discard)
-		if err != nil {
-			return err
-		}
-		lanes[i] = connected.Bulk
+	if err := s.GrowPool(ctx, p.lanes); err != nil {
+		return err
 	}
 	var table rdmaproto.Table
 	if err := s.Call(ctx, rdmaproto.Blocks{}, &table); err != nil {
@@ -151,36 +147,54 @@ func (p firstPass) send(t *testing.T, s *session.Source, result *passResult) err
 		return err
 	}
 	go func() { stop(router.Serve(ctx, s.Call)) }()
-	s.Link.Steer(75*time.Millisecond, false)
+	s.Pool.Router = router
+	s.Link.Steer(flow.Goal{Downtime: flow.DefaultDowntime, Left: float64(p.size) * 1000})
 
-	var next, data, written atomic.Uint64
+	var next, data atomic.Uint64
 	var channels errgroup.Group
-	memory := s.Memory(p.lanes)
-	for _, l := range lanes {
-		ring := reserve(t, uint64(memory.Ring), unix.PROT_READ)
-		l.CarryPages(lane.Pages{Router: router, Ring: ring, Window: memory.Ring, Road: memory.Road, AckEvery: memory.Ring / 4, ByRDMA: &written, Log: quiet})
+	_, ringSize := s.Rings(p.channels)
+	for range p.channels {
+		ring := &hollowRing{reserve(t, uint64(ringSize), unix.PROT_READ), make(chan struct{}, ringSize/mib)}
 		channels.Go(func() (err error) {
-			for position := uint64(mib); err == nil; {
-				if (l.Queued()+1)*mib > len(ring) {
-					err = l.AwaitOldest(ctx)
-				} else if offset := next.Add(mib) - mib; offset >= p.size {
-					return l.Drain(ctx)
-				} else if p.holds == nil || p.holds(offset) {
-					b := l.NewBatch()
-					b.AddPages(0, offset, ring[:mib])
-					b.End, b.Pass, b.Lag = position, 1, min(router.Lag(), len(ring)/2)
-					position += mib
+			var lagging []*lane.Batch
+			for offset := next.Add(mib) - mib; err == nil && (offset < p.size || len(lagging) > 0); offset = next.Add(mib) - mib {
+				if offset < p.size && (p.holds == nil || p.holds(offset)) {
+					b := lane.NewBatch()
+					b.Ring, b.Pass, err = ring, 1, ring.take(ctx)
+					b.AddPages(0, offset, ring.memory[:mib])
+					s.Pool.Expect(b)
 					data.Add(mib)
-					err = l.Send(ctx, b)
+					lagging = append(lagging, b)
+				}
+				if err == nil && (len(lagging)*mib > min(router.Lag(), ringSize/2) || offset >= p.size) {
+					err, lagging = s.Pool.Submit(ctx, lagging[0]), lagging[1:]
 				}
 			}
 			return err
 		})
 	}
-	err = channels.Wait()
-	result.data, result.written = data.Load(), written.Load()
+	err = cmp.Or(channels.Wait(), s.Pool.Drain(ctx))
+	result.data, result.written = data.Load(), s.Pool.Written.Load()
 	result.waited = time.Duration(router.Waited.Load())
 	return err
+}
+
+// hollowRing has room for so many batches of a MiB, and no data.
+type hollowRing struct {
+	memory []byte
+	held   chan struct{}
+}
+
+func (r *hollowRing) Memory() []byte { return r.memory }
+func (r *hollowRing) Release(uint64) { <-r.held }
+
+func (r *hollowRing) take(ctx context.Context) error {
+	select {
+	case r.held <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 // passHandler is the destination of a first pass.
@@ -194,7 +208,8 @@ type passHandler struct {
 }
 
 func (h *passHandler) Describe(*rdmaproto.Welcome) {}
-func (h *passHandler) Sink(int) lane.Sink          { return copier{lane.Discard} }
+func (h *passHandler) Stream(int) lane.Sink        { return nil }
+func (h *passHandler) Pages() lane.PageSink        { return copier{} }
 
 func (h *passHandler) Handle(in session.Incoming) {
 	h.requests.Add(1)
@@ -226,7 +241,7 @@ func (h *passHandler) answer(in session.Incoming) (any, error) {
 	case !h.Holes:
 		block.Extents = []ramblocks.Extent{{Length: h.size}}
 	}
-	return h.registrar.Table([]rdmaproto.Block{{Size: h.size, Placement: rdmaproto.Staged}}, []ramblocks.Result{{Block: block}})
+	return h.registrar.Table([]rdmaproto.Block{{Size: h.size, Placement: rdmaproto.Staged}}, []ramblocks.Result{{Block: block}}), nil
 }
 
 func (h *passHandler) Run(context.Context) {
@@ -238,9 +253,11 @@ func (h *passHandler) Run(context.Context) {
 }
 
 // copier takes the time that a core would need for staged pages.
-type copier struct{ lane.Sink }
+type copier struct{}
 
-func (copier) Pages(frame *rdmaproto.Frame, _ int) error {
+func (copier) Count(lane.Tally) error { return nil }
+
+func (copier) Pages(frame *rdmaproto.Frame) error {
 	time.Sleep(time.Duration(len(frame.Payload)) * time.Second / copyRate)
 	return nil
 }
@@ -267,7 +284,7 @@ func TestModelFillsTheLink(t *testing.T) {
 		{"preallocated, 400 Gbit, few regions", firstPass{Settings: linkOf(nic.BnxtRE, 400, 0), size: 8 * gib}, tib, 0.9},
 		{"private, 100 Gbit, 1 ms", firstPass{Settings: linkOf(nic.MLX5, 100, time.Millisecond), size: 4 * gib, private: true}, 64 * gib, 0.8},
 		{"shared, 100 Gbit, 10 ms", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib}, 256 * gib, 0.8},
-		{"shared, 100 Gbit, 10 ms, two channels", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib, lanes: 2}, 256 * gib, 0.8},
+		{"shared, 100 Gbit, 10 ms, two channels", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib, channels: 2}, 256 * gib, 0.8},
 		{"holes, 100 Gbit", firstPass{Settings: withHoles(linkOf(nic.BnxtRE, 100, 0)), size: 8 * gib}, tib, 0.8},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -342,7 +359,7 @@ func TestModelOnDemandPagingNeverStalls(t *testing.T) {
 func TestModelALaneThatWaitsForAKeyIsHeard(t *testing.T) {
 	const pause, registration = 2 * time.Second, 10 * time.Second
 	for from := time.Second; from+pause < registration; from += time.Second {
-		p := firstPass{Settings: linkOf(nic.MLX5, 100, 0), size: 64 * gib, lanes: 1, holds: func(offset uint64) bool { return offset < 64*mib },
+		p := firstPass{Settings: linkOf(nic.MLX5, 100, 0), size: 64 * gib, lanes: 1, channels: 1, holds: func(offset uint64) bool { return offset < 64*mib },
 			pinning: rdmaproto.Pinning{Registration: placement.Chunk, ChunkSize: 64 * gib}}
 		began := sync.OnceValue(time.Now)
 		p.Paused = func() time.Duration {

@@ -38,7 +38,7 @@ type scenario struct {
 	Limits       fabric.Limits
 	Refuse       refusal
 	Verify       bool
-	Stripes      int // 0 for the default
+	PoolSize     int // 0 for the default
 	// Compress is the source's way, DeltaMemory its table's size, and Cap its max-bandwidth.
 	Compress    string
 	DeltaMemory *uint64
@@ -86,7 +86,7 @@ type milestone string
 const (
 	opened    milestone = "opened" // the destination QEMU has a connection
 	probed    milestone = "probed"
-	striping  milestone = "striping"  // a stripe has carried pages
+	pooling   milestone = "pooling"   // the pool has carried pages
 	switching milestone = "switching" // the destination QEMU begins to discard pages
 	ramEnded  milestone = "RAM ended"
 	stopped   milestone = "stopped"   // the source QEMU has stopped the guest
@@ -99,14 +99,14 @@ type kind string
 
 // A migration must survive these, unless they outlast the wait at switchover.
 const (
-	reset      kind = "reset"
-	strand     kind = "strand" // only the source is told, and old writes land late
-	silence    kind = "silence"
-	cutStripe  kind = "cut a stripe"
-	outage     kind = "outage"     // a reset, and for a while no new connections
-	blackHole  kind = "black hole" // silence for longer than it takes to notice, and no new connections
-	loseDevice kind = "lose a device"
-	loseRDMA   kind = "lose all devices"
+	reset       kind = "reset"
+	strand      kind = "strand" // only the source is told, and old writes land late
+	silence     kind = "silence"
+	cutPoolLane kind = "cut a lane of the pool"
+	outage      kind = "outage"     // a reset, and for a while no new connections
+	blackHole   kind = "black hole" // silence for longer than it takes to notice, and no new connections
+	loseDevice  kind = "lose a device"
+	loseRDMA    kind = "lose all devices"
 )
 
 // After these it may fail, but safely.
@@ -140,7 +140,7 @@ func randomScenario(seed uint64) scenario {
 		Buffer:       pick(r, 8<<10, 32<<10, 200<<10),
 		ShortReads:   r.IntN(2) == 0,
 		Unnamed:      r.IntN(3) == 0,
-		Stripes:      pick(r, 0, 0, 2, 4, 8),
+		PoolSize:     pick(r, 0, 0, 2, 4, 8),
 	}
 	if r.IntN(50) == 0 {
 		s.SetUp = resumeTimeout + 10*time.Second
@@ -165,7 +165,7 @@ func randomScenario(seed uint64) scenario {
 		s.Faults = append(s.Faults, randomFault(r, fatal...))
 	}
 	for range pick(r, 0, 0, 1, 3) {
-		s.Faults = append(s.Faults, fault{Kind: cutStripe, From: striping, After: r.IntN(pick(r, 5, 50))})
+		s.Faults = append(s.Faults, fault{Kind: cutPoolLane, From: pooling, After: r.IntN(pick(r, 5, 50))})
 	}
 	if r.IntN(2) == 0 {
 		s.addHosts(r)
@@ -228,12 +228,12 @@ func (s *scenario) addRareCases(r *rand.Rand) {
 		s.Registration, s.MaxPinned, s.Refuse = placement.Whole, 0, refusesNothing
 		s.Faults = append(s.Faults, fault{Kind: loseRDMA, From: probed, After: 20 + r.IntN(60)})
 	}
-	// A silent stripe must replay its pages after the others have gone round the small ring of RDMA.
+	// A silent lane must replay its pages after the others have gone round the small ring of RDMA.
 	if s.Guest.Multifd == 0 && s.Guest.Obstacle == "" && r.IntN(30) == 0 {
 		s.addLargeBlock(true)
 		s.Guest.Dirty, s.Guest.Zero, s.Guest.Free = 5, 0, 0 // one dense pass, whose damage no later one mends
-		s.Transport, s.Devices, s.Stripes = session.Auto, 2, pick(r, 2, 4)
-		s.Faults = append(s.Faults, fault{Kind: silence, From: striping, After: r.IntN(20), Some: true})
+		s.Transport, s.Devices, s.PoolSize = session.Auto, 2, pick(r, 2, 4)
+		s.Faults = append(s.Faults, fault{Kind: silence, From: pooling, After: r.IntN(20), Some: true})
 	}
 }
 

@@ -81,10 +81,10 @@ var wantedTraits = []any{
 	"moved by QMP", "moved by libvirt", "moved to a QMP host from a bare one", "moved by postcopy",
 	"taken back by QMP after the load", "resumed from postcopy", "split by postcopy",
 	"placed in private memory", "cleared in fresh memory", "left alone in fresh memory", "swept",
-	"striped over TCP", "striped over RDMA", "striped over several devices", "resumed on one stripe",
+	"spread over TCP", "spread over RDMA", "spread over several devices", "resumed on one lane of the pool",
 	"placed beside VFIO", "placed beside several VFIO devices", "placed beside Proxmox's state", "placed behind other sections",
 	"written by RDMA before postcopy", "placed in private memory before postcopy", "placed in huge pages before postcopy",
-	"striped before postcopy", "placed by multifd before postcopy", "placed before an early switch",
+	"spread before postcopy", "placed by multifd before postcopy", "placed before an early switch",
 	"placed before a late preempt channel", "placed beside an early preempt channel",
 	"placed with postcopy left unused", "relayed between placing and postcopy", "compressed before postcopy",
 	"compressed by choice", "compressed over RDMA", "compressed while relaying", "compressed in postcopy", "compressed and resumed",
@@ -145,7 +145,7 @@ func (w *world) placingTraits() (traits []any) {
 	has := func(is func(qemusim.Block) bool) bool { return slices.ContainsFunc(g.Blocks, is) }
 	placed := r.BytesDirect > 0 && w.placesThroughout()
 	private := placed && w.ram.access.private.Load() > 0
-	striped := len(w.link.stripes.used) > 1
+	spread := len(w.link.pool.used) > 1
 	switched := placed && g.EntersPostcopy
 	oldContent := placed && w.Backing == stale && !g.Postcopy
 	for trait, shown := range map[string]bool{
@@ -154,10 +154,10 @@ func (w *world) placingTraits() (traits []any) {
 		"left alone in fresh memory": oldContent && w.skipsAPageOf(w.isFresh),
 		"swept":                      oldContent && w.skipsAPageOf(func(b qemusim.Block) bool { return b.Shared && !w.Unnamed }),
 
-		"striped over TCP":             striped && w.Transport == session.TCP,
-		"striped over RDMA":            striped && r.BytesRDMA > 0,
-		"striped over several devices": striped && r.BytesRDMA > 0 && w.Devices > 1,
-		"resumed on one stripe":        w.link.stripes.cuts > 0 && r.Reconnects > 0 && !slices.ContainsFunc(w.struck, func(k kind) bool { return k != cutStripe }),
+		"spread over TCP":                 spread && w.Transport == session.TCP,
+		"spread over RDMA":                spread && r.BytesRDMA > 0,
+		"spread over several devices":     spread && r.BytesRDMA > 0 && w.Devices > 1,
+		"resumed on one lane of the pool": w.link.pool.cuts > 0 && r.Reconnects > 0 && !slices.ContainsFunc(w.struck, func(k kind) bool { return k != cutPoolLane }),
 
 		"placed beside VFIO":                 placed && g.VFIO > 0,
 		"placed beside several VFIO devices": placed && g.VFIO > 1,
@@ -167,7 +167,7 @@ func (w *world) placingTraits() (traits []any) {
 		"written by RDMA before postcopy":          switched && r.BytesRDMA > 0,
 		"placed in private memory before postcopy": switched && private,
 		"placed in huge pages before postcopy":     switched && has(func(b qemusim.Block) bool { return b.Huge }),
-		"striped before postcopy":                  switched && striped,
+		"spread before postcopy":                   switched && spread,
 		"placed by multifd before postcopy":        switched && g.Multifd > 0,
 		"placed before an early switch":            switched && g.SwitchesEarly,
 		"placed before a late preempt channel":     switched && g.Preempt && g.Style != qemusim.QEMU72,

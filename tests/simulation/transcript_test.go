@@ -47,6 +47,8 @@ func data(text string) (b []byte) {
 	return b
 }
 
+const firstPoolLane = 512
+
 // The sides of a transcript.
 const asSource, asDest = ">", "<"
 
@@ -56,10 +58,9 @@ type actor struct {
 	// chatty makes it add fields, notices and flags that the protocol does not have.
 	chatty bool
 
-	conn            net.Conn // the first one
-	control, lane   *peerLane
-	region          region
-	session, secret []byte
+	conn                net.Conn // the first one
+	control, lane, pool *peerLane
+	session, secret     []byte
 }
 
 // cast puts an actor in the place of the source proxy.
@@ -74,7 +75,7 @@ func cast(w *world, act func(*actor) error) {
 }
 
 func (a *actor) leave() {
-	for _, l := range []*peerLane{a.control, a.lane} {
+	for _, l := range []*peerLane{a.control, a.lane, a.pool} {
 		if l != nil {
 			l.close()
 		}
@@ -114,6 +115,7 @@ func (a *actor) step(mine bool, verb, text string) error {
 		return a.join(uint16(lane))
 	case "ack":
 		a.lane.drain()
+		a.pool.drain()
 		a.control.drain()
 		return nil
 	case "bytes", "eof":
@@ -122,8 +124,8 @@ func (a *actor) step(mine bool, verb, text string) error {
 	words := strings.SplitN(text, " ", 3)
 	block, _ := strconv.Atoi(words[0])
 	offset, _ := strconv.ParseUint(words[1], 10, 64)
-	kind := map[string]uint8{"written": opWritten, "staged": opStaged, "zero": opZero, "delta": opDelta}[verb]
-	return a.lane.send(operation{Kind: kind, Block: uint16(block), Offset: offset}, data(words[2]))
+	kind := map[string]uint8{"staged": opStaged, "zero": opZero, "delta": opDelta}[verb]
+	return a.pool.send(operation{Kind: kind, Block: uint16(block), Offset: offset}, data(words[2]))
 }
 
 func parseJSON(text string) (value object) {
@@ -135,9 +137,9 @@ func parseJSON(text string) (value object) {
 
 func (a *actor) newLane(conn net.Conn) *peerLane {
 	if a.chatty {
-		return newPeerLane(conn, &a.region, 0x3f)
+		return newPeerLane(conn, 0x3f)
 	}
-	return newPeerLane(conn, &a.region, 0)
+	return newPeerLane(conn, 0)
 }
 
 // greeting sends or expects a greeting, and returns the one that went over conn.
@@ -169,7 +171,7 @@ func (a *actor) join(lane uint16) error {
 	if err != nil {
 		return err
 	}
-	hello, welcome := object{"min_version": 2.0, "max_version": 2.0}, object{"min_version": 2.0, "max_version": 2.0}
+	hello, welcome := object{"min_version": 3.0, "max_version": 3.0}, object{"min_version": 3.0, "max_version": 3.0}
 	hello["join"] = base64.StdEncoding.EncodeToString(joinToken(a.session, a.secret, lane, 1))
 	if _, err = a.greeting(conn, true, hello); err == nil {
 		welcome, err = a.greeting(conn, false, welcome)
@@ -181,7 +183,14 @@ func (a *actor) join(lane uint16) error {
 		_ = conn.Close()
 		return err
 	}
-	a.lane = a.newLane(conn)
+	place := &a.lane
+	if lane >= firstPoolLane {
+		place = &a.pool
+	}
+	if *place != nil {
+		(*place).close()
+	}
+	*place = a.newLane(conn)
 	return nil
 }
 
@@ -214,22 +223,7 @@ func (a *actor) exchange(mine bool, want object) (err error) {
 		return errors.Join(err, a.tell(a.embellish(want)))
 	}
 	got, err := a.hear()
-	a.noteKeys(got)
 	return errors.Join(err, match(got, want))
-}
-
-// noteKeys takes the key of the first block, if the envelope is the table.
-func (a *actor) noteKeys(envelope object) {
-	var table struct {
-		Body struct {
-			Blocks []struct{ Keys []struct{ Key, Addr uint64 } }
-		}
-	}
-	if text, _ := json.Marshal(envelope); json.Unmarshal(text, &table) == nil && len(table.Body.Blocks) > 0 {
-		for _, key := range table.Body.Blocks[0].Keys {
-			a.region.key, a.region.addr = uint32(key.Key), key.Addr
-		}
-	}
 }
 
 // embellish adds to a message a field that the protocol does not have.
@@ -250,7 +244,7 @@ func (a *actor) embellish(message object) object {
 }
 
 // These fields must be there, and may have any value.
-var freeFields = []string{"session", "secret", "key", "addr"}
+var freeFields = []string{"session", "secret"}
 
 func match(got, want object) error {
 	if !covers(got, want) {

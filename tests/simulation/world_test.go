@@ -77,7 +77,7 @@ func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &world{scenario: s, stream: qemusim.Generate(s.Guest),
 			loadEnded: make(chan struct{}), stop: map[kind]context.CancelFunc{}, reached: map[milestone]bool{}, waiting: slices.Clone(s.Faults)}
-		w.t, w.link, w.play = t, newLink(s, w.carried, func() { w.reach(striping) }), w.stream.Play
+		w.t, w.link, w.play = t, newLink(s, w.carried, func() { w.reach(pooling) }), w.stream.Play
 		w.ram = newRAM(w)
 		w.hosts = newHosts(w)
 		w.stream.Reached = w.hosts.sourceReaches
@@ -95,7 +95,8 @@ func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 		w.sourceConfig = w.destConfig
 		w.sourceConfig.RequireEncryption, w.destConfig.RequireEncryption = s.Encrypt == "source", s.Encrypt == "destination"
 		w.destConfig.Pinning, w.sourceConfig.Verify = s.pinning(), s.Verify
-		w.sourceConfig.Compress, w.sourceConfig.DeltaMemory, w.sourceConfig.Shared = s.Compress, s.DeltaMemory, lane.NewShared(s.Cap)
+		w.sourceConfig.Compress, w.sourceConfig.DeltaMemory, w.sourceConfig.Shared = s.Compress, s.DeltaMemory, unmetered(s.Cap)
+		w.sourceConfig.PoolSize, w.destConfig.Shared = s.PoolSize, unmetered(0)
 		if prepare != nil {
 			prepare(w)
 		}
@@ -105,6 +106,13 @@ func simulate(t *testing.T, s scenario, prepare, judge func(*world)) {
 				s, w.source.err, w.dest.err, w.played, w.loaded, w.logs.text)
 		}
 	})
+}
+
+// unmetered keeps the real CPUs' time out of a simulation.
+func unmetered(maxBandwidth uint64) *lane.Shared {
+	shared := lane.NewShared(maxBandwidth)
+	shared.Load = nil
+	return shared
 }
 
 func (w *world) run() {
@@ -133,7 +141,7 @@ func (w *world) run() {
 			_ = intake.Close()
 			w.source.err = w.asSource()
 		} else {
-			options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Stripes: w.Stripes, Tracker: w.source.Tracker, Log: w.log("source")}
+			options := source.Options{Session: w.sourceConfig, Peer: "peer:1", Tracker: w.source.Tracker, Log: w.log("source")}
 			options.Host, options.Port = w.hosts.outgoing(), w.port(intake)
 			w.source.err = source.FromPort(sourceProxy, options, 0)
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
+	"github.com/qrdma/qrdma-proxy/internal/gcm"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -60,10 +61,20 @@ func (f Findings) Failed() bool {
 func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.devices(c)
 	f.certificates(ctx, c)
+	f.cipher(gcm.Fastest())
 	f.libvirt(ctx, c)
 	f.redirect(ctx, c, f.daemon(ctx, c))
 	f.rightToWrite(c)
 	return f
+}
+
+func (f *Findings) cipher(library gcm.Library) {
+	if library.Why == nil {
+		f.ok("cipher", "AES-GCM by %s", library.Name)
+		return
+	}
+	f.add("cipher", Warn, fmt.Sprintf("AES-GCM by %s, which limits a fast link: %v", library.Name, library.Why),
+		"install qrdma-proxy's package, or build it with `make build`")
 }
 
 // Migration checks what the migration of one domain to a peer needs.

@@ -39,35 +39,38 @@ type conn struct {
 	fabric.Options
 	provider *Provider
 	endpoint verbs.Endpoint
-	domain   *domain // nil at the dialling end
-	device   verbs.Device
-	port     verbs.Port
-	iWARP    bool
-	pd       verbs.ProtectionDomain
-	queue    verbs.QueuePair
-	capacity verbs.Capacity
+	// The accepting end has a domain, and the dialling end exposures.
+	domain    *domain
+	exposures *exposures
+	device    verbs.Device
+	port      verbs.Port
+	iWARP     bool
+	pd        verbs.ProtectionDomain
+	queue     verbs.QueuePair
+	capacity  verbs.Capacity
 
 	out, in    slots
 	marker     verbs.Segment // a receive that no message is meant for
-	maxMessage atomic.Int64
-	mapped     [][]byte // to be unmapped
+	maxMessage int
+	records    *fabric.Records
+	buffers    []byte // all slots
+	registered verbs.Region
 
-	ctx      context.Context // ends with the connection, and says why
-	stop     context.CancelCauseFunc
-	inbox    chan received
-	reading  received // what Receive has returned last
-	progress atomic.Uint64
-	workers  sync.WaitGroup
+	ctx     context.Context // ends with the connection, and says why
+	stop    context.CancelCauseFunc
+	inbox   chan received
+	reading received // what Receive has returned last
+	plain   []byte   // the same, opened
+	workers sync.WaitGroup
 
 	connected, destroyed bool
 	removed              atomic.Bool
 	unwatch              func()
 	aborting, freeing    sync.Once
 
-	state   notify.Cond    // guards posting and the fields below
-	regions []verbs.Region // the slots come first
+	state     notify.Cond    // guards posting and the fields below
+	reachable []verbs.Region // the slots, and what is exposed
 	chain
-	road        road
 	credits     int             // slots that the peer has ready
 	used        []verbs.Segment // slots to post again, and to return as credits
 	unannounced int             // credits to give that need no posting
@@ -78,11 +81,17 @@ type conn struct {
 
 // slots are the buffers of one direction's SENDs.
 type slots struct {
-	count int
-	mem   []byte
+	count, size int
+	mem         []byte
 }
 
-func (s slots) at(i int) []byte { return s.mem[i%s.count*slotSize:][:slotSize] }
+// slotsFor returns slots that each begin on a cache line.
+func slotsFor(count, maxMessage int) slots {
+	const cacheLine = 64 // more than a header and a tag
+	return slots{count: count, size: maxMessage + cacheLine}
+}
+
+func (s slots) at(i int) []byte { return s.mem[i%s.count*s.size:][:s.size] }
 
 func newConn(p *Provider, endpoint verbs.Endpoint, options fabric.Options) *conn {
 	c := &conn{Options: options, provider: p, endpoint: endpoint}
@@ -119,11 +128,18 @@ func (c *conn) createQueues(out, in slots) error {
 }
 
 func (c *conn) createSlots(out, in slots) error {
-	outSize, inSize := out.count*slotSize, in.count*slotSize
-	mem, _, err := c.allocate(outSize+inSize+slotSize, verbs.LocalWrite)
+	outSize, inSize := out.count*out.size, in.count*in.size
+	mem, err := unix.Mmap(-1, 0, outSize+inSize+in.size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	if err != nil {
 		return err
 	}
+	_ = unix.Madvise(mem, unix.MADV_HUGEPAGE)
+	_ = unix.Madvise(mem, unix.MADV_DONTDUMP) // it holds the guest's secrets
+	c.buffers = mem
+	if c.registered, err = c.register(mem, verbs.LocalWrite); err != nil {
+		return err
+	}
+	c.reachable = []verbs.Region{c.registered}
 	out.mem, in.mem = mem[:outSize], mem[outSize:]
 	c.out, c.in, c.marker = out, in, c.segment(in.mem[inSize:])
 	c.inbox = make(chan received, in.count)
@@ -134,30 +150,14 @@ func (c *conn) createSlots(out, in slots) error {
 	return c.queue.Post(receives, nil, nil)
 }
 
-// allocate returns registered memory that lasts until Close.
-func (c *conn) allocate(size int, access verbs.Access) ([]byte, verbs.Region, error) {
-	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
-	if err != nil {
-		return nil, verbs.Region{}, err
-	}
-	_ = unix.Madvise(mem, unix.MADV_HUGEPAGE)
-	_ = unix.Madvise(mem, unix.MADV_DONTDUMP) // it holds the guest's secrets
-	c.state.Update(func() { c.mapped = append(c.mapped, mem) })
-	region, err := c.register(mem, access)
-	return mem, region, err
-}
-
-// register takes a while, so it holds no lock meanwhile. The device must not be freed before it returns.
+// register pins some buffers on the device's node.
 func (c *conn) register(mem []byte, access verbs.Access) (verbs.Region, error) {
 	c.port.Node.Place(mem)
-	region, err := c.pd.Register(mem, access)
-	if err == nil {
-		c.state.Update(func() { c.regions = append(c.regions, region) })
-	}
+	region, err := c.pd.Register(mem, access|relaxed(c.Options))
 	return region, c.provider.explainPinning(fmt.Sprint(len(mem)>>10, " KiB of buffers"), err)
 }
 
-// relaxed is for bulk data. That is read only after a SEND's completion, which no access overtakes.
+// relaxed is safe since all data is read only after a SEND's completion, which no access overtakes.
 func relaxed(options fabric.Options) verbs.Access {
 	if options.StrictOrdering {
 		return 0
@@ -202,18 +202,25 @@ func (c *conn) fail(cause error) {
 	c.stop(cause)
 }
 
+func (c *conn) Encrypt(records *fabric.Records) { c.records = records }
+
+// Expose takes a while the first time, so it holds no lock of the connection meanwhile.
 func (c *conn) Expose(buf []byte) error {
-	if c.ctx.Err() != nil {
+	if c.segment(buf).Length != 0 { // only this goroutine changes what that reads
+		return nil
+	} else if c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
-	_, err := c.register(buf, relaxed(c.Options))
+	region, err := c.exposures.expose(c.device, buf, func() (verbs.Region, error) { return c.register(buf, 0) })
+	if err == nil {
+		c.state.Update(func() { c.reachable = append(c.reachable, region) })
+	}
 	return err
 }
 
-func (c *conn) MaxMessage() int  { return int(c.maxMessage.Load()) }
-func (c *conn) Progress() uint64 { return c.progress.Load() }
-func (c *conn) Node() numa.Node  { return c.port.Node }
-func (c *conn) Rate() uint64     { return c.port.Rate }
+func (c *conn) MaxMessage() int { return c.maxMessage }
+func (c *conn) Node() numa.Node { return c.port.Node }
+func (c *conn) Rate() uint64    { return c.port.Rate }
 
 // Timers reads them back from the device.
 func (c *conn) Timers() (verbs.Timers, error) { return c.queue.Timers() }
@@ -298,11 +305,11 @@ func (c *conn) freeDevice() {
 		c.workers.Wait()
 		_ = c.destroyQueues() // it has been reported
 		var err error
-		for _, r := range c.regions {
-			err = errors.Join(err, r.Close())
+		if c.registered.Registration != nil {
+			err = c.registered.Close()
 		}
-		if c.domain == nil && c.pd != nil {
-			err = errors.Join(err, c.pd.Close())
+		if c.exposures != nil {
+			err = errors.Join(err, c.exposures.leave(c.endpoint.Device()))
 		}
 		_ = c.report(err)
 		_ = report(c.Log, c.endpoint.Close())
@@ -321,8 +328,6 @@ func (c *conn) Close() {
 }
 
 func (c *conn) unmap() {
-	for _, mem := range c.mapped {
-		_ = unix.Munmap(mem)
-	}
-	c.mapped = nil
+	_ = unix.Munmap(c.buffers) // there may be none
+	c.buffers = nil
 }

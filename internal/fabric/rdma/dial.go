@@ -14,15 +14,17 @@ import (
 const resolveTimeout = 2 * time.Second
 
 type link struct {
-	provider *Provider
-	local    netip.Addr // invalid leaves the choice to the routing table
-	peer     netip.AddrPort
-	options  fabric.Options
+	provider  *Provider
+	local     netip.Addr // invalid leaves the choice to the routing table
+	peer      netip.AddrPort
+	options   fabric.Options
+	exposures *exposures
 }
 
 // Links implements fabric.Provider. It pairs local and remote addresses in order.
 func (p *Provider) Links(addrs []string, options fabric.Options) ([]fabric.Link, error) {
 	var links []fabric.Link
+	shared := &exposures{byDevice: map[verbs.Device]*exposure{}}
 	for i := range max(len(addrs), len(p.Addresses), len(p.Devices)) {
 		peer, err := netip.ParseAddrPort(addrs[i%len(addrs)])
 		if err != nil {
@@ -32,7 +34,7 @@ func (p *Provider) Links(addrs []string, options fabric.Options) ([]fabric.Link,
 		if err != nil {
 			return nil, err
 		}
-		k := &link{provider: p, peer: peer, options: options}
+		k := &link{provider: p, peer: peer, options: options, exposures: shared}
 		if len(p.Addresses)+len(p.Devices) > 0 {
 			k.local = locals[i%len(locals)]
 		}
@@ -87,15 +89,15 @@ func (k *link) connect(c *conn, greeting []byte) ([]byte, error) {
 	if c.port, err = e.Port(); err != nil {
 		return nil, err
 	}
-	// The dialling end takes no writes, so its domain is the connection's own.
-	if c.pd, err = e.Device().NewProtectionDomain(); err != nil {
+	if c.pd, err = k.exposures.join(e.Device()); err != nil {
 		return nil, err
 	}
-	wished := wish(c.Options, c.port.Rate, k.provider.isTight())
-	if err := c.createQueues(slots{count: wished.slots}, slots{count: fewSlots}); err != nil {
+	c.exposures = k.exposures
+	requested := termsFor(c.Options, c.port.Rate, k.provider.Pinnable())
+	if err := c.createQueues(slotsFor(requested.slots, requested.maxMessage), slotsFor(fewSlots, fabric.MinMessage)); err != nil {
 		return nil, err
 	}
-	data, err := expect(e, verbs.Established, e.Connect(wished.append(greeting)))
+	data, err := expect(e, verbs.Established, e.Connect(requested.append(greeting)))
 	if err != nil {
 		return nil, err
 	}
@@ -103,8 +105,8 @@ func (k *link) connect(c *conn, greeting []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.out.count = min(wished.slots, agreed.slots)
-	c.maxMessage.Store(fabric.MinMessage)
+	c.out.count = min(requested.slots, agreed.slots)
+	c.maxMessage = min(requested.maxMessage, agreed.maxMessage)
 	// On iWARP the dialling end must send first. So it starts with credits, and
 	// the other end gets its own in that first message.
 	c.credits, c.unannounced = c.out.count, fewSlots

@@ -21,7 +21,6 @@ var errRevoked = errors.New("remote access has been revoked")
 type domain struct {
 	options   fabric.Options
 	provider  *Provider
-	roads     *roads
 	name      string
 	device    verbs.Device
 	pd        verbs.ProtectionDomain
@@ -44,7 +43,7 @@ type domain struct {
 }
 
 func newDomain(l *listener, e verbs.Endpoint) (*domain, error) {
-	d := &domain{options: l.options, provider: l.provider, roads: l.roads, device: e.Device(), name: e.Device().Name(),
+	d := &domain{options: l.options, provider: l.provider, device: e.Device(), name: e.Device().Name(),
 		conns: map[*conn]bool{}, regions: map[*region]bool{}}
 	a, err := d.device.Query()
 	if err != nil {
@@ -91,7 +90,6 @@ func (d *domain) admit(c *conn, setUp func() error) error {
 }
 
 func (d *domain) forget(c *conn) {
-	d.roads.give(c)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.conns, c)

@@ -21,7 +21,6 @@ const (
 type listener struct {
 	provider *Provider
 	options  fabric.Options
-	roads    *roads
 	addrs    []string
 	domains  map[verbs.Device]*domain
 
@@ -43,7 +42,7 @@ func (p *Provider) Listen(local netip.Addr, peers []netip.Addr, options fabric.O
 	if err != nil {
 		return nil, err
 	}
-	l := &listener{provider: p, options: options, roads: newRoads(options.MaxWindow), domains: map[verbs.Device]*domain{},
+	l := &listener{provider: p, options: options, domains: map[verbs.Device]*domain{},
 		requests: make(chan *request), closed: make(chan struct{})}
 	for _, addr := range addrs {
 		if err := l.listenOn(addr); err != nil {
@@ -176,7 +175,7 @@ func (r *request) Reject(reason string) {
 
 func (r *request) Accept(answer []byte) (fabric.Conn, error) {
 	c := newConn(r.listener.provider, r.endpoint, r.listener.options)
-	if err := r.domain.admit(c, func() error { return c.accept(r.terms.afforded(c.provider.isTight()), answer) }); err != nil {
+	if err := r.domain.admit(c, func() error { return c.accept(r.terms.within(c.Options, c.provider.Pinnable()), answer) }); err != nil {
 		return nil, err
 	}
 	return c, nil
@@ -189,7 +188,7 @@ func (c *conn) accept(agreed terms, answer []byte) (err error) {
 	if err := c.endpoint.SetAckTimeout(agreed.ackTimeout); err != nil {
 		return err
 	}
-	if err := c.createQueues(slots{count: fewSlots}, slots{count: agreed.slots}); err != nil {
+	if err := c.createQueues(slotsFor(fewSlots, fabric.MinMessage), slotsFor(agreed.slots, agreed.maxMessage)); err != nil {
 		return err
 	}
 	if err := c.endpoint.Accept(agreed.append(answer)); err != nil {
@@ -200,7 +199,7 @@ func (c *conn) accept(agreed terms, answer []byte) (err error) {
 			c.Log.Warn("a page fault would stall this lane for long", "cause", err)
 		}
 	}
-	c.maxMessage.Store(fabric.MinMessage)
+	c.maxMessage = fabric.MinMessage
 	c.start()
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
@@ -20,13 +19,12 @@ type chain struct {
 }
 
 func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
-	size := fabric.Size(message)
-	if limit := c.MaxMessage(); size > limit {
-		return fmt.Errorf("a message of %d bytes exceeds the limit of %d", size, limit)
+	if err := fabric.CheckPost(c, writes, message, c.records == nil); err != nil {
+		return err
 	}
 	c.state.Lock()
 	defer c.state.Unlock()
-	if err := c.post(writes, message, size); err != nil {
+	if err := c.post(writes, message); err != nil {
 		c.chain = chain{}
 		c.fail(err)
 		return context.Cause(c.ctx)
@@ -34,19 +32,17 @@ func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
 	return nil
 }
 
-func (c *conn) post(writes []fabric.Write, message [][]byte, size int) error {
+func (c *conn) post(writes []fabric.Write, message [][]byte) error {
 	for _, w := range writes {
 		if err := c.chainWrite(w); err != nil {
 			return err
 		}
 	}
-	if size > fabric.MinMessage {
-		return c.sendOnRoad(message, size)
-	}
-	if err := c.awaitCredit(); err != nil {
+	// The last credit is kept for returning credits.
+	if err := c.await(func() bool { return c.credits >= 2 && c.hasRoom() }); err != nil {
 		return err
 	}
-	return c.send(kindMessage, message)
+	return c.send(c.records.Seal(c.header(kindMessage), message))
 }
 
 // chainWrite adds a write, split at the device's scatter-gather limit.
@@ -75,11 +71,6 @@ func (c *conn) hasRoom() bool {
 	return int(c.posted-c.completed)+len(c.requests) < c.capacity.Requests-fewSlots
 }
 
-// awaitCredit leaves the last one, which is kept for returning credits.
-func (c *conn) awaitCredit() error {
-	return c.await(func() bool { return c.credits >= 2 && c.hasRoom() })
-}
-
 // await returns when ready holds and the chain has room. It waits with an empty chain only,
 // since others use that meanwhile.
 func (c *conn) await(ready func() bool) error {
@@ -95,27 +86,29 @@ func (c *conn) await(ready func() bool) error {
 // segment describes mem, or is empty if mem is not registered.
 func (c *conn) segment(mem []byte) verbs.Segment {
 	addr := verbs.Address(mem)
-	for i := range c.regions {
-		if r := &c.regions[i]; addr >= r.Addr && addr+uint64(len(mem)) <= r.Addr+r.Size {
+	for i := range c.reachable {
+		if r := &c.reachable[i]; addr >= r.Addr && addr+uint64(len(mem)) <= r.Addr+r.Size {
 			return verbs.Segment{Addr: addr, Length: uint32(len(mem)), Key: r.LocalKey}
 		}
 	}
 	return verbs.Segment{}
 }
 
-// send ends the chain with a SEND, which also returns all the credits owed. A
-// credit shows that the peer has received this send slot's previous message.
-func (c *conn) send(kind byte, message [][]byte) error {
+// header begins a SEND in the next slot, which returns all the credits owed. A credit shows that
+// the peer has received that slot's previous message.
+func (c *conn) header(kind byte) []byte {
 	slot := binary.BigEndian.AppendUint16(c.out.at(c.sends)[:0], uint16(len(c.used)+c.unannounced))
-	slot = binary.BigEndian.AppendUint32(append(slot, kind, 0), uint32(c.road.freed))
-	for _, piece := range message {
-		slot = append(slot, piece...)
-	}
+	return append(slot, kind, 0)
+}
+
+// send ends the chain with a SEND.
+func (c *conn) send(slot []byte) error {
 	c.requests = append(c.requests, verbs.Request{Segments: 1})
 	c.segments = append(c.segments, c.segment(slot))
 	err := c.flush(c.used)
-	c.sends, c.credits, c.used, c.unannounced = c.sends+1, c.credits-1, c.used[:0], 0
-	c.road.told = c.road.freed
+	c.sends++
+	c.credits--
+	c.used, c.unannounced = c.used[:0], 0
 	return err
 }
 
@@ -143,20 +136,11 @@ func (c *conn) flush(receives []verbs.Segment) error {
 	return c.queue.Post(receives, requests, segments)
 }
 
-// answer sends what the peer may be waiting for, if no message has carried it. Only a SEND that
-// returns half of the credits may take the last one, or both ends could be left with none.
+// answer returns credits once half of them are owed, and no message has carried them. Only such
+// a SEND may take the last credit, or both ends could be left with none.
 func (c *conn) answer() error {
-	r := &c.road
-	manyOwed := len(c.used)+c.unannounced >= c.in.count/2
-	muchFreed := c.domain != nil && r.Size > 0 && r.freed-r.told >= uint64(r.Size/roadShare)
-	switch {
-	case c.credits == 0 || c.credits == 1 && !manyOwed || int(c.posted-c.completed) >= c.capacity.Requests:
-	case r.owed:
-		r.owed = false
-		body, _ := binary.Append(nil, binary.BigEndian, r.grant)
-		return c.send(kindGrant, [][]byte{body})
-	case manyOwed || muchFreed:
-		return c.send(kindCredits, nil)
+	if len(c.used)+c.unannounced < c.in.count/2 || c.credits == 0 || int(c.posted-c.completed) >= c.capacity.Requests {
+		return nil
 	}
-	return nil
+	return c.send(c.header(kindCredits))
 }

@@ -4,7 +4,7 @@
 //	dial.go, listen.go          the two ends of a connection come about
 //	conn.go, events.go          its queues, and how it ends
 //	post.go, receive.go         messages in slots, under credits
-//	road.go                     large messages, by WRITE into a ring at the accepting end
+//	exposure.go                 the memory that a migration's connections may write from
 //	domain.go                   the guest memory that a migration's connections may write
 //	wire.go                     the formats
 package rdma

@@ -11,11 +11,10 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
-// received is a message, and what it holds until it has been read.
+// received is a record, and the slot that it holds until it has been read.
 type received struct {
-	message []byte
-	slot    verbs.Segment
-	roadEnd uint64
+	record []byte
+	slot   verbs.Segment
 }
 
 // pollers counts the connections that never sleep. They get half of the CPUs at most:
@@ -78,59 +77,48 @@ func (c *conn) complete(polled []verbs.Completion) error {
 	return c.answer()
 }
 
-func (c *conn) takeSend(completion verbs.Completion) (err error) {
-	buffer := c.in.mem[completion.ID-verbs.Address(c.in.mem):][:slotSize]
+func (c *conn) takeSend(completion verbs.Completion) error {
+	buffer := c.in.mem[completion.ID-verbs.Address(c.in.mem):][:c.in.size]
 	if completion.Length < sendHeader {
 		return errors.New("the peer sent a message without a header")
 	}
 	if c.credits += int(binary.BigEndian.Uint16(buffer)); c.credits > c.out.count {
 		return errors.New("the peer returned more credits than it has")
 	}
-	if err := c.takeFreed(binary.BigEndian.Uint32(buffer[4:])); err != nil {
-		return err
-	}
-	c.progress.Add(1)
 	c.Counters.Received.Add(uint64(completion.Length))
-	slot, body := c.segment(buffer), buffer[sendHeader:completion.Length]
-	switch buffer[2] {
-	case kindCredits:
-	case kindWish:
-		err = c.takeWish(body)
-	case kindGrant:
-		err = c.takeGrant(body)
-	case kindOnRoad:
-		if body, err = c.takeOnRoad(body); err != nil {
-			return err
-		}
-		c.Counters.Received.Add(uint64(len(body)))
-		fallthrough
-	default:
-		c.inbox <- received{body, slot, c.road.end} // it has room for every slot
-		return nil
+	if buffer[2] == kindCredits {
+		c.used = append(c.used, c.segment(buffer))
+	} else {
+		c.inbox <- received{buffer[sendHeader:completion.Length], c.segment(buffer)} // it has room for every slot
 	}
-	c.used = append(c.used, slot)
-	return err
+	return nil
 }
 
+// Receive opens a record out of place, so that no memory which a device can reach holds its plain text.
 func (c *conn) Receive() ([]byte, error) {
-	if c.reading.slot.Length != 0 {
-		c.release()
-	}
+	c.release()
 	select {
 	case c.reading = <-c.inbox:
-		return c.reading.message, nil
 	case <-c.ctx.Done():
 		return nil, context.Cause(c.ctx)
 	}
+	if c.records == nil {
+		return c.reading.record, nil
+	}
+	defer c.release()
+	var err error
+	c.plain, err = c.records.Open(c.plain[:0], c.reading.record)
+	return c.plain, err
 }
 
-// release lets the peer reuse what the last message took.
+// release lets the peer reuse the slot of the last message.
 func (c *conn) release() {
+	if c.reading.slot.Length == 0 {
+		return
+	}
 	c.state.Lock()
 	defer c.state.Unlock()
-	if c.used = append(c.used, c.reading.slot); c.domain != nil {
-		c.road.freed = c.reading.roadEnd
-	}
+	c.used = append(c.used, c.reading.slot)
 	c.reading = received{}
 	if err := c.answer(); err != nil {
 		c.fail(err)

@@ -1,7 +1,6 @@
 package rdma
 
 import (
-	"encoding/binary"
 	"errors"
 	"time"
 
@@ -9,50 +8,44 @@ import (
 )
 
 // Each end keeps receive buffers, or slots, posted. A SEND begins with the credits that it
-// returns (u16), its kind (u8), a zero, and how far its sender has read the road (u32).
+// returns (u16), its kind (u8) and a zero.
 const (
-	sendHeader = 8
+	sendHeader = 4
 
 	kindCredits = 0
 	kindMessage = 1
-	kindOnRoad  = 2 // u32: the length of the next message on the road
-	kindWish    = 3 // u32: the size of road that the dialling end would like
-	kindGrant   = 4 // a grant
 
-	// The dialling end has fewSlots.
+	// The dialling end has fewSlots, for the smallest messages that every fabric carries.
 	fewSlots, mostSlots = 16, 512
-
-	slotSize = fabric.MinMessage + sendHeader
+	// largeMessage has room for 128 KiB of pages. Sizes are multiples of messageUnit.
+	largeMessage, messageUnit = 132 << 10, 4 << 10
 
 	// rejectMark tells a reason of ours from other bytes in a rejection.
 	rejectMark = "QRDM"
 )
 
-// grant answers a wish. A size of 0 refuses it.
-type grant struct {
-	Size, Key uint32
-	Addr      uint64
-}
-
 // terms open the private data, and describe the accepting end. That may lower what it is asked for.
 type terms struct {
 	slots      int
+	maxMessage int
 	ackTimeout uint8 // an exponent
 }
 
-// wish returns the terms for a path.
-func wish(options fabric.Options, rate uint64, tight bool) terms {
-	const usualBatch = 512 << 10
-	// Each batch on its way takes a slot, and one lane may have to fill the link.
-	slots := int(min(options.Window(rate)/usualBatch, mostSlots))/fewSlots*fewSlots + fewSlots
-	return terms{slots, ackTimeout(options.RoundTrip)}.afforded(tight)
+// termsFor returns the terms for a path.
+func termsFor(options fabric.Options, rate, pinnable uint64) terms {
+	// A few connections together must be able to fill the link.
+	const fewConnections = 4
+	slots := int(options.Window(rate)/fewConnections/largeMessage) + fewSlots
+	return terms{slots, largeMessage, ackTimeout(options.RoundTrip)}.within(options, pinnable)
 }
 
-func (t terms) afforded(tight bool) terms {
-	if tight {
-		t.slots = fewSlots
-	}
-	t.slots = min(t.slots, mostSlots)
+// within returns the terms that one end can keep. It takes a small share of what may be pinned,
+// which leaves room for the other connections and for the guest.
+func (t terms) within(options fabric.Options, pinnable uint64) terms {
+	const share = 8
+	memory := int(min(options.MaxWindow, pinnable) / share)
+	t.maxMessage = max(fabric.MinMessage, min(t.maxMessage, largeMessage, memory/fewSlots/messageUnit*messageUnit))
+	t.slots = max(fewSlots, min(t.slots, mostSlots, memory/t.maxMessage)/fewSlots*fewSlots)
 	return t
 }
 
@@ -66,16 +59,18 @@ func ackTimeout(roundTrip time.Duration) (exponent uint8) {
 	return exponent
 }
 
-// append adds the greeting or its answer. The slot size is fixed, and tells these terms from other bytes.
+// append adds the greeting or its answer.
 func (t terms) append(greeting []byte) []byte {
-	head := []byte{uint8(t.slots / fewSlots), t.ackTimeout}
-	return append(binary.BigEndian.AppendUint16(head, slotSize), greeting...)
+	return append([]byte{uint8(t.slots / fewSlots), t.ackTimeout, uint8(t.maxMessage / messageUnit), 0}, greeting...)
 }
 
 func cutTerms(data []byte) (t terms, greeting []byte, err error) {
-	const longestTimeout = 31
-	if len(data) < 4 || data[0] == 0 || data[1] == 0 || data[1] > longestTimeout || binary.BigEndian.Uint16(data[2:]) != slotSize {
+	const size, longestTimeout = 4, 31
+	if len(data) >= size {
+		t = terms{slots: int(data[0]) * fewSlots, ackTimeout: data[1], maxMessage: int(data[2]) * messageUnit}
+	}
+	if t.slots == 0 || t.ackTimeout == 0 || t.ackTimeout > longestTimeout || t.maxMessage < fabric.MinMessage || t.maxMessage > largeMessage {
 		return t, nil, errors.New("the private data is not a qrdma-proxy's")
 	}
-	return terms{int(data[0]) * fewSlots, data[1]}, data[4:], nil
+	return t, data[size:], nil
 }

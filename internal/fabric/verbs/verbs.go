@@ -1,4 +1,4 @@
-// Package verbs is the project's only cgo: a thin layer on librdmacm and libibverbs. A batch
+// Package verbs is a thin layer of cgo on librdmacm and libibverbs. A batch
 // costs one call, C holds no Go pointer, and every wait is on Go's poller.
 //
 // This file has the interface, so that tests can put a model of a NIC in the place of [System].

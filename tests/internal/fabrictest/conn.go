@@ -7,22 +7,55 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"testing"
-	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 )
 
 const page = 4096
 
-// TestConns checks a fabric's connections and domains.
-func TestConns(t *testing.T, open Open) {
-	for _, c := range []struct {
-		name string
-		test func(*testing.T, Pair)
-	}{
+type pairTest struct {
+	name string
+	test func(*testing.T, Pair)
+}
+
+// TestMessages checks the messages of a fabric's connections, in the clear and encrypted.
+func TestMessages(t *testing.T, open Open) {
+	for _, c := range []pairTest{
 		{"messages of every size cross in order, both ways at once", messagesCross},
 		{"the accepting end may be the first to post", farPostsFirst},
 		{"a message that is too large is refused", largeMessage},
+		{"messages in pieces of every kind cross whole", inPieces},
+		{"Abort unblocks both calls, and the peer notices", abort},
+	} {
+		t.Run(c.name, func(t *testing.T) { c.test(t, open(t)()) })
+		t.Run(c.name+", encrypted", func(t *testing.T) { c.test(t, open(t)().encrypted("lane", "lane")) })
+	}
+	t.Run("another connection's record does not open", func(t *testing.T) {
+		p := open(t)().encrypted("lane", "another")
+		check(t, p.Near.Post(nil, [][]byte{[]byte("replayed")}))
+		if err := Failure(t, p.Far); !errors.Is(err, fabric.ErrForged) {
+			t.Fatalf("it gives %v", err)
+		}
+	})
+	t.Run("an encrypted connection takes no write", func(t *testing.T) {
+		p := open(t)().encrypted("lane", "lane")
+		if p.Near.Post([]fabric.Write{{Data: [][]byte{{1}}}}, nil) == nil {
+			t.Fatal("it was taken")
+		}
+		p.Deliver(t)
+	})
+}
+
+func (p Pair) encrypted(near, far string) Pair {
+	p.Near.Encrypt(fabric.NewRecords([]byte("secret"), near, true))
+	p.Far.Encrypt(fabric.NewRecords([]byte("secret"), far, false))
+	return p
+}
+
+// TestConns checks the connections and domains of a fabric that has writes.
+func TestConns(t *testing.T, open Open) {
+	TestMessages(t, open)
+	for _, c := range []pairTest{
 		{"a write is gathered from more pieces than a request holds", gather},
 		{"a post takes the most writes", mostWrites},
 		{"a write takes the most bytes", largestWrite},
@@ -32,8 +65,6 @@ func TestConns(t *testing.T, open Open) {
 		{"a write with a closed key breaks the connection", closedKey},
 		{"no write lands once Revoke has returned", revoke},
 		{"no write lands once Abort has returned", func(t *testing.T, p Pair) { fence(t, p, p.Far.Abort) }},
-		{"large messages cross in order, if the connection can be widened", widened},
-		{"Abort unblocks both calls, and the peer notices", abort},
 	} {
 		t.Run(c.name, func(t *testing.T) { c.test(t, open(t)()) })
 	}
@@ -95,32 +126,19 @@ func messagesCross(t *testing.T, p Pair) {
 	for _, result := range results {
 		check(t, await(t, result))
 	}
-	if p.Near.Progress() == 0 || p.Far.Progress() == 0 {
-		t.Error("Progress has not grown")
-	}
 }
 
-// widened sends several laps of the road, in pieces of every kind, between small messages.
-func widened(t *testing.T, p Pair) {
-	const road, laps = 256 << 10, 4
-	data, before := p.Expose(t, road), p.Near.MaxMessage()
-	if card, ok := p.Near.(fabric.Card); ok {
-		card.Widen(road)
-		for began := time.Now(); p.Near.MaxMessage() == before; time.Sleep(time.Millisecond) {
-			if time.Since(began) > patience {
-				t.Fatal("the connection stays narrow")
-			}
-		}
-	}
+// inPieces sends large messages between small ones.
+func inPieces(t *testing.T, p Pair) {
+	const size = 1 << 20
+	data := make([]byte, size/4)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	random := rand.New(rand.NewPCG(1, 0))
 	var messages [][][]byte
-	for sent := 0; sent < laps*road; {
+	for sent := 0; sent < size; {
 		var pieces [][]byte
 		for left := []int{100, p.Near.MaxMessage(), random.IntN(p.Near.MaxMessage())}[random.IntN(3)]; left > 0; {
-			piece := data[random.IntN(road/2):][:min(left, random.IntN(3*page))]
-			if random.IntN(3) == 0 {
-				piece = bytes.Clone(piece)
-			}
+			piece := data[random.IntN(len(data)/2):][:min(left, random.IntN(3*page))]
 			pieces, left, sent = append(pieces, piece), left-len(piece), sent+len(piece)
 		}
 		messages = append(messages, pieces)

@@ -24,7 +24,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 func TestMemory(t *testing.T) { fabrictest.TestProvider(t, new(memory.Network), netip.Addr{}) }
 
 func TestTCP(t *testing.T) {
-	fabrictest.TestConns(t, overLoopback(func(near, far net.Conn) (net.Conn, net.Conn) { return near, far }))
+	fabrictest.TestMessages(t, overLoopback(func(near, far net.Conn) (net.Conn, net.Conn) { return near, far }))
 }
 
 func TestTCPWithTLS(t *testing.T) {
@@ -38,8 +38,8 @@ func TestTCPWithTLS(t *testing.T) {
 	config := &tls.Config{ServerName: "far", RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}}}
 	config.RootCAs.AddCert(certificate)
 
-	fabrictest.TestConns(t, overLoopback(func(near, far net.Conn) (net.Conn, net.Conn) {
-		client, server := tls.Client(&tcp.Gatherer{Conn: near}, config), tls.Server(&tcp.Gatherer{Conn: far}, config)
+	fabrictest.TestMessages(t, overLoopback(func(near, far net.Conn) (net.Conn, net.Conn) {
+		client, server := tls.Client(near, config), tls.Server(far, config)
 		go func() { _ = server.Handshake() }() // a failure shows at first use
 		_ = client.Handshake()
 		return client, server
@@ -48,7 +48,6 @@ func TestTCPWithTLS(t *testing.T) {
 
 func overLoopback(wrap func(near, far net.Conn) (net.Conn, net.Conn)) fabrictest.Open {
 	return func(t *testing.T) func() fabrictest.Pair {
-		domain := new(fabric.SoftDomain)
 		return func() fabrictest.Pair {
 			listener, err := net.Listen("tcp", "127.0.0.1:0")
 			check(t, err)
@@ -58,7 +57,7 @@ func overLoopback(wrap func(near, far net.Conn) (net.Conn, net.Conn)) fabrictest
 			far, err := listener.Accept()
 			check(t, err)
 			near, far = wrap(near, far)
-			p := fabrictest.Pair{Near: tcp.New(near, nil, new(fabric.Counters)), Far: tcp.New(far, domain, new(fabric.Counters)), Domain: domain}
+			p := fabrictest.Pair{Near: tcp.New(near, new(fabric.Counters)), Far: tcp.New(far, new(fabric.Counters))}
 			t.Cleanup(p.Near.Close)
 			t.Cleanup(p.Far.Close)
 			return p

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/tests/softdomain"
 )
 
 const depth = 4 // of the send queue and of the receive queue
@@ -23,20 +23,20 @@ var errCut = errors.New("connection cut")
 type conn struct {
 	network  *Network
 	device   int
-	domain   *fabric.SoftDomain
+	domain   *softdomain.Domain
 	counters *fabric.Counters
+	records  *fabric.Records
 	peer     *conn
 	delay    func() time.Duration
 
-	ctx      context.Context
-	stop     context.CancelCauseFunc
-	outbox   chan post
-	inbox    chan []byte
-	progress atomic.Uint64
-	silent   atomic.Bool
-	late     atomic.Int64   // nanoseconds more for the post that is on its way
-	wire     sync.WaitGroup // the peer's transmit, which may outlive the peer
-	dma      sync.Mutex     // held while memory is read or written at this end
+	ctx    context.Context
+	stop   context.CancelCauseFunc
+	outbox chan post
+	inbox  chan []byte
+	silent atomic.Bool
+	late   atomic.Int64   // nanoseconds more for the post that is on its way
+	wire   sync.WaitGroup // the peer's transmit, which may outlive the peer
+	dma    sync.Mutex     // held while memory is read or written at this end
 }
 
 type post struct {
@@ -44,7 +44,7 @@ type post struct {
 	message []byte
 }
 
-func newConn(network *Network, device int, domain *fabric.SoftDomain, counters *fabric.Counters) *conn {
+func newConn(network *Network, device int, domain *softdomain.Domain, counters *fabric.Counters) *conn {
 	c := &conn{network: network, device: device, domain: domain, counters: counters,
 		outbox: make(chan post, depth), inbox: make(chan []byte, depth)}
 	c.ctx, c.stop = context.WithCancelCause(context.Background())
@@ -69,13 +69,14 @@ func (c *conn) cut(silent bool) {
 
 func (c *conn) Expose([]byte) error { return nil }
 func (c *conn) MaxMessage() int     { return fabric.MinMessage }
-func (c *conn) Progress() uint64    { return c.progress.Load() }
+
+func (c *conn) Encrypt(records *fabric.Records) { c.records = records }
 
 func (c *conn) Post(writes []fabric.Write, message [][]byte) error {
-	p := post{slices.Clone(writes), bytes.Join(message, nil)}
-	if len(p.message) > c.MaxMessage() {
-		return fmt.Errorf("a message of %d bytes exceeds the limit", len(p.message))
+	if err := fabric.CheckPost(c, writes, message, c.records == nil); err != nil {
+		return err
 	}
+	p := post{slices.Clone(writes), c.records.Seal(nil, message)}
 	for i := range p.writes {
 		p.writes[i].Data = slices.Clone(p.writes[i].Data)
 	}
@@ -124,7 +125,6 @@ func (c *conn) carry(p post) {
 	c.peer.counters.Received.Add(uint64(len(p.message))) // a NIC does not tell of writes
 	select {
 	case c.peer.inbox <- p.message:
-		c.peer.progress.Add(1)
 	case <-c.peer.ctx.Done():
 	}
 }
@@ -170,7 +170,7 @@ func (c *conn) land(w fabric.Write, data []byte) error {
 func (c *conn) Receive() ([]byte, error) {
 	select {
 	case message := <-c.inbox:
-		return message, nil
+		return c.records.Open(nil, message)
 	case <-c.ctx.Done():
 		return nil, context.Cause(c.ctx)
 	}

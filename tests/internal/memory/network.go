@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/tests/softdomain"
 )
 
 // Network is a fabric.Provider for both ends. Set its fields before any use.
@@ -127,13 +128,13 @@ func (n *Network) Links(addrs []string, options fabric.Options) ([]fabric.Link, 
 }
 
 type domain struct {
-	fabric.SoftDomain
+	softdomain.Domain
 	network *Network
 	device  int
 }
 
 func (d *domain) Limits() fabric.Limits {
-	limits := *cmp.Or(d.network.Limits, new(d.SoftDomain.Limits()))
+	limits := *cmp.Or(d.network.Limits, new(d.Domain.Limits()))
 	limits.Pinnable = d.network.Pinnable()
 	return limits
 }
@@ -147,14 +148,14 @@ func (d *domain) Register(mem []byte, access fabric.Access) (fabric.Region, erro
 			return nil, err
 		}
 	}
-	return d.SoftDomain.Register(mem, access)
+	return d.Domain.Register(mem, access)
 }
 
 // Revoke breaks the connections too, as it does on real verbs.
 func (d *domain) Revoke() error {
-	err := d.SoftDomain.Revoke()
+	err := d.Domain.Revoke()
 	for _, c := range d.network.accepted() {
-		if c.domain == &d.SoftDomain {
+		if c.domain == &d.Domain {
 			c.cut(false)
 		}
 	}
@@ -233,8 +234,8 @@ func (r *request) Reject(reason string) {
 
 func (r *request) Accept(answer []byte) (fabric.Conn, error) {
 	network, device := r.link.network, r.link.device
-	dialled := newConn(network, device, new(fabric.SoftDomain), r.link.counters)
-	accepted := newConn(network, device, &r.listener.domains[device].SoftDomain, r.listener.counters)
+	dialled := newConn(network, device, new(softdomain.Domain), r.link.counters)
+	accepted := newConn(network, device, &r.listener.domains[device].Domain, r.listener.counters)
 	if network.Delays != nil {
 		dialled.delay, accepted.delay = network.Delays(r.greeting, true), network.Delays(r.greeting, false)
 	}

@@ -1,0 +1,74 @@
+package session
+
+import (
+	"crypto/tls"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
+)
+
+// TLS authenticates each TCP connection, and carries the control lane. All other lanes leave it
+// after the greetings, and go on in records whose keys come from the session's first connection.
+
+// exportSecret sets what records are encrypted with. Without certificates there is none.
+func (s *Session) exportSecret(first net.Conn) (err error) {
+	if secure, ok := first.(*tls.Conn); ok {
+		state := secure.ConnectionState()
+		s.recordSecret, err = state.ExportKeyingMaterial("EXPORTER-qrdma-proxy lanes", s.id[:], 32)
+	}
+	return err
+}
+
+// EncryptsRDMA says whether RDMA lanes are encrypted, so that no page can be written in place.
+func (s *Session) EncryptsRDMA() bool { return s.encrypts }
+
+// encrypt gives a connection its keys. The source makes each attempt of a lane once, and the
+// destination takes it once, so no two connections have the same.
+func (s *Session) encrypt(conn fabric.Conn, lane int, attempt uint32) {
+	conn.Encrypt(fabric.NewRecords(s.recordSecret, fmt.Sprint(lane, " ", attempt), !s.accepts))
+}
+
+// overTCP returns a lane's connection on a stream that has carried its greetings.
+func (s *Session) overTCP(stream net.Conn, lane int, attempt uint32) *tcp.Conn {
+	secure, isTLS := stream.(*tls.Conn)
+	if !isTLS || lane == controlLane {
+		return tcp.New(stream, &s.Counters)
+	}
+	conn := tcp.New(secure.NetConn().(interface{ beneathTLS() net.Conn }).beneathTLS(), &s.Counters)
+	s.encrypt(conn, lane, attempt)
+	return conn
+}
+
+// The source sends nothing behind its hello until it is welcomed, so TLS has read no more than that.
+func (c *caller) beneathTLS() net.Conn { return c.Conn }
+
+// exactReader keeps TLS from reading ahead, since the peer's first record may follow its welcome at once.
+type exactReader struct {
+	net.Conn
+	header [5]byte
+	unread []byte // of the header
+	left   int    // of the TLS record's body
+}
+
+func (r *exactReader) beneathTLS() net.Conn { return r.Conn }
+
+func (r *exactReader) Read(p []byte) (int, error) {
+	if len(r.unread)+r.left == 0 {
+		if _, err := io.ReadFull(r.Conn, r.header[:]); err != nil {
+			return 0, err
+		}
+		r.unread, r.left = r.header[:], int(binary.BigEndian.Uint16(r.header[3:]))
+	}
+	if len(r.unread) > 0 {
+		n := copy(p, r.unread)
+		r.unread = r.unread[n:]
+		return n, nil
+	}
+	n, err := r.Conn.Read(p[:min(len(p), r.left)])
+	r.left -= n
+	return n, err
+}

@@ -1,0 +1,145 @@
+package source
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/ram"
+	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/shrink"
+	"github.com/qrdma/qrdma-proxy/qmp"
+	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/stream"
+)
+
+// agree hands the block list to the peer, and learns how each block is placed.
+func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Settings) error {
+	facts := pro.parser.Facts()
+	request := rdmaproto.Blocks{PageSize: facts.PageSize, Record: pro.blockList, Relay: m.whyRelay(facts, settings), Fence: &pro.fence}
+	request.Postcopy = facts.PostcopyRAM && request.Relay == ""
+	for _, b := range pro.parser.Blocks() {
+		request.Blocks = append(request.Blocks, rdmaproto.Block{Name: b.Name, Size: b.Size})
+	}
+	if facts.ReturnPath {
+		m.spawn(m.watchUntilAgreed)
+	}
+	// The pool connects while the peer looks for the blocks.
+	var table rdmaproto.Table
+	group, asking := errgroup.WithContext(ctx)
+	group.Go(func() error { return m.session.Call(asking, request, &table) })
+	if request.Relay == "" {
+		group.Go(func() error { return m.session.GrowPool(asking, m.session.PoolSize(int(m.senders.Load()))) })
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	if !slices.EqualFunc(table.Blocks, request.Blocks, func(a, b rdmaproto.Block) bool { return a.Name == b.Name && a.Size == b.Size }) {
+		return errors.New("the peer's block table does not match the block list")
+	}
+	m.Tracker.SetBlocks(table.Blocks)
+	report.LogPlacements(m.log, table.Blocks)
+
+	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, fence: pro.fence, dataEnd: make([]uint64, len(table.Blocks))}
+	m.firstPass.Store(newFirstPass(table.Blocks))
+	var direct []bool
+	for _, b := range table.Blocks {
+		direct = append(direct, request.Relay == "" && slices.Contains([]rdmaproto.Placement{rdmaproto.Pinned, rdmaproto.ODP, rdmaproto.Staged}, b.Placement))
+	}
+	if !slices.Contains(direct, true) {
+		m.loop.Note(handover.PagesRelayed)
+		return nil
+	}
+	if err := m.useRouter(table); err != nil {
+		return err
+	}
+	// The probe has been loaded, so the destination has all the channels it expects.
+	m.state.Update(func() { m.counted = true })
+	m.placing.direct, m.placing.multifd = direct, len(m.placers())-1
+	if request.Postcopy {
+		m.placing.marks = make([]marks, len(direct))
+	}
+	m.useDigests(table.Blocks)
+	m.gate.open(1 + m.placing.multifd)
+	m.loop.Note(handover.PagesPlaced)
+	return nil
+}
+
+// useRouter has chunks registered for the pool's WRITEs, if the peer has a block that can take any.
+func (m *Migration) useRouter(table rdmaproto.Table) error {
+	if !m.session.IsFenced() || !slices.ContainsFunc(table.Blocks, func(b rdmaproto.Block) bool { return b.ChunkSize > 0 }) {
+		return nil
+	}
+	router, err := placement.NewRouter(table, m.session.Window)
+	if err != nil {
+		return err
+	}
+	m.session.Pool.Router, m.session.Pool.Written = router, &m.Tracker.RDMA
+	m.placing.lag = router.Lag()
+	m.Tracker.Follow(func(r *report.Report) { r.RegistrationWaitMS = time.Duration(router.Waited.Load()).Milliseconds() })
+	m.spawn(func(ctx context.Context) error { return router.Serve(ctx, m.session.Call) })
+	return nil
+}
+
+// useDigests lets pages that come again go in parts.
+func (m *Migration) useDigests(blocks []rdmaproto.Block) {
+	if m.session.WholePages {
+		return
+	}
+	var guest uint64
+	sizes := make([]uint64, len(blocks))
+	for i, b := range blocks {
+		sizes[i], guest = b.Size, guest+b.Size
+	}
+	memory := cmp.Or(m.Session.DeltaMemory, new(shrink.DefaultMemory(guest)))
+	table, err := shrink.NewTable(*memory, m.placing.pageSize, sizes)
+	if err != nil {
+		m.log.Warn("pages that come again are sent whole", "cause", err)
+	}
+	m.session.Link.UseTable(table)
+}
+
+// watchUntilAgreed notices a QEMU that gives up while nobody reads its stream. The destination
+// QEMU may be waiting for one of its channels, and would keep the table back for ever. With a
+// return path, QEMU cannot have completed.
+func (m *Migration) watchUntilAgreed(ctx context.Context) error {
+	for notify.Sleep(ctx, noticeInterval) == nil {
+		m.state.Lock()
+		agreed := m.agreed
+		m.state.Unlock()
+		if agreed {
+			break
+		}
+		if m.main.HungUp() {
+			return io.EOF
+		}
+	}
+	return nil
+}
+
+// whyRelay returns what is known up front to rule out direct placement.
+func (m *Migration) whyRelay(facts stream.Facts, settings qmp.Settings) string {
+	compression, _ := settings.Parameters["multifd-compression"].(string)
+	switch {
+	case facts.IgnoreShared:
+		return "x-ignore-shared is on"
+	case facts.PageSize > ram.MaxPageSize:
+		return fmt.Sprintf("the guest's pages have %d bytes", facts.PageSize)
+	case settings.Capabilities["multifd"] && compression != "" && compression != "none":
+		return "multifd compression is enabled"
+	case settings.Capabilities["compress"]:
+		return "pages are compressed"
+	case settings.Capabilities["x-colo"]:
+		return "COLO keeps a copy of each page that it loads"
+	}
+	return ""
+}
