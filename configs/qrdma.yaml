@@ -55,7 +55,8 @@ listen: "[::]:49300"
 
 # --- The link ---
 
-# auto takes RDMA where it connects, and else TCP. rdma and tcp never change.
+# auto takes RDMA where it connects, and else TCP. rdma turns to TCP only if a
+# connection breaks in the switchover, and tcp never tries RDMA.
 transport: auto
 
 # How long a broken link may take to come back. 0 fails the migration at once.
@@ -73,8 +74,8 @@ transport: auto
 # for those under way too. There is none by default; for example:
 #max-bandwidth: 400Mbit
 
-# auto compresses pages while the link is the limit. fast and strong always do, and
-# off never does. Either side's off wins.
+# auto compresses pages while the link is the limit, with idle CPU time or else up to a
+# third of the CPUs. fast and strong always do, and off never does. Either side's off wins.
 #compress: auto
 
 # A migration's memory for digests, by which only the changed parts of a page are sent
