@@ -1,7 +1,6 @@
 package qemu_test
 
 import (
-	"regexp"
 	"strings"
 	"testing"
 
@@ -18,8 +17,8 @@ func TestEveryTCPConnectionHasTheTypeOfServiceOfItsSide(t *testing.T) {
 	from.AwaitPass(3)
 	for end, want := range map[string]string{"dst": "tos:0x68", "src": "tos:0x28"} {
 		sockets := lab.Run(t, lab.NeedProgram(t, "ss"), "--tcp", "--no-header", "--tos", "state", "established", end, address)
-		const lanes = 4 // control, the main channel, and two for multifd
-		if marks := regexp.MustCompile(`tos:\w+`).FindAllString(sockets, -1); len(marks) != lanes || strings.Count(sockets, want) != lanes {
+		const fewestLanes = 8 // control, the main channel, two for multifd, and the smallest pool
+		if lanes := strings.Count(sockets, "tos:"); lanes < fewestLanes || strings.Count(sockets, want) != lanes {
 			t.Errorf("not all of these have %s:\n%s", want, sockets)
 		}
 	}

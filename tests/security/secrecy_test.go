@@ -25,7 +25,7 @@ func TestGuestMemoryShowsOnTheWireOnlyWhenInsecure(t *testing.T) {
 		placement               rdmaproto.Placement
 	}{
 		{"shared memory", lab.Shared, "2", rdmaproto.Staged},
-		{"private memory in stripes", lab.Private, "1", rdmaproto.Staged},
+		{"private memory on one channel", lab.Private, "1", rdmaproto.Staged},
 		{"relayed memory", lab.PrivateFile, "2", rdmaproto.Relay},
 	} {
 		for encrypted, flags := range map[bool][]string{true: with(own, "--require-encryption"), false: {"--transport", "tcp"}} {

@@ -11,7 +11,7 @@ const manyPages = MiB
 
 func TestOneChannelIsSpreadOverSeveralConnections(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
-		const fewestStripes = 4
+		const fewestLanes = 4
 		for _, c := range []struct {
 			name, backend string
 			way           way
@@ -33,7 +33,7 @@ func TestOneChannelIsSpreadOverSeveralConnections(t *testing.T) {
 					p = channels(1)
 				}
 				s := c.way.start(t, p, from, to)
-				lab.Eventually(t, "several connections to carry pages", func() bool { return len(s.wire.Busy(manyPages)) >= fewestStripes })
+				lab.Eventually(t, "several connections to carry pages", func() bool { return len(s.wire.Busy(manyPages)) >= fewestLanes })
 				if c.reset {
 					s.wire.ResetOnly(s.wire.Busy(manyPages)[1:3]...)
 				}
