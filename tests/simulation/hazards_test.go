@@ -65,7 +65,7 @@ func mustComplete(t *testing.T, s scenario, prepare func(*world)) (sum report.Re
 			judge(w)
 			r := w.source.Report()
 			sum.BytesDirect, sum.BytesZero, sum.BytesRelayed = sum.BytesDirect+r.BytesDirect, sum.BytesZero+r.BytesZero, sum.BytesRelayed+r.BytesRelayed
-			sum.Blocks = r.Blocks
+			sum.Blocks, sum.BytesSavedByCompression = r.Blocks, sum.BytesSavedByCompression+r.BytesSavedByCompression
 		})
 	}
 	return sum

@@ -10,6 +10,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 // judge holds a migration to the rules: it is safe, and it completes if it can.
@@ -122,6 +123,9 @@ func (w *world) checkSavings() {
 	}
 	if sent.BytesSavedByCompression > 0 && w.Compress == lane.Off {
 		w.t.Error("pages were compressed although one side must not")
+	}
+	if sent.BytesSavedByCompression > 0 && w.Guest.Obstacle == qemusim.TLS {
+		w.t.Error("what QEMU has encrypted was compressed")
 	}
 	if sent.BytesUnchanged > 0 && w.DeltaMemory != nil && *w.DeltaMemory == 0 {
 		w.t.Error("parts were left out although one side must not")

@@ -33,6 +33,7 @@ type link struct {
 
 	mu    sync.Mutex // guards the fields below
 	pipes []*end
+	dials int
 	down  map[kind]int // the outages and black holes under way
 }
 
@@ -108,7 +109,11 @@ func (s scenario) local(purpose ...int) shape {
 func (s scenario) buffer() int { return max(s.Buffer, 8<<10) }
 
 func (l *link) delays(greeting []byte, dialler bool) func() time.Duration {
-	join, _ := rdmaproto.ParseJoin(greeting) // a session's first connection has none
+	join, _ := rdmaproto.ParseJoin(greeting)
+	return l.delaysOf(join, dialler)
+}
+
+func (l *link) delaysOf(join rdmaproto.Join, dialler bool) func() time.Duration {
 	direction := 0
 	if dialler {
 		direction = 1
@@ -130,18 +135,24 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 		unanswered.silence()
 		return unanswered, nil
 	}
-	// The first write is a greeting, and tells which lane this is.
+	// The first write is a greeting, and tells which lane this is. Under TLS that is hidden, so
+	// any connection whose records are large counts as a lane of the pool.
+	const tlsRecord = 0x14 // or more; a record's length begins with 0
 	var near *end
-	var join rdmaproto.Join
+	l.dials++
+	join := rdmaproto.Join{Lane: uint16(rdmaproto.FirstPoolLane + rdmaproto.MaxPoolLanes + l.dials)}
 	var forward, back func() time.Duration
 	there := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(4)), delay: func(data []byte) time.Duration {
 		if forward == nil {
-			hello, _ := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data))
-			forward, back = l.delays(hello.Join, true), l.delays(hello.Join, false)
-			join, _ = rdmaproto.ParseJoin(hello.Join)
+			if hello, err := rdmaproto.ReadGreeting[rdmaproto.Hello](bytes.NewReader(data)); err == nil {
+				join, _ = rdmaproto.ParseJoin(hello.Join)
+			}
+			forward, back = l.delaysOf(join, true), l.delaysOf(join, false)
 			l.pool.join(join, near.reset)
 		}
-		l.pool.carry(join, len(data))
+		if l.Encrypt == "" || data[0] < tlsRecord {
+			l.pool.carry(join, len(data))
+		}
 		return forward()
 	}}
 	hither := shape{buffer: 8 * l.buffer(), limit: l.limit(l.generator(5)), delay: func([]byte) time.Duration { return back() }}

@@ -29,7 +29,7 @@ type scenario struct {
 	Transport string
 	// NIC, if set, takes the place of the in-memory fabric, and of Devices, Limits and Refuse.
 	NIC *nic.Settings
-	// Encrypt is the side that requires encryption, or "".
+	// Encrypt is the side that requires encryption. With "neither", only TCP is encrypted, and with "" nothing is.
 	Encrypt      string
 	Devices      int
 	Registration string
@@ -190,6 +190,8 @@ func (s *scenario) addNIC(r *rand.Rand) {
 	}
 	if r.IntN(16) == 0 {
 		s.Encrypt = pick(r, "source", "destination")
+	} else if r.IntN(16) == 0 || s.Transport == session.TCP && r.IntN(8) == 0 {
+		s.Encrypt = "neither"
 	}
 }
 

@@ -92,6 +92,7 @@ var wantedTraits = []any{
 	"parts left out and resumed", "parts left out beside XBZRLE", "parts left out before relaying", "parts left out before postcopy",
 	"parts left out by a small table",
 	"resumed on mlx5", "resumed on irdma", "resumed on bnxt_re", "resumed on cxgb4", "encrypted and resumed on RDMA",
+	"encrypted and resumed on TCP", "encrypted and cut in the pool on TCP", "encrypted on TCP after RDMA",
 }
 
 func (w *world) traits() (traits []any) {
@@ -100,6 +101,7 @@ func (w *world) traits() (traits []any) {
 		traits = append(traits, string(b.Placement))
 	}
 	completed := w.source.err == nil
+	recordsOnTCP := completed && r.Encrypted && w.Transport == session.TCP
 	for _, k := range w.struck {
 		if completed != slices.Contains(fatal, k) {
 			traits = append(traits, k)
@@ -115,6 +117,10 @@ func (w *world) traits() (traits []any) {
 		"finished over TCP":      completed && r.BytesRDMA > 0 && r.Transport == session.TCP,
 		"refused":                !completed && !r.OutcomeUnknown,
 		"outcome unknown":        r.OutcomeUnknown,
+
+		"encrypted and resumed on TCP":         recordsOnTCP && r.Reconnects > 0,
+		"encrypted and cut in the pool on TCP": recordsOnTCP && w.link.pool.cuts > 0,
+		"encrypted on TCP after RDMA":          completed && w.Encrypt != "" && w.Transport != session.TCP && r.Transport == session.TCP && r.Reconnects > 0,
 
 		"moved by QMP":                        completed && w.From == handover.QMP && w.hosts.to.hasRun && w.To == handover.QMP,
 		"moved by libvirt":                    completed && w.From == handover.Libvirt,
@@ -154,7 +160,7 @@ func (w *world) placingTraits() (traits []any) {
 		"left alone in fresh memory": oldContent && w.skipsAPageOf(w.isFresh),
 		"swept":                      oldContent && w.skipsAPageOf(func(b qemusim.Block) bool { return b.Shared && !w.Unnamed }),
 
-		"spread over TCP":                 spread && w.Transport == session.TCP,
+		"spread over TCP":                 spread && w.Transport == session.TCP && w.Encrypt == "",
 		"spread over RDMA":                spread && r.BytesRDMA > 0,
 		"spread over several devices":     spread && r.BytesRDMA > 0 && w.Devices > 1,
 		"resumed on one lane of the pool": w.link.pool.cuts > 0 && r.Reconnects > 0 && !slices.ContainsFunc(w.struck, func(k kind) bool { return k != cutPoolLane }),
