@@ -105,11 +105,21 @@ func (s *Source) redial(ctx context.Context, d *dialled, first bool) error {
 
 // redialRDMA returns why RDMA is given up, or else how the dial has gone.
 func (s *Source) redialRDMA(ctx context.Context, d *dialled) (givenUp, err error) {
+	// rdma_cm repeats a lost request only after 4 s, and a stopped guest does not wait so long. The
+	// guest may also stop during a dial, which is then given up.
+	broken := d.conn != nil
+	isLate := func() bool { return broken && (s.switchover || s.placingEnded && isPool(d.id)) }
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	go func() {
+		_ = s.state.Wait(ctx, isLate) // the dial has ended otherwise
+		giveUp()
+	}()
 	s.state.Lock()
-	late := s.switchover || s.placingEnded && isPool(d.id)
+	late := isLate()
 	s.state.Unlock()
 	switch {
-	case late && d.conn != nil: // rdma_cm repeats a lost request only after 4 s, and a stopped guest does not wait so long
+	case late:
 		return errors.New("an RDMA connection has broken in the switchover"), nil
 	case !s.mayFallBack():
 		return nil, s.dialRDMA(ctx, d)
