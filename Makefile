@@ -80,7 +80,6 @@ bench: lab
 	@tests/lab/prepare real-guest >/dev/null
 	$(GO_TEST) -timeout 2h ./tests/bench -run '^$$' -bench 'Migration/$(ROWS)' -benchtime 1x -v \
 		$(if $(ROWS),,-args -plot '$(CURDIR)/docs/performance.png')
-	$(if $(ROWS),,$(GO_TEST) ./tests/simulation -run TestModelFillsTheLink -v -args -full-size)
 
 lint:
 	@scripts/install-deps lint

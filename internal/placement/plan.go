@@ -32,6 +32,11 @@ const (
 	defaultChunk = 1 << 20
 	// residentChunk is larger, since pinning what is resident allocates nothing.
 	residentChunk = 4 << 20
+	// chunkTime is about how long a fast link takes for a resident chunk. Linux 6.12 gives
+	// mlx5 one firmware command for each region with relaxed ordering, and only one at a time.
+	chunkTime = time.Millisecond
+	// fewestChunks keeps the wait for the first of those a small part of the pass.
+	fewestChunks = 512
 	// chunksPerBlock is what a resident block's chunks grow to keep under.
 	chunksPerBlock = 8192
 	// wholeChunk is below every device's limit, and lets many cores pin one block.
@@ -148,7 +153,8 @@ func chunkSize(f facts) uint64 {
 	}
 	size := uint64(defaultChunk)
 	if f.resident {
-		size = max(residentChunk, f.size/chunksPerBlock)
+		forLink := uint64(float64(f.limits.Rate) * chunkTime.Seconds())
+		size = max(residentChunk, f.size/chunksPerBlock, min(forLink, f.size/fewestChunks))
 	}
 	size = max(min(size, f.budget/8), MinChunk)
 	return 1 << (bits.Len64(size) - 1)

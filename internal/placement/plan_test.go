@@ -33,6 +33,7 @@ func TestThePlacementOfABlock(t *testing.T) {
 		{"a block with holes", func(*facts) {}, rdmaproto.Pinned, "where densely filled", mib, 0},
 		{"a small resident block", func(f *facts) { f.resident, f.size = true, gib/4 }, rdmaproto.Pinned, "chunks of 4.0 MiB", 4 * mib, 8},
 		{"a large resident block", func(f *facts) { f.resident, f.size = true, 1024*gib }, rdmaproto.Pinned, "chunks of 128 MiB", 128 * mib, 8},
+		{"a resident block on a fast link", func(f *facts) { f.resident, f.size, f.limits.Rate = true, 64*gib, 400e9/8 }, rdmaproto.Pinned, "chunks of 32 MiB", 32 * mib, 8},
 		{"a resident block on many cores", func(f *facts) { f.resident, f.cores = true, 64 }, rdmaproto.Pinned, "chunks of 4.0 MiB", 4 * mib, 32},
 		{"encrypted", func(f *facts) { f.encrypted, f.Registration = true, Whole }, rdmaproto.Staged, "RDMA is encrypted", 0, 0},
 		{"a small budget", func(f *facts) { f.budget = 4 * mib }, rdmaproto.Pinned, "max-pinned allows only 4.0 MiB at a time", mib / 2, 0},

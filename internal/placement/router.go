@@ -87,6 +87,10 @@ func (b *routedBlock) sizeOf(index int) uint64 {
 	return size
 }
 
+// mayFault says whether a WRITE could find its page unmapped, which stalls its whole lane. Writeback
+// takes away the pages of an on-demand block after their prefetch, so later passes stage them.
+func (b *routedBlock) mayFault() bool { return b.Placement == rdmaproto.ODP && b.pass > 1 }
+
 // cover returns the large chunk in the pool that c is part of, or else c.
 func (r *Router) cover(c rdmaproto.Chunk) rdmaproto.Chunk {
 	for i := 0; i < len(orders) && r.blocks[c.Block].growth.grown > 0; i++ {
@@ -109,6 +113,9 @@ func (r *Router) Expect(held []rdmaproto.Chunk, pass, block int, offset, length 
 	if pass > b.pass {
 		b.pass = pass
 		clear(b.fill)
+	}
+	if b.mayFault() {
+		return held
 	}
 	for at, end := offset, offset+length; at < end; {
 		c := rdmaproto.Chunk{Block: block, Index: int(at / b.ChunkSize)}
@@ -216,6 +223,9 @@ func (r *Router) Route(ctx context.Context, domain, block int, offset, length ui
 	}
 	r.state.Lock()
 	defer r.state.Unlock()
+	if b.mayFault() {
+		return length, rdmaproto.Key{}, false, nil
+	}
 	c := r.cover(rdmaproto.Chunk{Block: block, Index: int(offset / b.ChunkSize)})
 	keys, pending := r.pool.Keys(c)
 	if pending {

@@ -88,6 +88,9 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 	lab.Long(t)
 	const (
 		conn      = "internal/fabric/rdma/conn.go"
+		dial      = "internal/fabric/rdma/dial.go"
+		listen    = "internal/fabric/rdma/listen.go"
+		redial    = "internal/session/redial.go"
 		registrar = "internal/placement/registrar.go"
 		plan      = "internal/placement/plan.go"
 		router    = "internal/placement/router.go"
@@ -96,13 +99,26 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 	for _, m := range []struct{ without, file, old, new, test string }{
 		{"the wait for a prefetch", registrar, "held.Prefetch(int(offset-start), int(size))", "held.Prefetch(0, 0)", "OnDemandPagingNeverStalls"},
 		{"small on-demand regions", plan, "odpRegion = 64 << 30", "odpRegion = 64 << 40", "OnDemandPagingNeverStalls"},
-		{"a short RNR timer", "internal/fabric/rdma/listen.go", "rnrTimer = 12", "rnrTimer = 0", "AWriteThatFaultsStallsBriefly"},
+		{"a short RNR timer", listen, "rnrTimer = 12", "rnrTimer = 0", "AWriteThatFaultsStallsBriefly"},
 		{"small queues", conn, "} else if c.provider.isTight() {", "} else if false {", "EightChannelsFitTheUsualLockedMemoryLimit"},
 		{"small queues at the accepting end", conn, "if c.domain != nil { // it sends", "if c.domain != nil {\n} else if false { // it sends", "EightChannelsFitTheUsualLockedMemoryLimit"},
 		{"each driver's word for no room", registrar, "b.pinnedOnce &&", "false &&", "ADeviceThatRunsOutOfRoomIsStillWritten"},
 		{"a whole block in pieces", plan, "wholeChunk = 1 << 30", "wholeChunk = 1 << 40", "ALargeBlockIsRegisteredWhole"},
 		{"heartbeats while a key is awaited", router, "patience = 250 * time.Millisecond", "patience = time.Hour", "ALaneThatWaitsForAKeyIsHeard"},
-		{"a quick fence", conn, "c.connected && c.fence()", "false", "TheFenceTakesOneCommandForEachLane"},
+		{"a quick fence", conn, "&& c.fence()", "&& false", "TheFenceTakesOneCommandForEachLane"},
+		{"a fence that outlasts irdma's timer", conn, "fenceTimeout = 500", "fenceTimeout = 100", "TheFenceTakesOneCommandForEachLane"},
+		{"the doubt of cxgb4's flush", conn, "&& !c.limits.EarlyFlush", "", "AWriteOnTheWireCannotLandAfterTheFence"},
+		{"an abrupt close", conn, "_ = c.queue.Fail()", "", "ADeadConnectionClosesAtOnce"},
+		{"a close in the background", dial, "go c.Close()", "c.Close()", "AnAbandonedDialHoldsNothingUp"},
+		{"the unpinning ahead of that", dial, "c.unpin()", "", "AnAbandonedDialHoldsNothingUp"},
+		{"the check of the MTU", listen, "port.PathMTU > port.MTU", "false", "PortsWithDifferentMTUsBreakNoLane"},
+		{"the next port after a busy one", listen, "!errors.Is(err, unix.EADDRINUSE)", "errors.Is(err, unix.EADDRINUSE)", "ABusyPortIsSkipped"},
+		{"TCP in the switchover", redial, "case late:", "case late && false:", "TheSwitchoverWaitsForNoRDMAConnection"},
+		{"the end of a dial when the guest stops", redial, "s.state.Wait(ctx, isLate)", "notify.Sleep(ctx, time.Hour)", "TheSwitchoverWaitsForNoRDMAConnection"},
+		{"the disregard of clear credits", "internal/fabric/rdma/receive.go", "\tselect {\n", // an empty frame stands in for them
+			"owed := len(c.used)\nagain:\nselect {\ncase <-time.After(2 * time.Second):\nif len(c.used) != owed { return make([]byte, 24), nil }\ngoto again\n", "ForgedCreditsAreNoSignOfLife"},
+		{"the staging of later passes", router, "&& b.pass > 1 }", "&& false }", "OnDemandPagingNeverStalls"},
+		{"chunks that follow the link's rate", plan, "chunkTime = time.Millisecond", "chunkTime = time.Duration(0)", fills},
 		{"several requests for keys", registrar, "MaxRequests: maxRequests", "MaxRequests: 1", fills},
 		{"growing chunks", router, "b.Grow > 0 && b.pass <= 1", "false", fills},
 		{"large slots", "internal/fabric/rdma/wire.go", "terms{slots, largeMessage,", "terms{slots, fabric.MinMessage,", fills},

@@ -7,7 +7,6 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
-	"flag"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -26,8 +25,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
-var fullSize = flag.Bool("full-size", false, "give the model of a NIC the guests of docs/performance.md")
-
 func eachProfile(t *testing.T, test func(*testing.T, nic.Profile)) {
 	for _, profile := range nic.Profiles {
 		t.Run(profile.Name, func(t *testing.T) { test(t, profile) })
@@ -42,6 +39,7 @@ func TestModelConforms(t *testing.T) {
 	})
 }
 
+// A device whose flush proves nothing is the exception: its queues are destroyed.
 func TestModelTheFenceTakesOneCommandForEachLane(t *testing.T) {
 	eachProfile(t, func(t *testing.T, profile nic.Profile) {
 		network := nic.New(nic.Settings{Profile: profile})
@@ -50,7 +48,7 @@ func TestModelTheFenceTakesOneCommandForEachLane(t *testing.T) {
 		before := network.Far.Usage().Firmware
 		must(t, pair.Domain.Revoke())
 		// The disconnect that follows may have been counted already.
-		if took := network.Far.Usage().Firmware - before; took == 0 || took >= profile.Destroy {
+		if took := network.Far.Usage().Firmware - before; took == 0 || (took >= profile.Destroy) != profile.EarlyFlush {
 			t.Errorf("the fence takes the firmware %v", took)
 		}
 	})

@@ -46,6 +46,8 @@ type firstPass struct {
 	pinning         rdmaproto.Pinning
 	// holds says whether the MiB at an offset has data. Without it, all do.
 	holds func(offset uint64) bool
+	// rewritten is how many bytes at the start come again, after the device has lost its on-demand pages.
+	rewritten uint64
 }
 
 // passResult is in virtual time.
@@ -99,6 +101,10 @@ func serveOn(t *testing.T, network *nic.Network, far session.Config, admit func(
 }
 
 func wantTidy(t *testing.T, network *nic.Network) {
+	// On iWARP, a dial that is given up is closed in the background.
+	for began := time.Now(); network.IWARP && network.Near.Usage().Held > 0 && time.Since(began) < network.GiveUp+10*time.Second; {
+		time.Sleep(100 * time.Millisecond)
+	}
 	if near, far, faults := network.Near.Usage(), network.Far.Usage(), network.Faults(); near.Held+far.Held > 0 || faults != nil {
 		t.Errorf("the devices are left with %d and %d objects, and have been misused so: %q", near.Held, far.Held, faults)
 	}
@@ -120,7 +126,7 @@ func (p firstPass) run(t *testing.T) (result passResult) {
 		must(t, err)
 		defer s.Close()
 		began := time.Now()
-		if err := p.send(t, s, &result); err != nil {
+		if err := p.send(t, s, network, &result); err != nil {
 			t.Error(err)
 		}
 		result.share = float64(result.data) / time.Since(began).Seconds() / float64(p.Rate)
@@ -132,7 +138,7 @@ func (p firstPass) run(t *testing.T) (result passResult) {
 	return result
 }
 
-func (p firstPass) send(t *testing.T, s *session.Source, result *passResult) error {
+func (p firstPass) send(t *testing.T, s *session.Source, network *nic.Network, result *passResult) error {
 	ctx, stop := notify.Join(t.Context(), s.Context())
 	defer stop(nil)
 	if err := s.GrowPool(ctx, p.lanes); err != nil {
@@ -174,9 +180,26 @@ func (p firstPass) send(t *testing.T, s *session.Source, result *passResult) err
 		})
 	}
 	err = cmp.Or(channels.Wait(), s.Pool.Drain(ctx))
+	if err == nil && p.rewritten > 0 {
+		network.Evict()
+		err = p.sendAgain(ctx, s.Pool, &hollowRing{reserve(t, mib, unix.PROT_READ), make(chan struct{}, 1)})
+	}
 	result.data, result.written = data.Load(), s.Pool.Written.Load()
 	result.waited = time.Duration(router.Waited.Load())
 	return err
+}
+
+// sendAgain is a second pass.
+func (p firstPass) sendAgain(ctx context.Context, pool *lane.Pool, ring *hollowRing) (err error) {
+	pool.Barrier()
+	for offset := uint64(0); offset < p.rewritten && err == nil; offset += mib {
+		b := lane.NewBatch()
+		b.Ring, b.Pass, err = ring, 2, ring.take(ctx)
+		b.AddPages(0, offset, ring.memory)
+		pool.Expect(b)
+		err = cmp.Or(err, pool.Submit(ctx, b))
+	}
+	return cmp.Or(err, pool.Drain(ctx))
 }
 
 // hollowRing has room for so many batches of a MiB, and no data.
@@ -272,25 +295,22 @@ func withHoles(s nic.Settings) nic.Settings {
 	return s
 }
 
-// TestModelFillsTheLink has small guests, unless `make bench` asks for those of docs/performance.md.
+// TestModelFillsTheLink shows that no window and no registration stalls a pass. The model has no cost
+// for QEMU or for encryption, so its rate says nothing about hardware.
 func TestModelFillsTheLink(t *testing.T) {
 	for _, c := range []struct {
 		name  string
 		pass  firstPass
-		full  uint64
 		least float64
 	}{
-		{"preallocated, 400 Gbit", firstPass{Settings: linkOf(nic.MLX5, 400, 0), size: 8 * gib}, tib, 0.9},
-		{"preallocated, 400 Gbit, few regions", firstPass{Settings: linkOf(nic.BnxtRE, 400, 0), size: 8 * gib}, tib, 0.9},
-		{"private, 100 Gbit, 1 ms", firstPass{Settings: linkOf(nic.MLX5, 100, time.Millisecond), size: 4 * gib, private: true}, 64 * gib, 0.8},
-		{"shared, 100 Gbit, 10 ms", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib}, 256 * gib, 0.8},
-		{"shared, 100 Gbit, 10 ms, two channels", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib, channels: 2}, 256 * gib, 0.8},
-		{"holes, 100 Gbit", firstPass{Settings: withHoles(linkOf(nic.BnxtRE, 100, 0)), size: 8 * gib}, tib, 0.8},
+		{"preallocated, 400 Gbit", firstPass{Settings: linkOf(nic.MLX5, 400, 0), size: 8 * gib}, 0.9},
+		{"preallocated, 400 Gbit, few regions", firstPass{Settings: linkOf(nic.BnxtRE, 400, 0), size: 8 * gib}, 0.9},
+		{"private, 100 Gbit, 1 ms", firstPass{Settings: linkOf(nic.MLX5, 100, time.Millisecond), size: 4 * gib, private: true}, 0.8},
+		{"shared, 100 Gbit, 10 ms", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib}, 0.8},
+		{"shared, 100 Gbit, 10 ms, two channels", firstPass{Settings: linkOf(nic.MLX5, 100, 10*time.Millisecond), size: 16 * gib, channels: 2}, 0.8},
+		{"holes, 100 Gbit", firstPass{Settings: withHoles(linkOf(nic.BnxtRE, 100, 0)), size: 8 * gib}, 0.8},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			if *fullSize {
-				c.pass.size = c.full
-			}
 			r, maxRegions := c.pass.run(t), int(min(32768, c.pass.size/(2*mib)))
 			if r.share < c.least || r.far.PeakRegions >= maxRegions || !c.pass.private && r.written < r.data*9/10 {
 				t.Error("the link is not filled")
@@ -348,7 +368,7 @@ func TestModelALargeBlockIsRegisteredWhole(t *testing.T) {
 
 func TestModelOnDemandPagingNeverStalls(t *testing.T) {
 	ends := func(offset uint64) bool { return offset < 64*mib || offset >= tib }
-	r := firstPass{Settings: withHoles(linkOf(nic.MLX5, 100, 0)), size: tib + 64*mib, onDisk: true, holds: ends}.run(t)
+	r := firstPass{Settings: withHoles(linkOf(nic.MLX5, 100, 0)), size: tib + 64*mib, onDisk: true, holds: ends, rewritten: 8 * mib}.run(t)
 	if r.far.Stalled > 0 || r.written < r.data {
 		t.Error("writes stall, or the block is not written")
 	}

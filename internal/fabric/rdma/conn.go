@@ -29,8 +29,9 @@ const (
 
 	// causeTimeout is how long flushed requests wait for the event that says why.
 	causeTimeout = 500 * time.Millisecond
-	// fenceTimeout is how long a flush may take before the queues are destroyed instead.
-	fenceTimeout = 100 * time.Millisecond
+	// fenceTimeout is how long a flush may take before the queues are destroyed instead. On iWARP,
+	// irdma may flush only after a timer of 100 ms.
+	fenceTimeout = 500 * time.Millisecond
 )
 
 // conn is one queue pair. A goroutine of its own takes the completions, so that
@@ -44,7 +45,7 @@ type conn struct {
 	exposures *exposures
 	device    verbs.Device
 	port      verbs.Port
-	iWARP     bool
+	limits    verbs.Attributes
 	pd        verbs.ProtectionDomain
 	queue     verbs.QueuePair
 	capacity  verbs.Capacity
@@ -106,7 +107,7 @@ func (c *conn) createQueues(out, in slots) error {
 	if err != nil {
 		return err
 	}
-	c.iWARP = limits.IWARP
+	c.limits = limits
 	c.capacity = verbs.Capacity{Requests: maxEntries - 2*fewSlots, Receives: in.count + 1, Segments: min(maxSegments, limits.Segments)}
 	if c.domain != nil { // it sends only acknowledgements
 		c.capacity.Requests, c.capacity.Segments = acceptorsRequests, 1
@@ -239,9 +240,12 @@ func (c *conn) Abort() {
 		}
 		c.state.Lock() // a post that has not seen the end yet holds it
 		defer c.state.Unlock()
-		if c.domain != nil && c.connected && c.fence() {
+		if c.domain != nil && c.connected && !c.limits.EarlyFlush && c.fence() {
 			c.workers.Go(c.disconnect) // the guest may be waiting
 			return
+		}
+		if c.connected { // iWARP would otherwise close gracefully, which takes cxgb4 a minute on a dead link
+			_ = c.queue.Fail() // destroying the queues ends them in any case
 		}
 		c.disconnect()
 		if err := c.destroyQueues(); c.domain != nil && c.connected && err != nil {
@@ -258,9 +262,10 @@ func (c *conn) fence() bool {
 	if c.queue.Post([]verbs.Segment{c.marker}, nil, nil) != nil || c.queue.Fail() != nil {
 		return false
 	}
+	const spin = 200 * time.Microsecond
 	batch := make([]verbs.Completion, maxChain)
-	for began := time.Now(); time.Since(began) < fenceTimeout; {
-		polled, err := c.queue.Poll(batch, 200*time.Microsecond, false)
+	for range fenceTimeout / spin {
+		polled, err := c.queue.Poll(batch, spin, false)
 		if err != nil {
 			return false
 		}
@@ -304,14 +309,10 @@ func (c *conn) freeDevice() {
 	c.freeing.Do(func() {
 		c.workers.Wait()
 		_ = c.destroyQueues() // it has been reported
-		var err error
-		if c.registered.Registration != nil {
-			err = c.registered.Close()
-		}
+		c.unpin()
 		if c.exposures != nil {
-			err = errors.Join(err, c.exposures.leave(c.endpoint.Device()))
+			_ = c.report(c.exposures.leave(c.endpoint.Device()))
 		}
-		_ = c.report(err)
 		_ = report(c.Log, c.endpoint.Close())
 		if c.removed.Load() {
 			c.provider.letGo()
@@ -325,6 +326,13 @@ func (c *conn) Close() {
 		c.domain.forget(c)
 	}
 	c.unmap()
+}
+
+func (c *conn) unpin() {
+	if c.registered.Registration != nil {
+		_ = c.report(c.registered.Close())
+		c.registered.Registration = nil
+	}
 }
 
 func (c *conn) unmap() {

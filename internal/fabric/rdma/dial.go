@@ -62,6 +62,12 @@ func (k *link) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, 
 		if err = context.Cause(ctx); errors.Is(err, context.DeadlineExceeded) {
 			err = errors.New("timed out connecting")
 		}
+		if c.limits.IWARP { // the kernel holds up the closing until the device gives the dial up, after minutes
+			c.unpin()
+			c.unmap()
+			go c.Close()
+			return nil, nil, err
+		}
 	}
 	if err != nil {
 		c.Close()

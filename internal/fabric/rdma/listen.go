@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -125,7 +126,8 @@ func (l *listener) takeRequests(p *port) (removed bool) {
 			continue
 		}
 		r := &request{listener: l, domain: p.domain, endpoint: event.Request}
-		if r.terms, r.greeting, err = cutTerms(event.Data); err != nil {
+		r.terms, r.greeting, err = cutTerms(event.Data)
+		if err = cmp.Or(err, checkMTU(r.endpoint)); err != nil {
 			r.Reject(err.Error())
 			continue
 		}
@@ -135,6 +137,16 @@ func (l *listener) takeRequests(p *port) (removed bool) {
 			r.Reject("the migration has ended")
 		}
 	}
+}
+
+// checkMTU refuses a path whose packets the port would drop. RoCE takes the dialling end's MTU
+// unasked, so the connection would come about, and break at its first large message.
+func checkMTU(request verbs.Endpoint) error {
+	port, err := request.Port()
+	if err == nil && port.PathMTU > port.MTU {
+		err = fmt.Errorf("the source's RDMA MTU is %d, and the destination's only %d; give both interfaces the same MTU", port.PathMTU, port.MTU)
+	}
+	return err
 }
 
 func (l *listener) Addrs() []string { return l.addrs }
@@ -194,7 +206,7 @@ func (c *conn) accept(agreed terms, answer []byte) (err error) {
 	if err := c.endpoint.Accept(agreed.append(answer)); err != nil {
 		return err
 	}
-	if !c.iWARP { // which has no such timer
+	if !c.limits.IWARP { // which has no such timer
 		if err := c.queue.SetRNRTimer(rnrTimer); err != nil {
 			c.Log.Warn("a page fault would stall this lane for long", "cause", err)
 		}

@@ -35,12 +35,13 @@ func (System) Devices() (devices []Device, err error) {
 func (d device) Name() string { return C.GoString(C.ibv_get_device_name(d.context.device)) }
 
 func (d device) Query() (Attributes, error) {
+	const chelsio = 0x1425
 	var a C.struct_shim_device
 	err := checkCode("ibv_query_device", C.shim_query(d.context, &a))
 	return Attributes{
 		RegionSize: uint64(a.max_region_size), Regions: int(a.max_regions), Requests: int(a.max_requests),
 		Segments: int(a.max_segments), Completions: int(a.max_completions), OnDemand: a.on_demand != 0,
-		IWARP: d.context.device.transport_type == C.IBV_TRANSPORT_IWARP, Firmware: C.GoString(&a.firmware[0]),
+		IWARP: d.context.device.transport_type == C.IBV_TRANSPORT_IWARP, Firmware: C.GoString(&a.firmware[0]), EarlyFlush: a.vendor == chelsio,
 	}, err
 }
 
@@ -48,7 +49,11 @@ func (e *endpoint) Port() (Port, error) {
 	var a C.struct_ibv_port_attr
 	err := checkCode("ibv_query_port", C.shim_query_port(e.id.verbs, e.id.port_num, &a))
 	name, number := e.Device().Name(), int(e.id.port_num)
-	return Port{Active: a.state == C.IBV_PORT_ACTIVE, MTU: 128 << a.active_mtu, Rate: rateOf(name, number), Node: nodeOf(name, number)}, err
+	port := Port{Active: a.state == C.IBV_PORT_ACTIVE, MTU: 128 << a.active_mtu, Rate: rateOf(name, number), Node: nodeOf(name, number)}
+	if route := &e.id.route; route.num_paths > 0 {
+		port.PathMTU = 128 << route.path_rec.mtu
+	}
+	return port, err
 }
 
 type asyncEvents struct {

@@ -35,6 +35,7 @@ int shim_query(struct ibv_context *device, struct shim_device *out)
 		.max_requests = attr.orig_attr.max_qp_wr,
 		.max_segments = attr.orig_attr.max_sge,
 		.max_completions = attr.orig_attr.max_cqe,
+		.vendor = attr.orig_attr.vendor_id,
 		.on_demand = (attr.odp_caps.general_caps & IBV_ODP_SUPPORT) &&
 			     (attr.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_WRITE),
 	};

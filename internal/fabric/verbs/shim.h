@@ -16,7 +16,7 @@ struct shim_completion {
 
 struct shim_device {
 	uint64_t max_region_size;
-	int max_regions, max_requests, max_segments, max_completions, on_demand;
+	int max_regions, max_requests, max_segments, max_completions, on_demand, vendor;
 	char firmware[65];
 };
 

@@ -74,6 +74,9 @@ type Attributes struct {
 	Regions, Requests, Segments, Completions int
 	OnDemand, IWARP                          bool
 	Firmware                                 string
+	// EarlyFlush means that the library reports a flush while the device may still write. Only
+	// destroying the queue pair waits for the device.
+	EarlyFlush bool
 }
 
 // Port is one port of a device.
@@ -82,6 +85,8 @@ type Port struct {
 	Rate   uint64 // bytes a second, or 0 if it is unknown
 	MTU    int
 	Node   numa.Node
+	// PathMTU is the size of the endpoint's packets, or 0 if it has no route or is on iWARP.
+	PathMTU int
 }
 
 // AsyncEvents reads a device's asynchronous events.

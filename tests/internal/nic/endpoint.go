@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 )
 
@@ -23,6 +24,8 @@ type endpoint struct {
 	queue         *queuePair
 	peer          *endpoint
 	connected     bool
+	pathMTU       int       // the dialling end's, at both ends
+	givesUp       time.Time // a dial that has had no answer
 }
 
 // NewEndpoint implements verbs.Library.
@@ -97,7 +100,10 @@ func (e *endpoint) Device() verbs.Device {
 	return e.host
 }
 
-func (e *endpoint) Port() (verbs.Port, error)    { return e.host.port(), nil }
+func (e *endpoint) Port() (verbs.Port, error) {
+	return verbs.Port{Active: true, Rate: e.host.Rate, MTU: e.host.MTU, PathMTU: e.pathMTU, Node: numa.Anywhere}, nil
+}
+
 func (e *endpoint) SetTypeOfService(uint8) error { return nil }
 
 func (e *endpoint) SetAckTimeout(exponent uint8) error {
@@ -129,6 +135,9 @@ func (e *endpoint) ResolveAddr(_ netip.Addr, peer netip.AddrPort, _ time.Duratio
 }
 
 func (e *endpoint) ResolveRoute(time.Duration) error {
+	if !e.host.IWARP { // whose TCP agrees on a size
+		e.pathMTU = e.host.MTU
+	}
 	e.tell(verbs.Event{Type: verbs.RouteResolved})
 	return nil
 }
@@ -140,18 +149,22 @@ func padded(data []byte) []byte {
 
 func (e *endpoint) Connect(data []byte) error {
 	time.Sleep(e.host.RoundTrip)
+	lost := e.host.Unanswered != nil && e.host.Unanswered()
 	return e.locked(func() error {
 		far := e.host.Far
+		e.host.usage.Dials++
 		switch listener := far.listeners[e.port]; {
 		case len(data) > maxPrivateData:
 			return syscall.EINVAL
+		case lost:
+			e.givesUp = time.Now().Add(e.host.GiveUp)
 		case e.host.down || far.removed:
 			e.tell(verbs.Event{Type: verbs.Unreachable})
 		case listener == nil:
 			e.tell(verbs.Event{Type: verbs.Rejected, Status: 8})
 		default:
 			request := far.newEndpoint()
-			request.bound, request.peer, e.peer = true, e, request
+			request.bound, request.pathMTU, request.peer, e.peer = true, e.pathMTU, e, request
 			listener.tell(verbs.Event{Type: verbs.ConnectRequest, Data: padded(data), Request: request})
 		}
 		return nil
@@ -184,7 +197,9 @@ func (e *endpoint) Disconnect() error {
 			return syscall.EINVAL
 		}
 		// On iWARP it only closes one half, and the peer's writes still land.
-		if e.disconnect(); !e.host.IWARP {
+		if e.disconnect(); e.host.IWARP {
+			e.queue.closing = !e.queue.failed
+		} else {
 			e.host.usage.Firmware += command
 			e.queue.fail(verbs.Flushed)
 		}

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/memlock"
-	"github.com/qrdma/qrdma-proxy/internal/fabric/numa"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/verbs"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
@@ -32,6 +31,8 @@ type Settings struct {
 	Paused func() time.Duration
 	// Tamper may change the data of a request on the wire.
 	Tamper func(data []byte)
+	// Unanswered says whether connection requests are lost now.
+	Unanswered func() bool
 	// Leaky lets writes through that a key or a fence should have stopped, as a broken device might.
 	Leaky bool
 }
@@ -52,6 +53,9 @@ type Host struct {
 	*Network
 	addr  netip.Addr
 	cores chan struct{}
+	keys  chan struct{} // is full during a command that makes a key
+	// MTU is the port's. It may be changed before the first connection.
+	MTU int
 
 	removed   bool
 	listeners map[uint16]*endpoint
@@ -72,6 +76,9 @@ type Usage struct {
 	Stalled                 time.Duration
 	// Firmware is the time of the commands on queue pairs.
 	Firmware time.Duration
+	// Lingered is the time of the closes that have waited for a peer which could not answer.
+	Lingered time.Duration
+	Dials    int
 	targets  uint64
 }
 
@@ -79,7 +86,8 @@ type Usage struct {
 func New(s Settings) *Network {
 	n := &Network{Settings: s}
 	host := func(addr string) *Host {
-		return &Host{Network: n, addr: netip.MustParseAddr(addr), cores: make(chan struct{}, s.Cores), listeners: map[uint16]*endpoint{}, regions: map[uint32]*region{}}
+		return &Host{Network: n, addr: netip.MustParseAddr(addr), cores: make(chan struct{}, s.Cores), keys: make(chan struct{}, 1), MTU: page,
+			listeners: map[uint16]*endpoint{}, regions: map[uint32]*region{}}
 	}
 	n.Near, n.Far = host("192.0.2.1"), host("192.0.2.2")
 	return n
@@ -133,6 +141,26 @@ func (n *Network) wakeAll() {
 	n.state.Update(func() {
 		for _, q := range n.queues {
 			q.wake()
+		}
+	})
+}
+
+// Forge gives both ends of each connection a SEND that neither has posted, as somebody on the path can.
+func (n *Network) Forge(data []byte) {
+	n.eachConnection(func(int) bool { return true }, func(dialled *queuePair) {
+		for _, q := range []*queuePair{dialled, dialled.peer} {
+			if len(q.receives) > 0 && !q.failed {
+				q.receive(data)
+			}
+		}
+	})
+}
+
+// Evict unmaps the pages of the far host's on-demand regions, as writeback does.
+func (n *Network) Evict() {
+	n.state.Update(func() {
+		for _, r := range n.Far.regions {
+			clear(r.present)
 		}
 	})
 }
@@ -199,11 +227,7 @@ func (h *Host) Query() (verbs.Attributes, error) {
 		return verbs.Attributes{}, syscall.EIO
 	}
 	return verbs.Attributes{RegionSize: 1 << 62, Regions: h.Regions, Requests: 1 << 13, Segments: h.Segments, Completions: 1 << 16,
-		OnDemand: h.OnDemand, IWARP: h.IWARP, Firmware: "model"}, nil
-}
-
-func (h *Host) port() verbs.Port {
-	return verbs.Port{Active: true, Rate: h.Rate, MTU: 4096, Node: numa.Anywhere}
+		OnDemand: h.OnDemand, IWARP: h.IWARP, Firmware: "model", EarlyFlush: h.EarlyFlush}, nil
 }
 
 // AsyncEvents are none: each failure shows as a completion.

@@ -51,6 +51,15 @@ func (r *region) work(perGiB time.Duration, size int) {
 	}
 }
 
+// makeKey takes the time of a command that no other may run beside, where the device needs one.
+func (r *region) makeKey() {
+	if h := r.host; h.Cores > 0 && r.isTarget() && h.SerialKeys && r.access&verbs.Relaxed != 0 {
+		h.keys <- struct{}{}
+		time.Sleep(command)
+		<-h.keys
+	}
+}
+
 func (h *Host) pinTime() time.Duration {
 	if h.Holes {
 		return pinHoles
@@ -65,6 +74,7 @@ func (d *domain) Register(mem []byte, access verbs.Access) (verbs.Region, error)
 		r.present = map[uint64]bool{}
 	} else {
 		r.work(h.pinTime(), len(mem))
+		r.makeKey()
 	}
 	h.state.Lock()
 	defer h.state.Unlock()

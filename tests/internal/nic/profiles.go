@@ -28,15 +28,27 @@ type Profile struct {
 	RequestSize int
 	// Destroy is how long the firmware takes to destroy a queue pair and its completion queue.
 	Destroy time.Duration
+	// GiveUp is how long the device tries a dial that gets no answer. Closing waits for that.
+	GiveUp time.Duration
+	// Linger is how long destroying waits for a graceful close that gets no answer.
+	Linger time.Duration
+	// LateFlush is how long a flush may follow the move to the error state.
+	LateFlush time.Duration
+	// EarlyFlush means that the flush comes at once, and that writes land for the time of one more command.
+	EarlyFlush bool
+	// SerialKeys means that each region with relaxed ordering takes a command, and one at a time.
+	SerialKeys bool
 }
 
-// The limits are read from rdma-core 65 and Linux 7.3, and are the lower ones of each family.
+// The limits are read from rdma-core 65 and Linux 6.12 and 7.3, and are the lower ones of each family.
 // The times are estimates.
 var (
-	MLX5     = Profile{Name: "mlx5", Segments: 30, Regions: 1 << 24, NoRoom: syscall.ENOMEM, OnDemand: true, RequestSize: 1024, Destroy: 4 * command}
-	IRDMA    = Profile{Name: "irdma", Segments: 3, Regions: 1 << 22, NoRoom: syscall.ENOMEM, IWARP: true, RequestSize: 384, Destroy: 100 * time.Millisecond}
-	BnxtRE   = Profile{Name: "bnxt_re", Segments: 6, Regions: 1 << 16, NoRoom: syscall.EIO, RequestSize: 128, Destroy: 4 * command}
-	CXGB4    = Profile{Name: "cxgb4", Segments: 4, Regions: 1 << 18, PinnedBelow: 8 << 30, NoRoom: syscall.EINVAL, IWARP: true, Destroy: 4 * command}
+	MLX5  = Profile{Name: "mlx5", Segments: 30, Regions: 1 << 24, NoRoom: syscall.ENOMEM, OnDemand: true, RequestSize: 1024, Destroy: 4 * command, SerialKeys: true}
+	IRDMA = Profile{Name: "irdma", Segments: 3, Regions: 1 << 22, NoRoom: syscall.ENOMEM, IWARP: true, RequestSize: 384, Destroy: 100 * time.Millisecond,
+		GiveUp: 6 * time.Minute, LateFlush: 104 * time.Millisecond}
+	BnxtRE = Profile{Name: "bnxt_re", Segments: 6, Regions: 1 << 16, NoRoom: syscall.EIO, RequestSize: 128, Destroy: 4 * command}
+	CXGB4  = Profile{Name: "cxgb4", Segments: 4, Regions: 1 << 18, PinnedBelow: 8 << 30, NoRoom: syscall.EINVAL, IWARP: true, Destroy: 4 * command,
+		Linger: time.Minute, EarlyFlush: true}
 	Profiles = []Profile{MLX5, IRDMA, BnxtRE, CXGB4}
 )
 

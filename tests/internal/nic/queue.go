@@ -30,6 +30,9 @@ type queuePair struct {
 	maySend                  bool
 	failed, destroyed, armed bool
 	silent, stranded         bool
+	closing                  bool          // gracefully
+	flushDue                 time.Duration // of polling, until the receives are flushed
+	writableUntil            time.Time     // although it has failed
 	receives                 []verbs.Segment
 	wire                     []*packet // requests on their way
 	answers                  []answer  // signalled ones that have landed
@@ -234,7 +237,7 @@ func (q *queuePair) gather(p *packet) bool {
 // land applies a request at the peer, or returns how long it stalls first.
 func (q *queuePair) land(p *packet, now time.Time) (stall time.Duration) {
 	peer := q.peer
-	leaks := q.host.Leaky && p.Write
+	leaks := p.Write && (q.host.Leaky || !peer.destroyed && now.Before(peer.writableUntil))
 	if q.silent || peer.failed && !leaks {
 		return 0
 	}
@@ -249,6 +252,9 @@ func (q *queuePair) land(p *packet, now time.Time) (stall time.Duration) {
 	}
 	peer.maySend = true
 	switch {
+	case min(int(p.length), q.endpoint.pathMTU) > peer.host.MTU:
+		q.fail(retriesExceeded)
+		return 0
 	case p.Write:
 		r, mem := peer.resolve(p.RemoteKey, p.RemoteAddr, p.length)
 		if r == nil || !r.isTarget() {
@@ -264,20 +270,26 @@ func (q *queuePair) land(p *packet, now time.Time) (stall time.Duration) {
 		q.host.fault("a SEND finds no receive")
 		q.fail(retriesExceeded)
 		return 0
-	default:
-		slot := peer.receives[0]
-		r, mem := peer.resolve(slot.Key, slot.Addr, uint64(slot.Length))
-		if r == nil || len(mem) < len(p.data) {
-			peer.fail(lengthError)
-			return 0
-		}
-		peer.receives = peer.receives[1:]
-		peer.complete(completion{Completion: verbs.Completion{ID: slot.Addr, Length: uint32(copy(mem, p.data))}})
+	case !peer.receive(p.data):
+		return 0
 	}
 	if p.Signalled && !q.failed {
 		q.answers = append(q.answers, answer{completion{verbs.Completion{ID: p.ID}, p.number}, now.Add(q.host.RoundTrip / 2)})
 	}
 	return 0
+}
+
+// receive puts a SEND into the oldest receive, and says whether it fits.
+func (q *queuePair) receive(data []byte) bool {
+	slot := q.receives[0]
+	r, mem := q.resolve(slot.Key, slot.Addr, uint64(slot.Length))
+	if r == nil || len(mem) < len(data) {
+		q.fail(lengthError)
+		return false
+	}
+	q.receives = q.receives[1:]
+	q.complete(completion{Completion: verbs.Completion{ID: slot.Addr, Length: uint32(copy(mem, data))}})
+	return true
 }
 
 func (q *queuePair) complete(c completion) {
@@ -305,15 +317,23 @@ func (q *queuePair) fail(status uint32) {
 }
 
 func (q *queuePair) flushReceives() {
+	if q.flushDue > 0 {
+		return
+	}
 	for _, slot := range q.receives {
 		q.complete(completion{Completion: verbs.Completion{ID: slot.Addr, Status: verbs.Flushed}})
 	}
 	q.receives = nil
 }
 
-func (q *queuePair) Poll(into []verbs.Completion, _ time.Duration, arm bool) ([]verbs.Completion, error) {
+// Poll counts its spin toward a late flush, since the caller holds a lock that would keep a bubble's clock from moving.
+func (q *queuePair) Poll(into []verbs.Completion, spin time.Duration, arm bool) ([]verbs.Completion, error) {
 	q.host.state.Lock()
 	defer q.host.state.Unlock()
+	if q.flushDue > 0 && len(q.completions) == 0 {
+		q.flushDue -= spin
+		q.flushReceives()
+	}
 	n := min(len(into), len(q.completions))
 	for i, c := range q.completions[:n] {
 		into[i], q.freed = c.Completion, max(q.freed, c.number)
@@ -350,13 +370,23 @@ func (q *queuePair) Timers() (verbs.Timers, error) {
 
 func (q *queuePair) Fail() error {
 	return q.endpoint.locked(func() error {
-		q.host.usage.Firmware += command
+		h := q.host
+		if q.closing {
+			return syscall.EINVAL
+		}
+		if h.usage.Firmware += command; !q.failed {
+			q.flushDue = h.LateFlush
+		}
+		if h.EarlyFlush && !q.failed {
+			q.writableUntil = time.Now().Add(command)
+		}
 		q.fail(verbs.Flushed)
 		return nil
 	})
 }
 
 func (q *queuePair) Close() error {
+	time.Sleep(time.Until(q.endpoint.givesUp))
 	return q.endpoint.locked(func() error {
 		h := q.host
 		q.fail(verbs.Flushed)
@@ -365,7 +395,9 @@ func (q *queuePair) Close() error {
 		q.users--
 		h.pinned -= q.pins
 		h.usage.Held--
-		h.usage.Firmware += h.Destroy
+		if h.usage.Firmware += h.Destroy; q.closing && q.silent {
+			h.usage.Lingered += h.Linger
+		}
 		return nil
 	})
 }
