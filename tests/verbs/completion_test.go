@@ -97,10 +97,11 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	to, p := from.Guest.Await(t), d.proxies("--registration", "chunk")
 	p.Send = []string{"--channels", "1"}
 	sender, receiver := p.Start(t, from, to)
-	const stripes = 4
-	lab.Eventually(t, "each stripe to have registered the ring", func() bool {
-		return strings.Count(sh(t, "rdma resource show mr dev %s", d.name), fmt.Sprint("mrlen ", 8*MiB)) == stripes || sender.Exited()
-	})
+	const lanes = 2 // one for each processor
+	awaitWrites(t, sender)
+	awaitTraffic(t, sender, d)
+	rings := strings.Count(sh(t, "rdma resource show mr dev %s", d.name), fmt.Sprint("mrlen ", 8*MiB))
+	between(t, "registrations of the ring", uint64(rings), 1, 1)
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/numa_maps", sender.PID()))
 	lab.Check(t, err)
 	var pages int
@@ -112,7 +113,6 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 		}
 	}
 	between(t, "bytes held on node 1", uint64(pages*page), 8*MiB, 64*MiB)
-	const lanes = 1 + stripes
 	for _, proxy := range []*lab.Process{sender, receiver} {
 		var near uint64
 		tasks, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", proxy.PID()))
