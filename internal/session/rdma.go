@@ -57,7 +57,8 @@ func (s *Source) tryRDMA(ctx context.Context) error {
 	}
 	s.setTransport(TCP, err.Error())
 	s.Log.Warn("using TCP, not RDMA", "reason", err)
-	return nil
+	// The peer may have accepted a dial that has failed here, and then waits for that lane.
+	return s.GrowPool(ctx, min(1, len(s.Welcome.RDMA)))
 }
 
 func (s *Source) connectRDMA(ctx context.Context) (err error) {

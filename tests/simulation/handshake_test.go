@@ -5,10 +5,14 @@ import (
 	"fmt"
 	"net"
 	"sync/atomic"
+	"syscall"
 	"testing"
+	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/tests/internal/nic"
+	"github.com/qrdma/qrdma-proxy/tests/qemusim"
 )
 
 // resetting is reset at one of its reads or writes, and what that would have carried is lost.
@@ -66,5 +70,36 @@ func TestAMigrationOutlastsAResetAtEachStepOfTheFirstHandshake(t *testing.T) {
 				})
 			})
 		}
+	}
+}
+
+// halfOpen is a fabric whose dials fail after the peer has accepted them.
+type halfOpen struct{ fabric.Provider }
+
+func (f halfOpen) Links(addrs []string, options fabric.Options) ([]fabric.Link, error) {
+	links, err := f.Provider.Links(addrs, options)
+	for i, link := range links {
+		links[i] = halfOpenLink{link}
+	}
+	return links, err
+}
+
+type halfOpenLink struct{ fabric.Link }
+
+func (l halfOpenLink) Dial(ctx context.Context, greeting []byte) (fabric.Conn, []byte, error) {
+	if conn, _, err := l.Link.Dial(ctx, greeting); err == nil {
+		conn.Close()
+	}
+	return nil, nil, syscall.ETIMEDOUT
+}
+
+// The destination waits for the lane that it has accepted, even if no page will ever need that.
+func TestAnRDMADialThatFailsOnlyAtTheSourceLeavesTCP(t *testing.T) {
+	for name, obstacle := range map[string]qemusim.Obstacle{"placed": "", "relayed": qemusim.TLS} {
+		t.Run(name, func(t *testing.T) {
+			s := busy(func(g *qemusim.Config) { g.Obstacle = obstacle })
+			s.Transport, s.Backing, s.SetUp = session.Auto, holes, resumeTimeout+10*time.Second
+			mustComplete(t, s, func(w *world) { w.sourceConfig.RDMA = halfOpen{w.sourceConfig.RDMA} })
+		})
 	}
 }
