@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"encoding/json"
 	"flag"
 	"os"
@@ -12,7 +13,7 @@ import (
 )
 
 var (
-	rounds   = flag.Int("rounds", 3, "how often each contender runs")
+	rounds   = flag.Int("rounds", 4, "how often each contender runs")
 	plotFile = flag.String("plot", "", "draw the ratios into this PNG `file`")
 	saveFile = flag.String("save", "", "write the last scene's samples to this `file`")
 )
@@ -57,6 +58,9 @@ func (s scene) run(b *testing.B) results {
 	link := s.link.open(b)
 	from := s.guest.boot(b, link)
 	results := results{}
+	for range s.busy {
+		lab.Start(b, "sh", "-c", "while :; do :; done")
+	}
 	// The first migration also pays for the source's untouched pages, so it is not counted.
 	if !s.slow {
 		s.migrate(b, link, from, s.contenders[0])
@@ -78,7 +82,7 @@ func (s scene) runInVM(b *testing.B) (results results) {
 	lab.Check(b, err)
 	out := lab.TempDir(b, "")
 	saved := filepath.Join(out, "samples.json")
-	vm := lab.Start(b, lab.Script("rdma-vm"), "--kernel", lab.Item(b, "kernel-odp"), "--mem", "3072", "--timeout", "1800", "--out", out, "--module", "sch_netem", "--",
+	vm := lab.Start(b, lab.Script("rdma-vm"), "--kernel", lab.Item(b, "kernel-odp"), "--mem", "3072", "--cpus", strconv.Itoa(cmp.Or(s.link.cpus, 2)), "--timeout", "1800", "--out", out, "--module", "sch_netem", "--",
 		"env", "QRDMA_TEST_BINARY="+lab.Binary, "QRDMA_LAB="+filepath.Dir(lab.Item(b, "qemu-10.0")), self, "-test.run=^$", "-test.benchtime=1x",
 		"-test.bench=Migration/^"+s.name+"$", "-rounds", strconv.Itoa(*rounds), "-save", saved)
 	if vm.WaitFor(31*lab.Patience) != 0 {

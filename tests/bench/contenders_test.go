@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"fmt"
 	"net"
 	"path/filepath"
 	"strconv"
@@ -20,8 +21,6 @@ type contender struct {
 	compression string
 	// capabilities are turned on in both QEMUs.
 	capabilities []string
-	// intoShared gives the destination shared memory, whatever the source has.
-	intoShared bool
 	// switchesToPostcopy does so at once, and times the destination's faults.
 	switchesToPostcopy bool
 }
@@ -36,9 +35,8 @@ func (c contender) runOnce() contender {
 	return c
 }
 
-func (c contender) withSharedDestination() contender {
-	c.name += "-shared"
-	c.intoShared = true
+func (c contender) withChannels(n int) contender {
+	c.name, c.channels = fmt.Sprint(c.name, "-", n), n
 	return c
 }
 
@@ -73,6 +71,10 @@ var (
 	}}
 	proxiesOverRDMA = contender{name: "proxy", channels: 2, prepare: func(t *trial) func() { return throughProxies(t, "--transport", "rdma") }}
 
+	plainProxiesOverRDMA = contender{name: "proxy-off", channels: 2, prepare: func(t *trial) func() {
+		return throughProxies(t, "--transport", "rdma", "--compress", "off", "--delta-memory", "0")
+	}}
+
 	qemuZstd   = contender{name: "zstd", channels: 2, compression: "zstd", prepare: overQEMUsTCP}
 	qemuXBZRLE = contender{name: "xbzrle", channels: 1, capabilities: []string{"xbzrle"}, prepare: overQEMUsTCP}
 	// plainProxies neither compress nor leave out parts.
@@ -98,9 +100,17 @@ func proxies(channels int, flags ...string) contender {
 	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() { return throughProxies(t, flags...) }}
 }
 
-func proxiesByQMP(channels int, flags ...string) contender {
-	flags = append(flags, "--transport", "tcp")
-	return contender{name: "proxy-qmp", channels: channels, prepare: func(t *trial) func() { return throughProxiesByQMP(t, flags...) }}
+// encrypted has certificates, and so the proxy's defaults.
+func encrypted(channels int, flags ...string) contender {
+	return contender{name: "encrypted", channels: channels, prepare: func(t *trial) func() {
+		return throughProxies(t, append([]string{"--transport", "tcp", "--tls-dir", t.certificates()}, flags...)...)
+	}}
+}
+
+func encryptedByQMP(channels int) contender {
+	return contender{name: "encrypted-qmp", channels: channels, prepare: func(t *trial) func() {
+		return throughProxiesByQMP(t, "--transport", "tcp", "--tls-dir", t.certificates())
+	}}
 }
 
 func qemuWithTLS(channels int) contender {
@@ -112,12 +122,6 @@ func qemuWithTLS(channels int) contender {
 			vm.Set(lab.Args{"tls-creds": id})
 		}
 		return overQEMUsTCP(t)
-	}}
-}
-
-func proxiesWithTLS(channels int) contender {
-	return contender{name: "proxy", channels: channels, prepare: func(t *trial) func() {
-		return throughProxies(t, "--transport", "tcp", "--tls-dir", t.certificates())
 	}}
 }
 

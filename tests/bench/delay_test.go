@@ -12,12 +12,12 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
-// joinWithDelay joins two namespaces by eth0, and holds each packet for half the round trip.
+// joinWithDelay joins two namespaces by eth0, and holds each packet for a time, in order.
 // Not every kernel has netem. A relay of bytes would not do, since it would hide the delay from TCP.
-func joinWithDelay(t testing.TB, names [2]string, roundTrip time.Duration) {
+func joinWithDelay(t testing.TB, names [2]string, oneWay func() time.Duration) {
 	ends := [2]*os.File{openTunnel(t, names[0]), openTunnel(t, names[1])}
-	go delayPackets(ends[0], ends[1], roundTrip/2)
-	go delayPackets(ends[1], ends[0], roundTrip/2)
+	go delayPackets(ends[0], ends[1], oneWay)
+	go delayPackets(ends[1], ends[0], oneWay)
 }
 
 func openTunnel(t testing.TB, namespace string) (tunnel *os.File) {
@@ -48,7 +48,7 @@ func openTunnel(t testing.TB, namespace string) (tunnel *os.File) {
 	return tunnel
 }
 
-func delayPackets(from, to *os.File, delay time.Duration) {
+func delayPackets(from, to *os.File, delay func() time.Duration) {
 	const mtu = 1500
 	type packet struct {
 		data []byte
@@ -68,6 +68,6 @@ func delayPackets(from, to *os.File, delay time.Duration) {
 		if err != nil {
 			return
 		}
-		onTheWay <- packet{data[:n], time.Now().Add(delay)}
+		onTheWay <- packet{data[:n], time.Now().Add(delay())}
 	}
 }

@@ -45,9 +45,6 @@ func (g guest) describe(prefix []string) lab.Guest {
 
 // await starts a contender's destination.
 func (g guest) await(t testing.TB, link link, c contender) *lab.VM {
-	if c.intoShared {
-		g.private = false
-	}
 	options := []string{"-incoming", "defer"}
 	if c.switchesToPostcopy || g.work != "" {
 		// Postcopy would run even a guest that was paused, and a real one cannot check its own memory.

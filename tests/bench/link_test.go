@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"slices"
@@ -16,9 +17,15 @@ import (
 type linkKind struct {
 	megabits  int // a second, each way
 	roundTrip time.Duration
+	// jitter is the most by which the round trip is longer. That is drawn anew every 50 ms.
+	jitter time.Duration
+	// dips means that the link has only 8 Mbit/s for the first two seconds of the second pass.
+	dips bool
 	// capsConnections gives each connection 1 Gbit/s.
 	capsConnections bool
 	rdma            bool
+	// cpus is how many the machine with Soft-RoCE has, if not two.
+	cpus int
 }
 
 var (
@@ -47,7 +54,7 @@ func (kind linkKind) open(t testing.TB) link {
 	if kind.rdma {
 		return kind.openRDMA(t)
 	}
-	l := newNamespaces(t, kind.roundTrip)
+	l := newNamespaces(t, kind)
 	kind.shape(t, l.source)
 	kind.shape(t, l.destination)
 	return l
@@ -56,12 +63,33 @@ func (kind linkKind) open(t testing.TB) link {
 // shape limits what one side sends.
 func (kind linkKind) shape(t testing.TB, side []string) {
 	burst := max(128<<10, kind.megabits*400) // 3 ms, and two of the kernel's large packets at least
-	runOn(t, side, "tc qdisc add dev eth0 root tbf rate %dmbit burst %d latency 20ms", kind.megabits, burst)
+	runOn(t, side, "tc qdisc replace dev eth0 root tbf rate %dmbit burst %d latency 20ms", kind.megabits, burst)
+}
+
+// oneWay returns for how long a packet that leaves now is on its way.
+func (kind linkKind) oneWay() time.Duration {
+	var draw rand.PCG
+	draw.Seed(1, uint64(time.Now().UnixMilli()/50))
+	return (kind.roundTrip + time.Duration(draw.Uint64()%uint64(kind.jitter+1))) / 2
+}
+
+// dip starts a migration and takes it through the link's dip. It returns when that began.
+func (t *trial) dip(kind linkKind, start func()) time.Time {
+	// The cap keeps QEMU from stopping the guest at the end of the first pass.
+	t.from.Set(lab.Args{"max-bandwidth": 32 * mib})
+	start()
+	lab.Eventually(t, "the second pass", func() bool { return t.from.Migration().RAM.Pass >= 2 })
+	shaped(8).shape(t, t.link.source)
+	began := time.Now()
+	t.from.Set(lab.Args{"max-bandwidth": 0})
+	time.Sleep(2 * time.Second)
+	kind.shape(t, t.link.source)
+	return began
 }
 
 // openRDMA gives each side a Soft-RoCE device. The lab's kernel has netem, which keeps what waits.
 func (kind linkKind) openRDMA(t testing.TB) link {
-	l := newNamespaces(t, 0)
+	l := newNamespaces(t, linkKind{})
 	for i, side := range [][]string{l.source, l.destination} {
 		runOn(t, side, "ip link set eth0 mtu 9000")
 		runOn(t, side, "tc qdisc add dev eth0 root netem limit 100000 delay %dus rate %dmbit", kind.roundTrip.Microseconds()/2, kind.megabits)
@@ -74,7 +102,7 @@ func (kind linkKind) openRDMA(t testing.TB) link {
 // kernel has fq, so the source gets few ports to connect from, and each has its own class.
 func capped(t testing.TB) link {
 	const firstPort, ports = 40000, 64
-	l := newNamespaces(t, 0)
+	l := newNamespaces(t, linkKind{})
 	script := fmt.Sprintf("echo %d %d >/proc/sys/net/ipv4/ip_local_port_range", firstPort, firstPort+ports-1)
 	lab.Run(t, append(slices.Clone(l.source), "sh", "-c", script)...)
 	runOn(t, l.source, "tc qdisc add dev eth0 root handle 1: htb")
@@ -86,7 +114,7 @@ func capped(t testing.TB) link {
 }
 
 // newNamespaces joins two new network namespaces, in each of which the link is eth0.
-func newNamespaces(t testing.TB, roundTrip time.Duration) link {
+func newNamespaces(t testing.TB, kind linkKind) link {
 	lab.NeedRoot(t)
 	var names [2]string
 	for i := range names {
@@ -94,8 +122,8 @@ func newNamespaces(t testing.TB, roundTrip time.Duration) link {
 		runOn(t, nil, "ip netns add %s", names[i])
 		t.Cleanup(func() { runOn(t, nil, "ip netns delete %s", names[i]) })
 	}
-	if roundTrip > 0 {
-		joinWithDelay(t, names, roundTrip)
+	if kind.roundTrip > 0 {
+		joinWithDelay(t, names, kind.oneWay)
 	} else {
 		runOn(t, nil, "ip link add eth0 netns %s type veth peer name eth0 netns %s", names[0], names[1])
 	}

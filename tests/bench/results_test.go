@@ -14,6 +14,8 @@ type metric string
 
 const (
 	totalTime         metric = "time, s"
+	cipherTime        metric = "AES on each side, CPU s"
+	timeLessCipher    metric = "time less that, s"
 	downtime          metric = "downtime, ms"
 	faultTime         metric = "median fault, ms"
 	slowestFault      metric = "slowest fault, ms"
@@ -37,7 +39,7 @@ const (
 	gaveUp            metric = "did not converge"
 )
 
-var metrics = []metric{totalTime, gaveUp, passes, downtime, faultTime, slowestFault, faultsTimed, firstPass, firstPassFaults,
+var metrics = []metric{totalTime, cipherTime, timeLessCipher, gaveUp, passes, downtime, faultTime, slowestFault, faultsTimed, firstPass, firstPassFaults,
 	sourceQEMU, sourceHelper, destinationHelper, destinationQEMU, allCPU, wire, unchanged, pinned,
 	resident, ownMemory, registrationWait, cgoCalls, workRequests}
 
@@ -118,14 +120,19 @@ func (r row) compare(results results) comparison {
 	return c
 }
 
-func (c comparison) ratio() float64 { return c.ours.median / c.theirs.median }
+func (c comparison) ratio() float64 {
+	if c.worst {
+		return c.ours.most / c.theirs.median
+	}
+	return c.ours.median / c.theirs.median
+}
 
 // limitAsRatio is 0 where there is no target.
 func (c comparison) limitAsRatio() float64 {
 	if c.byDifference {
 		return 1 + c.limit/c.theirs.median
 	}
-	return c.limit
+	return c.limit + c.slack/c.theirs.median
 }
 
 func (c comparison) missed() bool { return c.ratio() > cmp.Or(c.limitAsRatio(), c.ratio()) }
@@ -133,7 +140,7 @@ func (c comparison) missed() bool { return c.ratio() > cmp.Or(c.limitAsRatio(), 
 func printComparisons(w io.Writer, all []comparison) {
 	fmt.Fprintln(w, "\n| Work | Measure | Proxy | Peer | Peer's | Result | Target |\n| --- | --- | --- | --- | --- | --- | --- |")
 	for _, c := range all {
-		result, target := fmt.Sprintf("%.2f", c.ratio()), fmt.Sprintf("%.2f", c.limit)
+		result, target := fmt.Sprintf("%.2f", c.ratio()), fmt.Sprintf("%.2f", c.limitAsRatio())
 		if c.byDifference {
 			result, target = fmt.Sprintf("%+.0f", c.ours.median-c.theirs.median), fmt.Sprintf("%+.0f", c.limit)
 		}

@@ -2,17 +2,12 @@ package bench
 
 import (
 	"bytes"
-	"crypto/aes"
-	"crypto/cipher"
 	"fmt"
 	"math/rand/v2"
-	"runtime"
 	"slices"
 	"testing"
-	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/qrdma/qrdma-proxy/internal/gcm"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -42,7 +37,7 @@ func printStages(b *testing.B) {
 		var out int
 		for range *rounds {
 			out = 0
-			took := onOneCore(func() {
+			took := shrink.CPUTime(func() {
 				for i := range batches {
 					out += work(i)
 				}
@@ -73,28 +68,15 @@ func printStages(b *testing.B) {
 	})
 	noise := make([]byte, batchSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
-	block, err := aes.NewCipher(make([]byte, 32))
-	lab.Check(b, err)
-	gcm, err := cipher.NewGCM(block)
-	lab.Check(b, err)
-	buffer := make([]byte, batchSize+gcm.Overhead())
-	stage("copy and encrypt", func(i int) int {
-		return len(gcm.Seal(buffer[:0], make([]byte, gcm.NonceSize()), append(buffer[:0], batches[i]...), nil))
-	})
+	record := make([]byte, 0, batchSize+gcm.TagSize)
+	for _, library := range []gcm.Library{gcm.Fastest(), gcm.Go} {
+		key := library.New(new([gcm.KeySize]byte))
+		stage("encrypt, by "+library.Name, func(i int) int { return len(key.Seal(record, new(gcm.Nonce), batches[i:i+1])) })
+	}
 	stage("find that noise does not compress", func(i int) int {
 		if shrink.Promising([][]byte{noise}) {
 			b.Fatal("noise looks as if it would compress")
 		}
 		return len(batches[i])
 	})
-}
-
-func onOneCore(work func()) time.Duration {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var before, after unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &before)
-	work()
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &after)
-	return time.Duration(after.Nano() - before.Nano())
 }

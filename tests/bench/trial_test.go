@@ -7,7 +7,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/gcm"
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
@@ -54,6 +56,8 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 		noticed = t.timeFaults(start)
 	} else if s.guest.readsOnArrival {
 		noticed = t.timeFirstPass(start)
+	} else if s.link.dips {
+		began = t.dip(s.link, start)
 	} else {
 		start()
 	}
@@ -91,9 +95,30 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 			lab.MostlyDirect(t, r)
 		}
 		result.addReport(r)
+		if s.link.rdma {
+			// Each side has a CPU of its own, so the two passes of the cipher count once.
+			result[cipherTime] = t.cipherTime(r.BytesWire).Seconds()
+			result[timeLessCipher] = result[totalTime] - result[cipherTime]
+		}
 	}
 	s.guest.check(t, from, t.to)
 	return result
+}
+
+// cipherTime returns how long one core of this machine takes to seal so many bytes, or 0 for a contender in the clear.
+func (t *trial) cipherTime(bytes uint64) time.Duration {
+	const samples = 16
+	if !t.encrypted {
+		return 0
+	}
+	key, data := gcm.New(new([gcm.KeySize]byte)), make([]byte, 128<<10)
+	record := key.Seal(nil, new(gcm.Nonce), [][]byte{data})
+	took := shrink.CPUTime(func() {
+		for range samples {
+			key.Seal(record[:0], new(gcm.Nonce), [][]byte{data})
+		}
+	})
+	return time.Duration(float64(took) * float64(bytes) / float64(samples*len(data)))
 }
 
 // giveUp is after how long a migration counts as one that does not converge.
