@@ -126,7 +126,7 @@ var keys = []key{
 		to(func(c *Config) *string { return &c.RDMA.Completion }, oneOf("auto", "event", "poll"))},
 	flag("strict-ordering", "keep the NIC from reordering its accesses to memory, which is slower on most hosts and faster on some",
 		func(c *Config) *bool { return &c.StrictOrdering }),
-	{"max-window", single, "", "the most memory, as a `SIZE`, for a migration's pages on their way, and again for its staged ones (default: 256MiB)",
+	{"max-window", single, "", "the most memory, as a `SIZE`, for a migration's pages on their way (default: 256MiB)",
 		to(func(c *Config) *uint64 { return &c.MaxWindow }, parseWindow)},
 	{"log-level", single, "info", "debug, `info`, warn or error",
 		func(c *Config, text string) (err error) { c.LogLevel, err = parseLevel(text); return err }},

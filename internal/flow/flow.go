@@ -136,9 +136,13 @@ func (m *Model) Plan() Plan {
 	}
 	// Each sender holds a batch that is being filled, and QEMU takes that for sent too.
 	const leastBatches = 4
+	batch := max(MinBatch, p.bytesIn(queue)/max(leastBatches, 2*m.Goal.Senders))
+	if p.draining {
+		batch = probeBatch
+	}
 	return Plan{
 		Window:   p.window(max(queue, p.roundTrip/4), m.jitter()),
-		Batch:    max(MinBatch, p.bytesIn(queue)/max(leastBatches, 2*m.Goal.Senders)),
+		Batch:    batch,
 		ReadRate: m.readRate(),
 	}
 }
@@ -168,12 +172,16 @@ func (m *Model) jitter() int {
 // cross in that time, at the rate of its last period. If the pages of that period shrink better than
 // the last pass will, the rate is too high. So they are read no faster than that pass will be.
 func (m *Model) readRate() float64 {
-	expected := m.ratios.expected()
-	// An operator who asks for compression is not made to fill a link that has never been the limit.
-	if m.Goal.Paused || m.Least > Raw && !m.path.filled || m.ratios.recent*headroom >= expected {
+	expected, harmless := m.ratios.expected(), m.harmlessRate()
+	switch {
+	case m.Goal.Paused:
+		return 0
+	case m.Least > Raw && !m.path.filled: // who asks for compression is not made to fill a fast link
+		return 0
+	case m.ratios.recent*headroom >= expected && harmless < maxGain*m.path.rate: // the window is bound enough
 		return 0
 	}
-	return max(m.harmlessRate(), headroom*m.path.rate/expected)
+	return max(harmless, headroom*m.path.rate/expected)
 }
 
 // Read takes n bytes that were read from QEMU, which may be none. It returns how long the next read is to wait.

@@ -93,9 +93,14 @@ func eachLink(t *testing.T, prepare func(*link)) {
 
 func TestNoFixedChoiceIsMuchFaster(t *testing.T) { eachLink(t, func(*link) {}) }
 
-// A running guest gets short queues. With noise, nothing else slows it down.
+// A later pass gets short queues throughout. With noise, nothing else slows it down.
 func TestAShortQueueStillFillsTheLink(t *testing.T) {
-	eachLink(t, func(l *link) { l.running, l.data = true, []pages{noise} })
+	eachLink(t, func(l *link) { l.running, l.laterPass, l.data = true, true, []pages{noise} })
+}
+
+// shortWait is the longest that a batch may wait while QEMU could stop the guest.
+func (l link) shortWait(rate float64) time.Duration {
+	return DefaultDowntime/nearShare*3/2 + l.delay/2 + seconds((MinWindow+l.burst)/rate)
 }
 
 // QEMU may stop the guest in the last part of the pass. The queue must be short by then, and the
@@ -104,12 +109,12 @@ func TestQEMUIsNotMisledNearTheEnd(t *testing.T) {
 	failures := 0
 	for seed := range uint64(4 * seeds) {
 		l, _ := randomLink(seed)
-		l.running = true
+		// A burst that is a large part of QEMU's period misleads it without a proxy too.
+		l.running, l.burst = true, min(l.burst, l.rates[0]*qemuPeriod.Seconds()/4)
 		o, rate := l.run(policy{}), l.rates[0]
 		var faults []string
-		longest := DefaultDowntime/nearShare*3/2 + l.delay/2 + seconds((MinWindow+l.burst)/rate)
 		for _, w := range o.waits {
-			if w.at > o.took-l.delay-200*ms && w.wait > longest {
+			if w.at > o.took-l.delay-200*ms && w.wait > l.shortWait(rate) {
 				faults = append(faults, fmt.Sprintf("at %v, a batch waits for %v", w.at, w.wait))
 			}
 		}
@@ -131,7 +136,26 @@ func TestQEMUIsNotMisledNearTheEnd(t *testing.T) {
 			}
 		}
 	}
-	t.Log(failures, "failures")
+}
+
+func TestTheQueueFollowsALinkThatSlowsDown(t *testing.T) {
+	for seed := range uint64(seeds) {
+		l, r := randomLink(seed)
+		slower := max(8*megabit, l.rates[0]/between(r, 2, 10))
+		l.rates, l.running, l.data = []float64{l.rates[0], slower}, true, []pages{noise}
+		l.size = int(l.rates[0] + 4*slower)
+		o := l.run(policy{})
+		if last := o.waits[len(o.waits)-2]; last.wait > l.shortWait(slower) {
+			t.Fatalf("at %v, a batch waits for %v: %v", last.at, last.wait, l)
+		}
+	}
+}
+
+func TestAPeerThatIsTheLimitGetsPagesAsTheyAre(t *testing.T) {
+	l := link{rates: []float64{25_000 * megabit}, delay: ms / 10, cores: 32, slowness: 1, peerRate: 800e6, data: []pages{programs}, size: 2000 << 20}
+	if took, raw := l.run(policy{}).took, l.run(policy{fixed: true}).took; took > raw+raw/10 {
+		t.Errorf("it takes %v, and the pages as they are %v", took, raw)
+	}
 }
 
 // Reads that are held to the link's rate must not hide that the link has become faster.

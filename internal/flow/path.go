@@ -13,6 +13,8 @@ const (
 	roundTripLife = 2 * time.Second
 	// growth is what counts as more than the noise in a rate, as in BBR.
 	growth = 1.25
+	// probeBatch is so small that its time on the link is about the round trip.
+	probeBatch = 4 << 10
 	// maxGain lets the rate rise as fast as TCP's slow start.
 	maxGain = 2
 	// fullShare is the part of an epoch for which a link must have work to show its rate.
@@ -26,7 +28,7 @@ type Ticket struct {
 	size, bytes int
 	// queued means that more was on its way than the path holds, so the sender did not limit it.
 	queued bool
-	// probe means that the queue was left to drain ahead of it.
+	// probe means that it is small, and that the queue was left to drain ahead of it.
 	probe bool
 }
 
@@ -97,14 +99,17 @@ func (p *path) window(queue time.Duration, jitter int) int {
 	case p.rising > 0: // TCP doubles its own window in each round trip
 		queue += p.roundTrip
 	}
-	return min(max(MinWindow, p.bytesIn(p.roundTrip+queue)+jitter), Unlimited)
+	crossing, queued := p.bytesIn(p.roundTrip)+jitter, p.bytesIn(queue)
+	// Only whole batches fit. Where the queue is the lesser part, the window needs room for one more to grow.
+	spare := min(max(0, crossing-queued/4), MinBatch)
+	return min(max(MinWindow, crossing+queued+spare), Unlimited)
 }
 
 // drained returns an amount in flight that leaves no queue, even if the round trip is a little too long.
-func (p *path) drained() int { return p.bytesIn(p.roundTrip*3/4) + MinBatch/2 }
+func (p *path) drained() int { return p.bytesIn(p.roundTrip*3/4) + probeBatch }
 
 func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
-	t := Ticket{sentAt: now, size: size, bytes: bytes, probe: p.draining && p.inFlight <= p.drained()}
+	t := Ticket{sentAt: now, size: size, bytes: bytes, probe: p.draining && bytes < 2*probeBatch && p.inFlight <= p.drained()}
 	if t.probe {
 		p.draining, p.probedAt, p.peakRate = false, now, 0
 	}
@@ -116,17 +121,14 @@ func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
 func (p *path) acked(now Time, t Ticket, ack Ack) {
 	took, bytes := max(now-t.sentAt, 1), float64(t.bytes)
 	p.inFlight -= t.bytes
-	if p.roundTrip == 0 || took < p.roundTrip {
+	if p.roundTrip == 0 || took < p.roundTrip || t.probe {
 		p.roundTrip = took
-	} else if t.probe {
-		p.roundTrip = max(p.roundTrip, took-p.timeFor(t.bytes))
 	}
 
 	gap := now - p.lastAck
-	p.surplus = max(0, p.surplus-growth*p.rate*gap.Seconds())
+	p.surplus = max(0, p.surplus+bytes-growth*p.rate*gap.Seconds())
 	approach(&p.bunch, 0, gap, bunchMemory)
 	p.bunch = max(p.bunch, min(p.surplus, float64(p.bytesIn(maxQueue))))
-	p.surplus += bytes
 
 	e := &p.epoch
 	e.bytes += bytes
@@ -167,9 +169,9 @@ func (p *path) endEpoch(now Time, elapsed time.Duration) {
 		p.rising = plateau
 	}
 	switch {
-	case full && p.gain == 1 && sample < maxGain*p.rate:
+	case full && p.gain == 1:
 		approach(&p.rate, sample, elapsed, rateMemory)
-	case full:
+	case full: // what it replaces was a guess
 		p.rate, p.gain, p.surplus = sample, 1, 0
 	case delivered*headroom > p.rate:
 		p.rate, p.gain, p.surplus = max(p.rate, sample), min(p.gain*headroom, maxGain), 0

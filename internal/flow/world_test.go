@@ -40,8 +40,8 @@ type link struct {
 	// data has the kinds of page in the stream, which take turns.
 	data []pages
 	size int
-	// running means that the guest runs. The stream is then of its first pass.
-	running bool
+	// running means that the guest runs. Unless the stream is of a later pass, it is known how much is left.
+	running, laterPass bool
 }
 
 // pages are a kind of content, by what each codec leaves of it.
@@ -159,7 +159,9 @@ func (w *world) pump() {
 	const maxBatch = 1 << 20
 	for w.read < w.size && !w.sleeping && w.workers > 0 {
 		w.sampleLoad()
-		w.model.Goal.Paused, w.model.Goal.Left = !w.running, float64(w.size-w.read)
+		if w.model.Goal.Paused = !w.running; !w.laterPass {
+			w.model.Goal.Left = float64(w.size - w.read)
+		}
 		plan, wait := Plan{Window: w.ampleWindow(), Batch: w.size / 256}, time.Duration(0)
 		if !w.fixed {
 			plan, wait = w.model.Plan(), w.model.Read(w.now, 0)

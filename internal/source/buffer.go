@@ -3,6 +3,7 @@ package source
 import (
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 )
 
@@ -22,8 +23,8 @@ func (c *channel) fitBuffer(readSize int, drained bool) {
 	}
 	widens := size == maxRead && b.size != maxRead
 	differs := size*2 < b.size || size > b.size*2
-	// A socket that the last read has emptied is no queue.
-	follows := differs && !drained && time.Since(b.since) >= settle
+	// A socket that the last read has emptied is no queue, and a read below the least batch is one of few.
+	follows := differs && !drained && readSize >= flow.MinBatch && time.Since(b.since) >= settle
 	if !widens && !follows || c.migration.loop.Is((*handover.Source).Stopped) {
 		return
 	}

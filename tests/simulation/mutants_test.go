@@ -133,6 +133,11 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 }
 
 func runWith(t *testing.T, name, file, old, new string) string {
+	return runIn(t, ".", name, file, old, new)
+}
+
+// runIn runs a test of the package in dir, with one text of a file replaced.
+func runIn(t *testing.T, dir, name, file, old, new string) string {
 	check := func(err error) {
 		if err != nil {
 			t.Fatal(err)
@@ -145,12 +150,12 @@ func runWith(t *testing.T, name, file, old, new string) string {
 	if n := strings.Count(string(source), old); n != 1 {
 		t.Fatalf("%s has %q %d times; make this test follow the change", file, old, n)
 	}
-	dir := t.TempDir()
-	mutant, overlay := filepath.Join(dir, "mutant.go"), filepath.Join(dir, "overlay.json")
+	scratch := t.TempDir()
+	mutant, overlay := filepath.Join(scratch, "mutant.go"), filepath.Join(scratch, "overlay.json")
 	replace, _ := json.Marshal(object{"Replace": object{path: mutant}})
 	check(os.WriteFile(mutant, []byte(strings.Replace(string(source), old, new, 1)), 0o600))
 	check(os.WriteFile(overlay, replace, 0o600))
-	test := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet", "off", "-count", "1", "-run", "^"+name+"$")
+	test := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet", "off", "-count", "1", "-run", "^"+name+"$", dir)
 	test.Env = append(os.Environ(), "QRDMA_SEED=")
 	output, _ := test.CombinedOutput() // it is meant to fail
 	return string(output)
