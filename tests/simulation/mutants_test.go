@@ -116,7 +116,7 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 		{"TCP in the switchover", redial, "case late:", "case late && false:", "TheSwitchoverWaitsForNoRDMAConnection"},
 		{"the end of a dial when the guest stops", redial, "s.state.Wait(ctx, isLate)", "notify.Sleep(ctx, time.Hour)", "TheSwitchoverWaitsForNoRDMAConnection"},
 		{"the disregard of clear credits", "internal/fabric/rdma/receive.go", "\tselect {\n", // an empty frame stands in for them
-			"owed := len(c.used)\nagain:\nselect {\ncase <-time.After(2 * time.Second):\nif len(c.used) != owed { return make([]byte, 24), nil }\ngoto again\n", "ForgedCreditsAreNoSignOfLife"},
+			"seen := c.Counters.Completions.Load()\nagain:\nselect {\ncase <-time.After(2 * time.Second):\nif c.Counters.Completions.Load() != seen { return make([]byte, 24), nil }\ngoto again\n", "ForgedCreditsAreNoSignOfLife"},
 		{"the staging of later passes", router, "&& b.pass > 1 }", "&& false }", "OnDemandPagingNeverStalls"},
 		{"chunks that follow the link's rate", plan, "chunkTime = time.Millisecond", "chunkTime = time.Duration(0)", fills},
 		{"several requests for keys", registrar, "MaxRequests: maxRequests", "MaxRequests: 1", fills},
