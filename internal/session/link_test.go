@@ -2,6 +2,8 @@ package session
 
 import (
 	"context"
+	"errors"
+	"io"
 	"log/slog"
 	"net"
 	"strings"
@@ -68,8 +70,19 @@ func (l *link) dial(context.Context, string) (net.Conn, error) {
 	unanswered := l.is(oneWayNoDials)
 	go carry(near, far, func() bool { return l.is(silent) || unanswered })
 	go carry(far, near, func() bool { return l.is(silent) || l.is(oneWay) || l.is(oneWayNoDials) })
-	l.backlog <- destination
+	l.backlog <- socket{destination}
 	return source, nil
+}
+
+// socket fails a write to a closed peer as TCP does. A write may find the close before a read does.
+type socket struct{ net.Conn }
+
+func (s socket) Write(p []byte) (int, error) {
+	n, err := s.Conn.Write(p)
+	if errors.Is(err, io.ErrClosedPipe) {
+		err = syscall.EPIPE
+	}
+	return n, err
 }
 
 // carry passes bytes and the close on. Once it has lost any, it loses all.
