@@ -17,6 +17,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
+	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -122,12 +123,18 @@ func large(profile nic.Profile, private bool, multifd int) scenario {
 
 func TestModelEightChannelsFitTheUsualLockedMemoryLimit(t *testing.T) {
 	eachProfile(t, func(t *testing.T, profile nic.Profile) {
-		for _, s := range []scenario{large(profile, false, 8), large(profile, true, 8)} {
+		// Only a stream that is relayed whole has a queue pair for each channel.
+		relayed := large(profile, true, 8)
+		relayed.Guest.Obstacle, relayed.From, relayed.Backing = qemusim.CompressedPackets, handover.QMP, holes
+		for _, s := range []scenario{large(profile, false, 8), large(profile, true, 8), relayed} {
 			s.NIC.LockedMemory = 8 * mib
 			simulate(t, s, nil, func(w *world) {
 				judge(w)
 				if r := w.source.Report(); r.Transport != session.RDMA || r.Reconnects > 0 || s.Guest.Blocks[0].Shared && r.BytesRDMA < r.BytesDirect/4 {
 					w.t.Errorf("it has not kept to RDMA: %+v", r)
+				}
+				if dials := w.link.nic.Near.Usage().Dials; s.compresses() && dials <= s.Guest.Multifd {
+					w.t.Errorf("only %d lanes have taken RDMA", dials)
 				}
 			})
 		}
