@@ -1,7 +1,11 @@
 package simulation
 
 import (
+	"bufio"
+	"context"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,6 +19,7 @@ import (
 func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 	const (
 		corrupt  = "guest memory differs"
+		garbled  = "the rest of the stream has"
 		failed   = "has not completed"
 		doubled  = "both QEMUs have run"
 		unmarked = "not marked as received"
@@ -47,8 +52,8 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 		{"the wait for a seal that a finish could overtake", seal, " && m.session.Welcome.Held && m.placing.parser.Facts().ReturnPath", "", failed},
 		{"the forgetting of digests under zeros", encode, "o.Kind == rdmaproto.OpZero, o.Kind", "o.Kind", corrupt},
 		{"the renewal of a page's digests", table, "\t*held = w.digests\n", "\tif s.page == 0 {\n*held = w.digests\n}\n", corrupt},
-		{"the hold of pages on the ring", outbox, "o.openInRing(&o.pages); r.Kind {", "o.open(&o.pages); r.Kind {", corrupt},
-		{"the hold of relayed bytes on the ring", outbox, "o.openInRing(&o.bytes).AddBytes", "o.open(&o.bytes).AddBytes", corrupt},
+		{"the hold of pages on the ring", outbox, "o.pool.Expect(b)\n", "o.pool.Expect(b)\no.ring.Release(b.Start)\nb.Start = o.ring.hold()\n", corrupt},
+		{"the hold of relayed bytes on the ring", outbox, "o.openInRing(&o.bytes).AddBytes", "o.open(&o.bytes).AddBytes", garbled},
 		{"zeros as data", "internal/source/packets.go", "if packet.Offset(packet.Normal+i) <", "if false && packet.Offset(packet.Normal+i) <", corrupt},
 		{"the mending of the last block", "stream/encoder.go", "case behind && (", "case false && (", failed},
 		{"the sweep of old content", memory, "store == nil || found[i].Fresh", "true || found[i].Fresh", corrupt},
@@ -71,14 +76,7 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 			if i > 0 {
 				lab.Long(t)
 			}
-			output := runWith(t, "TestSeeds", m.file, m.old, m.new)
-			for _, failure := range strings.Split(output, "--- FAIL: TestSeeds/")[1:] {
-				if strings.Contains(failure, m.symptom) {
-					t.Log("caught by", strings.Fields(failure)[0])
-					return
-				}
-			}
-			t.Fatalf("no seed says %q:\n%.3000s", m.symptom, output)
+			awaitSymptom(t, buildIn(t, ".", m.file, m.old, m.new), m.symptom)
 		})
 	}
 }
@@ -132,31 +130,63 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 	}
 }
 
+// awaitSymptom runs the seeds until one fails in that way, however many fail in others first.
+func awaitSymptom(t *testing.T, program, symptom string) {
+	ctx, stop := context.WithCancel(t.Context())
+	seeds := exec.CommandContext(ctx, program, "-test.v", "-test.run", "^TestSeeds$", "-max-failures", fmt.Sprint(seedsInCI))
+	seeds.Env = append(os.Environ(), "QRDMA_SEED=")
+	output, err := seeds.StdoutPipe()
+	seeds.Stderr = seeds.Stdout
+	lab.Check(t, errors.Join(err, seeds.Start()))
+	defer func() {
+		stop()
+		_ = seeds.Wait() // it is killed, or has failed
+	}()
+	var seed string
+	var others strings.Builder
+	for lines := bufio.NewReader(output); err == nil; {
+		var line string
+		line, err = lines.ReadString('\n')
+		if _, name, found := strings.Cut(line, " TestSeeds/"); found {
+			seed = strings.Fields(name)[0]
+		} else if strings.Contains(line, symptom) {
+			t.Log("caught by", seed)
+			return
+		} else if others.Len() < 3000 {
+			others.WriteString(line)
+		}
+	}
+	t.Fatalf("no seed says %q:\n%s", symptom, &others)
+}
+
 func runWith(t *testing.T, name, file, old, new string) string {
 	return runIn(t, ".", name, file, old, new)
 }
 
 // runIn runs a test of the package in dir, with one text of a file replaced.
 func runIn(t *testing.T, dir, name, file, old, new string) string {
-	check := func(err error) {
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
+	test := exec.CommandContext(t.Context(), buildIn(t, dir, file, old, new), "-test.run", "^"+name+"$", "-test.timeout", "10m")
+	test.Dir, test.Env = dir, append(os.Environ(), "QRDMA_SEED=")
+	output, _ := test.CombinedOutput() // it is meant to fail
+	return string(output)
+}
+
+// buildIn returns the tests of the package in dir as a program, built with one text of a file replaced.
+func buildIn(t *testing.T, dir, file, old, new string) string {
 	path, err := filepath.Abs(filepath.Join("..", "..", file))
-	check(err)
+	lab.Check(t, err)
 	source, err := os.ReadFile(path)
-	check(err)
+	lab.Check(t, err)
 	if n := strings.Count(string(source), old); n != 1 {
 		t.Fatalf("%s has %q %d times; make this test follow the change", file, old, n)
 	}
 	scratch := t.TempDir()
-	mutant, overlay := filepath.Join(scratch, "mutant.go"), filepath.Join(scratch, "overlay.json")
+	mutant, overlay, program := filepath.Join(scratch, "mutant.go"), filepath.Join(scratch, "overlay.json"), filepath.Join(scratch, "test")
 	replace, _ := json.Marshal(object{"Replace": object{path: mutant}})
-	check(os.WriteFile(mutant, []byte(strings.Replace(string(source), old, new, 1)), 0o600))
-	check(os.WriteFile(overlay, replace, 0o600))
-	test := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet", "off", "-count", "1", "-run", "^"+name+"$", dir)
-	test.Env = append(os.Environ(), "QRDMA_SEED=")
-	output, _ := test.CombinedOutput() // it is meant to fail
-	return string(output)
+	lab.Check(t, os.WriteFile(mutant, []byte(strings.Replace(string(source), old, new, 1)), 0o600))
+	lab.Check(t, os.WriteFile(overlay, replace, 0o600))
+	if output, err := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet", "off", "-ldflags", "-s", "-c", "-o", program, dir).CombinedOutput(); err != nil {
+		t.Fatalf("the mutant does not build: %v\n%s", err, output)
+	}
+	return program
 }

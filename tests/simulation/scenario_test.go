@@ -217,7 +217,7 @@ func (s *scenario) addRareCases(r *rand.Rand) {
 		g.Obstacle = pick(r, qemusim.UnknownSection, qemusim.UnknownSection, qemusim.UnknownCommand, qemusim.CompressedPackets)
 		g.Dirty = 5
 	case g.Multifd > 0 && r.IntN(12) == 0: // zero entries are relayed over placed data
-		g.Obstacle = qemusim.UnknownCommand
+		g.Obstacle, g.Style, g.Zero, g.Dirty, g.Rounds = qemusim.UnknownCommand, qemusim.QEMU10, 30, 50, 3
 	case !g.Postcopy && r.IntN(25) == 0: // old content lies under pages that never come
 		g.Free, g.Dirty, s.Backing = 50, 5, stale
 	}

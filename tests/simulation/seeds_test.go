@@ -2,6 +2,7 @@ package simulation
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
 	"runtime/pprof"
@@ -18,6 +19,8 @@ import (
 )
 
 const seedsInCI = 2000
+
+var maxFailures = flag.Int("max-failures", 5, "stop the seeds once so many have failed")
 
 func seedRange(t *testing.T) (first, last uint64) {
 	text := os.Getenv("QRDMA_SEED")
@@ -37,13 +40,13 @@ func seedRange(t *testing.T) (first, last uint64) {
 }
 
 func TestSeeds(t *testing.T) {
-	const workers, maxFailures = 2, 5
+	const workers = 2
 	first, last := seedRange(t)
 	var seen census
 	var running sync.WaitGroup
 	for worker := range uint64(workers) {
 		running.Go(func() {
-			for seed := first + worker; seed <= last && seen.count("failed") < maxFailures; seed += workers {
+			for seed := first + worker; seed <= last && seen.count("failed") < *maxFailures; seed += workers {
 				// The label puts the seed in the stack of any goroutine that panics.
 				pprof.Do(t.Context(), pprof.Labels("QRDMA_SEED", fmt.Sprint(seed)), func(context.Context) {
 					if !t.Run(fmt.Sprint("QRDMA_SEED=", seed), func(t *testing.T) {
