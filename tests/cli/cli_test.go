@@ -5,7 +5,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
@@ -172,10 +171,7 @@ func TestCertsAddsAndRenewsHosts(t *testing.T) {
 func TestABuildWithoutCgoUsesTCPAndSaysSo(t *testing.T) {
 	lab.Long(t)
 	lab.NeedProgram(t, "qemu-system-x86_64")
-	binary := filepath.Join(lab.TempDir(t, ""), "qrdma-proxy")
-	build := lab.Start(t, "env", "CGO_ENABLED=0", "go", "build", "-C", lab.Root(), "-o", binary, "./cmd/qrdma-proxy")
-	build.WaitFor(20 * lab.Patience)
-	build.Expect(0)
+	binary := buildWithoutCgo(t)
 	lab.Contains(t, lab.Run(t, binary, "version"), "tcp only", "CGO_ENABLED=0")
 
 	demo := lab.Start(t, binary, "demo", "--json")

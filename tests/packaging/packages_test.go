@@ -8,8 +8,12 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
+	"slices"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/cpu"
 
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -92,6 +96,30 @@ func TestAFreshClone(t *testing.T) {
 		root := t.TempDir()
 		lab.Run(t, lab.NeedProgram(t, "dpkg-deb"), "--extract", deb, root)
 		checkLinks(t, root+"/usr/share/doc/qrdma-proxy")
+	})
+	t.Run("builds packages that bring the fast cipher and its licence", func(t *testing.T) {
+		if runtime.GOARCH != "amd64" {
+			t.Skip("intel-ipsec-mb is only for amd64")
+		}
+		const licence = "/usr/share/doc/qrdma-proxy/LICENSE.intel-ipsec-mb"
+		root := t.TempDir()
+		lab.Run(t, lab.NeedProgram(t, "dpkg-deb"), "--extract", deb, root)
+		lab.Contains(t, lab.Run(t, "cat", root+licence), "Intel Corporation", "Redistributions in binary form")
+		lab.Contains(t, lab.Run(t, lab.NeedProgram(t, "rpm"), "--dbpath", t.TempDir(), "--query", "--package", "--list", rpm), licence)
+		// An installed library would serve `version` too, so the program must define the symbols itself.
+		program, err := elf.Open(root + "/usr/bin/qrdma-proxy")
+		lab.Check(t, err)
+		defer program.Close()
+		symbols, err := program.DynamicSymbols()
+		lab.Check(t, err)
+		for _, variant := range []string{"vaes_avx512", "vaes_avx2", "avx_gen4"} {
+			if !slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == "aes_gcm_dec_256_"+variant && s.Section != elf.SHN_UNDEF }) {
+				t.Errorf("the variant %s is not linked in", variant)
+			}
+		}
+		if cpu.X86.HasAVX2 {
+			lab.Contains(t, lab.Run(t, root+"/usr/bin/qrdma-proxy", "version"), "AES-GCM: intel-ipsec-mb 2.")
+		}
 	})
 	t.Run("builds a deb that installs, runs and goes away", func(t *testing.T) {
 		for _, program := range []string{"dpkg", "man", "zsh", "fish"} {
