@@ -100,8 +100,7 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	const lanes = 2 // one for each processor
 	awaitWrites(t, sender)
 	awaitTraffic(t, sender, d)
-	rings := strings.Count(sh(t, "rdma resource show mr dev %s", d.name), fmt.Sprint("mrlen ", 8*MiB))
-	between(t, "registrations of the ring", uint64(rings), 1, 1)
+	between(t, "registrations of the ring", uint64(pinnedRings(t, sender)), 1, 1)
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/numa_maps", sender.PID()))
 	lab.Check(t, err)
 	var pages int

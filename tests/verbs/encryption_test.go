@@ -60,7 +60,7 @@ func alike(roce [][]byte) (count uint64) {
 			continue
 		}
 		// A packet that is sent again has the same host, queue pair and number.
-		id, start := fmt.Sprint(p[16:20], p[transport+5:][:3], p[transport+9:][:3]), string(p[payload+4:][:8])
+		id, start := fmt.Sprintf("%x%x%x", p[16:20], p[transport+5:][:3], p[transport+9:][:3]), string(p[payload+4:][:8])
 		if !seen[id] && starts[start] {
 			count++
 		}

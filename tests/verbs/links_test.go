@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -34,9 +35,22 @@ func whileStopped(p *lab.Process, do func()) {
 	do()
 }
 
+// pinnedRings counts a sender's regions, less the one that each queue pair has for its slots.
+func pinnedRings(t *testing.T, sender *lab.Process) int {
+	count := func(kind string) (n int) {
+		listed := sh(t, "rdma resource show %s", kind)
+		threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", sender.PID())) // the kernel names the thread that made each
+		for _, thread := range threads {
+			n += strings.Count(listed, " pid "+thread.Name()+" ")
+		}
+		return n
+	}
+	return count("mr") - count("qp")
+}
+
 // awaitWrites waits for a sender to register a ring, as it does for its first WRITE.
 func awaitWrites(t *testing.T, sender *lab.Process) {
-	lab.Eventually(t, "the first WRITE", func() bool { return sender.Memory("VmPin") >= 8*MiB || sender.Exited() })
+	lab.Eventually(t, "the first WRITE", func() bool { return pinnedRings(t, sender) > 0 || sender.Exited() })
 }
 
 // awaitTraffic waits for each device to receive another MiB.

@@ -113,9 +113,7 @@ func TestVerbsMaxPinned(t *testing.T) {
 	d := labDevice(t)
 	lab.Long(t)
 	eachSize(t, 32*MiB, func(t *testing.T, size int) {
-		const budget, buffers = 16 * MiB, 3 * 300 << 10 // three lanes' message buffers
-		// A lane that stages pages pins a ring beside the budget. None does here: no page is
-		// compressed, each chunk with data is registered, and the window never holds the whole budget.
+		const budget, buffers = 16 * MiB, 2 * 700 << 10 // the slots of two lanes, which a small window keeps small
 		p := d.plainProxies("--registration", "chunk")
 		p.Send = []string{"--max-window", "4MiB"}
 		p.Receive = []string{"--max-pinned", "16MiB"}
