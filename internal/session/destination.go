@@ -127,7 +127,7 @@ func (s *Destination) Domains() []fabric.Domain {
 // Revoke ends all remote access to registered memory, and the pool's connections with it. After an
 // error, writes may still land. A session on TCP or encrypted RDMA has never given any, and loses no time here.
 func (s *Destination) Revoke() (err error) {
-	if s.encrypts || len(s.Domains()) == 0 {
+	if !retiresPool(&s.welcome) {
 		return nil
 	}
 	s.joining.Lock()

@@ -70,12 +70,24 @@ func (s *Source) GrowPool(ctx context.Context, size int) error {
 	return err
 }
 
-// IsFenced says whether the peer's NIC writes to the guest, so that a seal breaks the pool's connections.
+// IsFenced says whether the peer's NIC writes to the guest.
 func (s *Source) IsFenced() bool { return len(s.links) > 0 && !s.encrypts }
 
-// EndPlacing comes before the first seal. If that will fence the pool, its batches must all be acknowledged.
-func (s *Source) EndPlacing() {
-	s.state.Update(func() { s.placingEnded, s.poolRetired = true, s.IsFenced() })
+// retiresPool says whether the first seal ends the pool. Both sides go by the welcome alone, since
+// the destination may have accepted an RDMA dial that has failed at the source.
+func retiresPool(w *rdmaproto.Welcome) bool { return len(w.RDMA) > 0 && !w.Encrypt }
+
+// EndPlacing comes before the first seal. No batch may be submitted meanwhile.
+func (s *Source) EndPlacing(ctx context.Context) error {
+	retires := retiresPool(&s.Welcome)
+	// The fence breaks the pool's connections, with any acknowledgement that is still on them.
+	if retires {
+		if err := s.Pool.Drain(ctx); err != nil {
+			return err
+		}
+	}
+	s.state.Update(func() { s.placingEnded, s.poolRetired = true, retires })
+	return nil
 }
 
 // Rings returns the memory for the bytes that await acknowledgement: in all, and for each of so many channels.

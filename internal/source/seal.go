@@ -54,14 +54,7 @@ func (m *Migration) stopPlacing(ctx context.Context) error {
 			m.placing.dataEnd[block] = max(m.placing.dataEnd[block], end)
 		}
 	}
-	// The fence breaks the pool's connections, with any acknowledgement that is still on them.
-	if m.session.IsFenced() {
-		if err := m.session.Pool.Drain(ctx); err != nil {
-			return err
-		}
-	}
-	m.session.EndPlacing()
-	return nil
+	return m.session.EndPlacing(ctx)
 }
 
 func (m *Migration) askForSeal(ctx context.Context, request rdmaproto.Seal, first bool) error {

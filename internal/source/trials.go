@@ -110,7 +110,9 @@ func (c *Check) tryFence() error {
 	if err := c.sendPages(1, inPlace); err != nil {
 		return err
 	}
-	c.session.EndPlacing()
+	if err := c.session.EndPlacing(c.ctx); err != nil {
+		return err
+	}
 	whole := c.ctx
 	var stop context.CancelFunc
 	c.ctx, stop = context.WithCancel(whole)

@@ -103,3 +103,12 @@ func TestAnRDMADialThatFailsOnlyAtTheSourceLeavesTCP(t *testing.T) {
 		})
 	}
 }
+
+// The destination has a domain then, and the source knows of none. Both must agree on whether the seal ends the pool.
+func TestPostcopyResumesAfterAnRDMADialThatFailedOnlyAtTheSource(t *testing.T) {
+	s := busy(func(g *qemusim.Config) { g.EnablePostcopy(true, false) })
+	s.Transport, s.Backing, s.Faults = session.Auto, holes, []fault{{Kind: reset, From: packaged}}
+	// Postcopy must outlast the wait for the peer's account of a refused lane.
+	s.Guest.Blocks[0].Pages, s.Cap, s.Compress = 200, 64<<10, "off"
+	mustComplete(t, s, func(w *world) { w.sourceConfig.RDMA = halfOpen{w.sourceConfig.RDMA} })
+}
