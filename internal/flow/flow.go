@@ -136,7 +136,7 @@ func (m *Model) Plan() Plan {
 	}
 	// Each sender holds a batch that is being filled, and QEMU takes that for sent too.
 	const leastBatches = 4
-	batch := max(MinBatch, p.bytesIn(queue)/max(leastBatches, 2*m.Goal.Senders))
+	batch := max(MinBatch, max(p.bytesIn(queue), m.jitter())/max(leastBatches, 2*m.Goal.Senders))
 	if p.draining {
 		batch = probeBatch
 	}
@@ -165,7 +165,7 @@ func (m *Model) queue() time.Duration {
 // jitter returns the bytes that the window needs because delays vary by more than its queue covers.
 func (m *Model) jitter() int {
 	p := &m.path
-	return min(max(0, int(p.bunch)-p.bytesIn(min(m.queue(), ampleQueue))), p.bytesIn(m.Goal.Downtime/farShare))
+	return min(max(0, p.heldUp()-p.bytesIn(min(m.queue(), ampleQueue))), p.bytesIn(m.Goal.Downtime/farShare))
 }
 
 // readRate keeps the downtime within the limit. QEMU stops the guest once what is left would
@@ -254,7 +254,7 @@ func (m *Model) keepsUp(codec Stage, takes time.Duration, size int) bool {
 	p, terms := &m.path, codecs[codec]
 	backlog := p.timeFor(p.inFlight) - p.roundTrip
 	// Batches whose acknowledgements are only held up are no backlog.
-	usual := min(ampleQueue/3+p.timeFor(int(p.bunch)), m.queue()/2+p.timeFor(m.jitter()))
+	usual := min(ampleQueue/3+p.timeFor(p.heldUp()), m.queue()/2+p.timeFor(m.jitter()))
 	return takes.Seconds() < terms.gain*p.timeFor(size).Seconds() ||
 		backlog >= takes && backlog.Seconds() >= terms.margin*usual.Seconds()
 }

@@ -48,6 +48,7 @@ var kinds = []struct {
 	{"a longer route", func(l *link, r *rand.Rand) { l.reroute = seconds(between(r, 0.01, 0.1)) }, 1.15},
 	// A fixed codec takes the guests' CPU time, and the model does not.
 	{"starved CPUs", func(l *link, r *rand.Rand) { l.busy = l.cores * pick(r, 1, 2) }, 1.6},
+	{"waits for a CPU", func(l *link, r *rand.Rand) { l.cpuWait = seconds(between(r, 0.002, 0.04)) }, 1.25},
 	{"a link on the CPU", func(l *link, r *rand.Rand) {
 		l.onCPU, l.cores, l.burst, l.delay = true, 1, 0, ms/5
 		l.slowness = between(r, 0.1, 1) / (carryCost * l.rates[0])
@@ -69,7 +70,7 @@ func (l link) best(factor float64) time.Duration {
 
 // startUp is the time that a model may lose while it finds a link's rate.
 func (l link) startUp() time.Duration {
-	return 100*ms + 8*(l.delay+l.jitter+l.reroute) + seconds(l.burst/l.rates[0])
+	return 100*ms + 8*(l.delay+l.jitter+l.reroute+l.cpuWait) + seconds(l.burst/l.rates[0])
 }
 
 // eachLink fails if the model is slower on any link of any kind than the best fixed choice with its

@@ -26,6 +26,8 @@ type Ticket struct {
 	sentAt Time
 	// size is what it had in QEMU's stream, and bytes what it has on the wire.
 	size, bytes int
+	// inFlight is its own bytes, and those ahead of it that had yet to cross.
+	inFlight int
 	// queued means that more was on its way than the path holds, so the sender did not limit it.
 	queued bool
 	// probe means that it is small, and that the queue was left to drain ahead of it.
@@ -71,6 +73,9 @@ type path struct {
 	// surplus is the bytes that were acknowledged sooner than the rate explains, and bunch its
 	// recent peak. Acknowledgements come in a bunch after they were held up, so the window needs that much more.
 	surplus, bunch float64
+	// scatter is the mean of the bytes by which single batches are ahead of the rate. Where they wait
+	// for a CPU and not for each other, they come in no bunch, and only this shows that.
+	scatter float64
 
 	// These are averages of what the epochs have shown.
 	busy, peerBusy, capped, streamRate float64
@@ -90,6 +95,13 @@ func newPath(now Time) path {
 
 func (p *path) bytesIn(d time.Duration) int     { return int(min(p.rate*d.Seconds(), Unlimited)) }
 func (p *path) timeFor(bytes int) time.Duration { return seconds(float64(bytes) / p.rate) }
+
+// heldUp returns how many bytes may be on their way without waiting for the link.
+func (p *path) heldUp() int {
+	// Waits at random give a scatter of about a fifth of the window. So this lets the window double.
+	const gain = 5 * maxGain
+	return int(max(p.bunch, gain*p.scatter))
+}
 
 // window returns the bytes that fill the path and a queue.
 func (p *path) window(queue time.Duration, jitter int) int {
@@ -114,6 +126,7 @@ func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
 		p.draining, p.probedAt, p.peakRate = false, now, 0
 	}
 	p.inFlight += bytes
+	t.inFlight = max(bytes, p.inFlight-p.bytesIn(now-p.lastAck))
 	t.queued = p.inFlight >= p.bytesIn(p.roundTrip)+jitter+MinBatch
 	return t
 }
@@ -129,6 +142,9 @@ func (p *path) acked(now Time, t Ticket, ack Ack) {
 	p.surplus = max(0, p.surplus+bytes-growth*p.rate*gap.Seconds())
 	approach(&p.bunch, 0, gap, bunchMemory)
 	p.bunch = max(p.bunch, min(p.surplus, float64(p.bytesIn(maxQueue))))
+	if t.bytes >= MinBatch/2 { // a small one may pass the others on its own lane
+		approach(&p.scatter, float64(max(0, t.inFlight-p.bytesIn(took))), gap, rateMemory)
+	}
 
 	e := &p.epoch
 	e.bytes += bytes

@@ -23,6 +23,8 @@ type link struct {
 	// The round trip is drawn anew every 50 ms, from delay up to delay plus jitter. From
 	// the second second on, it is longer by reroute.
 	delay, jitter, reroute time.Duration
+	// cpuWait is the mean time that each batch, on its own, waits for a CPU of either host.
+	cpuWait time.Duration
 	// cross is the largest share of the rate that other traffic takes, which changes as often.
 	cross float64
 	// burst is what a shaper lets pass at once after a pause.
@@ -108,6 +110,7 @@ type world struct {
 	outcome
 	model  *Model
 	cpu    *CPU
+	random *rand.Rand
 	now    Time
 	agenda []event // the soonest first
 
@@ -126,7 +129,7 @@ type world struct {
 
 func (l link) run(p policy) outcome {
 	w := &world{link: l, policy: p, model: New(0), cpu: NewCPU(l.cores), workers: max(2, l.cores/2), load: Load{Idle: 1}}
-	w.limits = map[Limit]int{}
+	w.limits, w.random = map[Limit]int{}, rand.New(rand.NewPCG(l.seed, 1))
 	// A migration opens with a few bytes, which are acknowledged before the pages begin.
 	w.now = l.roundTripAt(0)
 	w.model.Acked(w.now, w.model.Sent(0, 100, 100), Ack{})
@@ -151,7 +154,7 @@ func (w *world) at(when Time, do func()) {
 
 // ampleWindow never leaves the link idle.
 func (l link) ampleWindow() int {
-	return int(slices.Max(l.rates)*(2*(l.delay+l.jitter+l.reroute)+100*ms).Seconds()) + l.size/64
+	return int(slices.Max(l.rates)*(2*(l.delay+l.jitter+l.reroute+l.cpuWait)+100*ms).Seconds()) + l.size/64
 }
 
 // pump starts as many batches as the reader, the window and the workers allow.
@@ -254,6 +257,15 @@ func (w *world) carry(at Time, bytes float64) Time {
 	}
 }
 
+// cpuWaits draws the waits of the four threads that a batch and its acknowledgement pass through.
+func (w *world) cpuWaits() (sum time.Duration) {
+	const threads = 4
+	for range threads {
+		sum += time.Duration(w.random.ExpFloat64() * float64(w.cpuWait) / threads)
+	}
+	return sum
+}
+
 func (w *world) send(size, wire int, codec Stage) {
 	ticket, begins := w.model.Sent(w.now, size, wire), w.takeLink()
 	w.wire += wire
@@ -271,7 +283,7 @@ func (w *world) send(size, wire int, codec Stage) {
 	ack := Ack{PeerBusy: w.peerBusy}
 
 	w.ackDue = max(w.ackDue, w.peerFree+w.roundTripAt(w.linkFree))
-	w.at(w.ackDue, func() {
+	w.at(w.ackDue+w.cpuWaits(), func() {
 		w.model.Acked(w.now, ticket, ack)
 		w.acked, w.admitted = w.acked+size, w.admitted-wire
 	})

@@ -27,6 +27,7 @@ func TestTheLinksCatchABrokenFlow(t *testing.T) {
 		{"the short queue near the end", plan, "queue := m.Goal.Downtime / nearShare", "queue := m.Goal.Downtime / farShare", misled},
 		{"the probe of a held link", plan, "m.isHeld(now) && !p.isFresh(now)", "false", held},
 		{"room for jitter", plan, "p.roundTrip/4), m.jitter())", "p.roundTrip/4), 0)", fills},
+		{"room for waits for a CPU", path, "gain*p.scatter", "0*gain*p.scatter", fills},
 		{"the new look at the round trip", path, "p.roundTrip || t.probe {", "p.roundTrip {", fills},
 		{"the rule that an idle link lowers nothing", path, "busy >= fullShare && e.queued >= e.bytes/2", "busy > 0", speed},
 		{"the probing upward", path, "case delivered*headroom > p.rate:", "case false:", held},
