@@ -279,7 +279,7 @@ func (m *Model) Acked(now Time, t Ticket, ack Ack) { m.path.acked(now, t, ack) }
 func (m *Model) LimitedBy(now Time, cpu *CPU) Limit {
 	p := &m.path
 	switch {
-	case p.busyShare(now) < 0.5 && !m.isHeld(now):
+	case p.busyShare(now) < limitShare && !m.isHeld(now):
 		return BySender
 	case p.capped > 0.5:
 		return ByCap

@@ -216,3 +216,17 @@ func TestALastPassIsCountedOnToShrinkOnlyAsChangedPagesDo(t *testing.T) {
 		}
 	}
 }
+
+// One batch at a time never queues. A guest may still converge only by its changed parts.
+func TestDigestsAreTakenOnceTheLinkIsMostlyBusy(t *testing.T) {
+	for took, want := range map[time.Duration]bool{2 * ms: false, 9 * ms: true} {
+		m, now := New(0), ms
+		m.Acked(now, m.Sent(0, 100, 100), Ack{})
+		for ; now < time.Second; now += 10 * ms {
+			m.Acked(now+took, m.Sent(now, MinBatch, MinBatch), Ack{})
+		}
+		if got := m.Choose(now, NewCPU(2), MinBatch, true).Digest; got != want {
+			t.Errorf("if a batch takes %v of each 10 ms, digests are taken: %t", took, got)
+		}
+	}
+}

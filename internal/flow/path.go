@@ -19,6 +19,8 @@ const (
 	maxGain = 2
 	// fullShare is the part of an epoch for which a link must have work to show its rate.
 	fullShare = 0.8
+	// limitShare is the part of recent time from which the link counts as the limit, even if it has never been full.
+	limitShare = 0.5
 )
 
 // Ticket is a batch on its way.
@@ -55,7 +57,7 @@ type path struct {
 	lastAck  Time
 	epoch    epoch
 
-	// filled means that the link has been seen to be the limit, which was last so at filledAt.
+	// filled means that the link has been the limit. It has last shown its rate at filledAt.
 	filled   bool
 	filledAt Time
 	// bestRate is the most that an epoch has ever delivered.
@@ -193,13 +195,14 @@ func (p *path) endEpoch(now Time, elapsed time.Duration) {
 		p.rate, p.gain, p.surplus = max(p.rate, sample), min(p.gain*headroom, maxGain), 0
 	}
 	if full {
-		p.filled, p.filledAt, p.peakRate = true, now, max(p.peakRate, p.rate)
+		p.filledAt, p.peakRate = now, max(p.peakRate, p.rate)
 	}
 
 	// A path that has become longer looks like a slower link until its round trip is measured anew.
 	p.draining = p.draining || now-p.probedAt > roundTripLife || p.rate < p.peakRate/2
 
 	approach(&p.busy, busy, elapsed, steadyMemory)
+	p.filled = p.filled || full || p.busy >= limitShare
 	approach(&p.capped, e.capped/e.bytes, e.busy, steadyMemory)
 	approach(&p.streamRate, e.size/elapsed.Seconds(), elapsed, rateMemory)
 	approach(&p.peerBusy, e.peerBusy/e.bytes, elapsed, rateMemory)
