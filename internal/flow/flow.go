@@ -103,6 +103,17 @@ type Plan struct {
 	Batch int
 	// ReadRate bounds the reading of QEMU's stream. It is 0 for no bound.
 	ReadRate float64
+	// probeWindow, if set, lets the queue drain ahead of a batch that is to measure the round trip.
+	probeWindow int
+}
+
+// WindowFor returns the window for a batch of so many bytes. One that was filled before a probe
+// fell due cannot be that probe, so the link does not go idle for it.
+func (p Plan) WindowFor(bytes int) int {
+	if p.probeWindow > 0 && bytes < maxProbe {
+		return p.probeWindow
+	}
+	return p.Window
 }
 
 // Model is one migration's link.
@@ -137,14 +148,15 @@ func (m *Model) Plan() Plan {
 	// Each sender holds a batch that is being filled, and QEMU takes that for sent too.
 	const leastBatches = 4
 	batch := max(MinBatch, max(p.bytesIn(queue), m.jitter())/max(leastBatches, 2*m.Goal.Senders))
-	if p.draining {
-		batch = probeBatch
-	}
-	return Plan{
+	plan := Plan{
 		Window:   p.window(max(queue, p.roundTrip/4), m.jitter()),
 		Batch:    batch,
 		ReadRate: m.readRate(),
 	}
+	if p.draining {
+		plan.Batch, plan.probeWindow = probeBatch, p.drained()
+	}
+	return plan
 }
 
 // harmlessRate is the rate up to which QEMU has too much left to stop the guest.

@@ -230,3 +230,13 @@ func TestDigestsAreTakenOnceTheLinkIsMostlyBusy(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAProbeWaitsForTheQueueToDrain(t *testing.T) {
+	m := New(0)
+	before := m.Plan()
+	m.Acked(2*roundTripLife, m.Sent(2*roundTripLife-ms, MinBatch, MinBatch), Ack{})
+	plan := m.Plan()
+	if plan.Batch != probeBatch || plan.WindowFor(plan.Batch) >= MinBatch || plan.WindowFor(before.Batch) < MinWindow {
+		t.Errorf("the plan is %+v", plan)
+	}
+}

@@ -14,7 +14,7 @@ const (
 	// growth is what counts as more than the noise in a rate, as in BBR.
 	growth = 1.25
 	// probeBatch is so small that its time on the link is about the round trip.
-	probeBatch = 4 << 10
+	probeBatch, maxProbe = 4 << 10, 8 << 10
 	// maxGain lets the rate rise as fast as TCP's slow start.
 	maxGain = 2
 	// fullShare is the part of an epoch for which a link must have work to show its rate.
@@ -107,10 +107,7 @@ func (p *path) heldUp() int {
 
 // window returns the bytes that fill the path and a queue.
 func (p *path) window(queue time.Duration, jitter int) int {
-	switch {
-	case p.draining:
-		return p.drained()
-	case p.rising > 0: // TCP doubles its own window in each round trip
+	if p.rising > 0 { // TCP doubles its own window in each round trip
 		queue += p.roundTrip
 	}
 	crossing, queued := p.bytesIn(p.roundTrip)+jitter, p.bytesIn(queue)
@@ -123,7 +120,7 @@ func (p *path) window(queue time.Duration, jitter int) int {
 func (p *path) drained() int { return p.bytesIn(p.roundTrip*3/4) + probeBatch }
 
 func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
-	t := Ticket{sentAt: now, size: size, bytes: bytes, probe: p.draining && bytes < 2*probeBatch && p.inFlight <= p.drained()}
+	t := Ticket{sentAt: now, size: size, bytes: bytes, probe: p.draining && bytes < maxProbe && p.inFlight <= p.drained()}
 	if t.probe {
 		p.draining, p.probedAt, p.peakRate = false, now, 0
 	}

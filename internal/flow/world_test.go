@@ -171,7 +171,7 @@ func (w *world) pump() {
 			plan.Batch = min(plan.Batch, maxBatch)
 		}
 		size := min(plan.Batch, w.size-w.read)
-		if w.admitted > 0 && w.admitted+size > plan.Window {
+		if w.admitted > 0 && w.admitted+size > plan.WindowFor(size) {
 			return
 		}
 		if wait = max(min(wait, 10*ms), w.readFree-w.now); wait > 0 {

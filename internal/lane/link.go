@@ -116,7 +116,7 @@ func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 		plan := k.model.Plan()
 		// Zero pages weigh next to nothing, and still take the peer's time.
 		most := maxQueued + 2*min(plan.Window, maxWindow)/min(plan.Batch, MaxBatch)
-		return *admitted == 0 || *admitted < most && (b.weight <= small || k.bytes+b.weight <= plan.Window)
+		return *admitted == 0 || *admitted < most && (b.weight <= small || k.bytes+b.weight <= plan.WindowFor(b.weight))
 	})
 	k.bytes += b.weight
 	*admitted++
