@@ -50,11 +50,11 @@ test-long: lab
 	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests TIMEOUT=3h RACE_SEEDS=0-1999
 
 # These three are the parts of test, and count on lab.
-# The race detector would take minutes over the search of the hand-over and the model of the link,
-# which have one goroutine, over all of the simulation's seeds, and over its large guests.
+# The race detector would take minutes over the search of the hand-over, the model of the link and the
+# largest state files, which have one goroutine, over all of the simulation's seeds, and over its large guests.
 unit-tests:
-	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover ./internal/flow ./tests/simulation
-	@QRDMA_SEED=$(RACE_SEEDS) $(GO_TEST) -race -skip 'Catch(es)?(ABroken|What)|FillsTheLink|StaysSparse' -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
+	@$(GO_TEST) -timeout $(TIMEOUT) ./internal/handover ./internal/flow ./internal/daemon/state ./tests/simulation
+	@QRDMA_SEED=$(RACE_SEEDS) $(GO_TEST) -race -skip 'Catch(es)?(ABroken|What)|FillsTheLink|StaysSparse|NoFileHoldsUp|LargestHistory|CouldNotBeLoaded' -timeout $(TIMEOUT) $(WITHOUT_GUESTS)
 
 # One package at a time, since two of them change the host's allowance of huge pages.
 guest-tests:
