@@ -46,7 +46,7 @@ func TestTheSeedsCatchABrokenProxy(t *testing.T) {
 		{"the barrier between the passes of one channel", records, "&& c.direct != nil", "&& false", corrupt},
 		{"the open batch ahead of that barrier", records, "c.sendPages(ctx, 0); err != nil", "error(nil); err != nil", corrupt},
 		{"the zero pages in a batch's span", "internal/lane/batch.go", "\tb.span.cover(block, offset, length)\n", "", corrupt},
-		{"the wait for the last pages ahead of a fence", seal, "if m.session.IsFenced() {", "if false {", failed},
+		{"the wait for the last pages ahead of a fence", "internal/session/lanes.go", "if retires {", "if false {", failed},
 		{"the wait for the last pages at the destination", memory, "mem.batches >= request.Batches", "true", corrupt},
 		{"the hold on the end of RAM until the seal", seal, "\t\tc.inStream().AddCommit()\n", "", corrupt},
 		{"the wait for a seal that a finish could overtake", seal, " && m.session.Welcome.Held && m.placing.parser.Facts().ReturnPath", "", failed},
