@@ -28,7 +28,8 @@ type Ticket struct {
 	sentAt Time
 	// size is what it had in QEMU's stream, and bytes what it has on the wire.
 	size, bytes int
-	// inFlight is its own bytes, and those ahead of it that had yet to cross.
+	// inFlight is its own bytes, and those ahead of it that had yet to cross. Batches that were sent since
+	// the last acknowledgement are not ahead of it: each has its own lane, so they reach the link in any order.
 	inFlight int
 	// queued means that more was on its way than the path holds, so the sender did not limit it.
 	queued bool
@@ -52,10 +53,11 @@ type path struct {
 	rate float64
 	// gain is how much faster than it has shown a link may be taken to be, if it had time to spare.
 	// That grows for as long as the link keeps up, and is 1 once it has been full.
-	gain     float64
-	inFlight int
-	lastAck  Time
-	epoch    epoch
+	gain float64
+	// inFlight is the bytes that await acknowledgement, and leftByAck what that was at lastAck.
+	inFlight, leftByAck int
+	lastAck             Time
+	epoch               epoch
 
 	// filled means that the link has been the limit. It has last shown its rate at filledAt.
 	filled   bool
@@ -100,8 +102,8 @@ func (p *path) timeFor(bytes int) time.Duration { return seconds(float64(bytes) 
 
 // heldUp returns how many bytes may be on their way without waiting for the link.
 func (p *path) heldUp() int {
-	// Waits at random give a scatter of about a fifth of the window. So this lets the window double.
-	const gain = 5 * maxGain
+	// Waits at random give a scatter of about a sixth of the window. So this lets the window double.
+	const gain = 6 * maxGain
 	return int(max(p.bunch, gain*p.scatter))
 }
 
@@ -125,7 +127,7 @@ func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
 		p.draining, p.probedAt, p.peakRate = false, now, 0
 	}
 	p.inFlight += bytes
-	t.inFlight = max(bytes, p.inFlight-p.bytesIn(now-p.lastAck))
+	t.inFlight = bytes + max(0, p.leftByAck-p.bytesIn(now-p.lastAck))
 	t.queued = p.inFlight >= p.bytesIn(p.roundTrip)+jitter+MinBatch
 	return t
 }
@@ -157,7 +159,7 @@ func (p *path) acked(now Time, t Ticket, ack Ack) {
 	if t.queued || took > p.roundTrip+2*maxQueue && t.bytes >= MinBatch/8 {
 		e.queued += bytes
 	}
-	p.lastAck = now
+	p.lastAck, p.leftByAck = now, p.inFlight
 
 	// A link that is far faster than its estimate shows that sooner.
 	outgrown := e.bytes >= float64(max(16*MinWindow, p.bytesIn(4*minEpoch)))
