@@ -8,7 +8,7 @@ GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 TIMEOUT := 20m
 RACE_SEEDS := 0-249
 PROXY := $(CURDIR)/bin/qrdma-proxy
-LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest
+LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest prometheus sshd
 LINK := -ldflags "$$(scripts/link-flags)"
 GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test $(LINK) -count=1
 

@@ -13,11 +13,11 @@
 #name: hosta
 
 # Where peers connect. It must cover each address that libvirt takes migrations at.
-listen: "[::]:49300"
+#listen: "[::]:49300"
 
 # The hosts to migrate to and from. The list may include this host, so one file serves a
 # cluster. A peer's certificate must have the host of its address, which defaults to
-# NAME:49300. Only `qrdma-proxy migrate` and `evacuate` use libvirt-uri. There are none
+# NAME:49300. Only migrate, evacuate, restore and doctor use libvirt-uri. There are none
 # by default; for example:
 #peers:
 #  - name: hosta
@@ -57,7 +57,7 @@ listen: "[::]:49300"
 
 # auto takes RDMA where it connects, and else TCP. rdma turns to TCP only if a
 # connection breaks in the switchover, and tcp never tries RDMA.
-transport: auto
+#transport: auto
 
 # How long a broken link may take to come back. 0 fails the migration at once.
 # Left unset, it is 5 minutes, and less where the peer is gone or the guest would
@@ -69,6 +69,10 @@ transport: auto
 
 # The most migrations at once, both directions together. More wait their turn.
 #max-migrations: 16
+
+# Raise the downtime limit of a guest that does not converge, as far as it needs and no
+# further than this, whoever has started the migration. It is off by default; for example:
+#max-downtime: 2s
 
 # A cap on the wire, each way, which all migrations share equally. A reload changes it
 # for those under way too. There is none by default; for example:
@@ -118,7 +122,7 @@ transport: auto
 
 # It must be the same on all hosts. The systemd unit and the AppArmor and SELinux
 # rules know only the default.
-socket-dir: /run/qrdma
+#socket-dir: /run/qrdma
 
 # Who may start a migration. The default owner is QEMU's user; for example:
 #socket-owner: libvirt-qemu:kvm
@@ -133,7 +137,8 @@ socket-dir: /run/qrdma
 
 # --- History, logs and metrics ---
 
-# Where the history is kept. The default is the unit's StateDirectory; for example:
+# Where the history, the cordon and the record of evacuated guests are kept. The default
+# is the unit's StateDirectory; for example:
 #state-dir: /var/lib/qrdma
 
 # debug, info, warn or error.

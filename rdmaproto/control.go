@@ -183,11 +183,16 @@ type Progress struct {
 
 // Outlook is what the source expects of a migration.
 type Outlook struct {
+	TotalBytes     uint64  `json:"total_bytes,omitempty"`
 	RemainingBytes *uint64 `json:"remaining_bytes,omitempty"`
 	EtaMS          *int64  `json:"eta_ms,omitempty"`
 	LimitedBy      string  `json:"limited_by,omitempty"`
 	NotConverging  bool    `json:"not_converging,omitempty"`
 	Advice         string  `json:"advice,omitempty"`
+
+	DowntimeLimitMS  int64 `json:"downtime_limit_ms,omitempty"`
+	DowntimeNeededMS int64 `json:"downtime_needed_ms,omitempty"`
+	DowntimeRaised   bool  `json:"downtime_raised,omitempty"`
 }
 
 // Finish says that the source QEMU has completed. The reply comes when the

@@ -161,7 +161,7 @@ func TestGoldenGreetingsOfTheRedirect(t *testing.T) {
 		Listener: rdmaproto.ListenerPlain, GuestUUID: "u", RequiresEncryption: true, Reason: "why", Remedy: "wait", Busy: true, DowntimeMS: new(int64(0)),
 		Addresses: []netip.Addr{netip.MustParseAddr("192.0.2.2")}, MigrationHost: "hostb", Room: 1, Draining: true, FreeMemory: 2, FreeHugeMemory: 3,
 	}}, offer+`"answer":{"listener":"plain","guest_uuid":"u","requires_encryption":true,"reason":"why","remedy":"wait","busy":true,"downtime_ms":0,`+
-		`"addresses":["192.0.2.2"],"migration_host":"hostb","room":1,"draining":true,"free_memory":2,"free_huge_memory":3}}`)
+		`"free_memory":2,"free_huge_memory":3,"addresses":["192.0.2.2"],"migration_host":"hostb","room":1,"draining":true}}`)
 }
 
 func TestGoldenJoin(t *testing.T) {

@@ -50,6 +50,11 @@ type Hello struct {
 	Check bool `json:"check,omitempty"`
 	// Ask asks for an [Answer], and for no session.
 	Ask bool `json:"ask,omitempty"`
+	// Survey asks what memory the host has left, and what it has of the Needs.
+	Survey bool   `json:"survey,omitempty"`
+	Needs  []Need `json:"needs,omitempty"`
+	// Cancels says that the migration with the ID is about to be aborted, only to be started in another way.
+	Cancels bool `json:"cancels,omitempty"`
 	// Listener is the address that the source QEMU has dialled, if its connection was redirected.
 	Listener netip.AddrPort `json:"listener,omitzero"`
 	// Disks asks for a session that only carries one connection to the NBD server at Listener.

@@ -24,7 +24,7 @@ Name each host in every way that its peers dial it. Run it again to add hosts.`,
 	}
 	out := cmd.Flags().String("out", "pki", "the `DIR` for the CA and the hosts' folders")
 	days := cmd.Flags().Int("days", 5*365, "make the hosts' certificates valid for `N` days")
-	renew := cmd.Flags().Bool("renew", false, "replace the certificates of a host that has some")
+	renew := cmd.Flags().Bool("renew", false, "replace a host's certificates by the same CA; given one name, it keeps the others too")
 	cmd.RunE = func(_ *cobra.Command, hosts []string) error {
 		if *days < 1 || *days > maxDays {
 			return fmt.Errorf("--days: %d is not a number from 1 to %d", *days, maxDays)
@@ -41,7 +41,7 @@ Name each host in every way that its peers dial it. Run it again to add hosts.`,
 }
 
 func issue(out string, hosts []string, notAfter time.Time, renew bool) error {
-	authority, made, err := certs.OpenAuthority(out)
+	authority, made, err := certs.OpenAuthority(out, !renew)
 	if err != nil {
 		return err
 	}

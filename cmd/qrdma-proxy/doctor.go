@@ -19,9 +19,9 @@ func newDoctor() *cobra.Command {
 		Use:   "doctor [--peer NAME]",
 		Short: "Check this host, and the way to a peer",
 		Long: `Check the RDMA devices, the locked-memory limit, the certificates, libvirt, its
-domains, the daemon, and its right to write QEMU's memory. With --peer, also prove
-and measure the link to that peer, and say what would limit a migration. That fills the
-link for some seconds.`,
+domains, the daemon, and its right to write QEMU's memory. With --peer, also check the
+way to that peer's libvirt, prove and measure the link, and say what would limit a
+migration. That fills the link for some seconds.`,
 	}, config.DefaultFile, examine, []string{"peer", "json", "socket-dir", "libvirt-socket"}, config.LinkKeys)
 }
 
@@ -34,6 +34,9 @@ func examine(ctx context.Context, in invocation) error {
 			return err
 		}
 		peer := config.Peer{Name: in.Peer, Address: address}
+		if listed := config.PeersNamed(in.Peers, in.Peer); len(listed) == 1 {
+			peer.LibvirtURI = listed[0].LibvirtURI
+		}
 		findings.Listed(in.Config, peer)
 		link = findings.Peer(ctx, in.Config, peer)
 	}

@@ -95,7 +95,8 @@ usage or config; 3 the outcome is unknown, and the message says what to check.`,
 		DisableAutoGenTag: true,
 	}
 	root.SetFlagErrorFunc(suggestFlag)
-	root.AddCommand(newSend(), newReceive(), newServe(), newGuard(), newMigrate(), newEvacuate(), newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan(), newKeeper())
+	root.AddCommand(newSend(), newReceive(), newServe(), newGuard(), newMigrate(), newEvacuate(), newRestore(), newCordon(), newUncordon(),
+		newStatus(), newDoctor(), newCerts(), newDemo(), newVersion(), newMan(), newKeeper())
 	// Left alone, cobra answers an unknown shell with its help and exit code 0.
 	root.InitDefaultCompletionCmd()
 	completion, _, _ := root.Find([]string{"completion"})
@@ -117,8 +118,15 @@ func suggestFlag(cmd *cobra.Command, err error) error {
 		return err
 	}
 	var names []string
-	cmd.Flags().VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
+	cmd.Flags().VisitAll(func(f *pflag.Flag) {
+		if !f.Hidden {
+			names = append(names, f.Name)
+		}
+	})
 	typed := cmp.Or(unknown.GetSpecifiedShortnames(), unknown.GetSpecifiedName()) // QEMU's users write -qmp
+	if reason, isVirsh := virshOnly[typed]; isVirsh && cmd.Flags().Lookup("live") != nil {
+		return fmt.Errorf("%w; %s", err, reason)
+	}
 	return fmt.Errorf("%w; did you mean --%s?", err, config.Nearest(typed, names))
 }
 

@@ -3,14 +3,12 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/command/migrate"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 )
@@ -21,9 +19,12 @@ func newMigrate() *cobra.Command {
 		Short: "Migrate a libvirt domain through the daemon",
 		Long: `Check a domain and a peer, and have libvirt migrate the domain there through the
 daemon. Ctrl-C aborts the job. The migration is peer-to-peer, so this host's libvirt
-must be able to reach the peer's.`,
+must be able to reach the peer's.
+
+A domain that is defined here takes its definition and its autostart along, unless
+--persistent or --undefine-source is given.`,
 		Args: cobra.ExactArgs(2),
-	}, config.DefaultFile, migrateOne, config.MoveKeys))
+	}, config.DefaultFile, migrateOne, config.MoveKeys, config.DefinitionKeys))
 }
 
 // likeVirsh lets a command take virsh's other names for its flags, and those of virsh's
@@ -33,11 +34,25 @@ func likeVirsh(cmd *cobra.Command) *cobra.Command {
 		cmd.Flags().Bool(name, false, "")
 		_ = cmd.Flags().MarkHidden(name)
 	}
-	aliases := map[string]string{"undefinesource": "undefine-source", "parallel-connections": "channels", "desturi": "destination-uri", "max-downtime": "downtime"}
+	aliases := map[string]string{"undefinesource": "undefine-source", "parallel-connections": "channels", "desturi": "destination-uri"}
 	cmd.Flags().SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(cmp.Or(aliases[name], name))
 	})
 	return cmd
+}
+
+// virshOnly says why the commands lack some of virsh's flags.
+var virshOnly = map[string]string{
+	"tls":                    "leave it out: the daemons encrypt the guest, and under QEMU's own TLS they could only relay it",
+	"tls-destination":        "leave it out: the daemons encrypt the guest",
+	"tunnelled":              "leave it out: the daemons encrypt the guest, and a tunnel would go past them",
+	"compressed":             "leave it out: the daemons compress, as their key compress says",
+	"comp-methods":           "leave it out: the daemons compress, as their key compress says",
+	"migrateuri":             "leave it out: the guest goes to the peer's migration_host, or else to its address in peers",
+	"disks-uri":              "leave it out: disks take the same way as the memory",
+	"postcopy-after-precopy": "--postcopy switches once the guest does not converge",
+	"postcopy-resume":        "resume a broken postcopy with virsh",
+	"offline":                "move the definition of a domain that is shut off with virsh",
 }
 
 // otherHost returns the peer that the user has named.
@@ -55,13 +70,10 @@ func migrateOne(ctx context.Context, in invocation) error {
 	if err = cmp.Or(err, migrate.CheckOptions(in.Config)); err != nil {
 		return err
 	}
-	findings := doctor.Migration(ctx, in.Config, domain, peer)
+	move := migrate.NewSingle(in.Config, domain, peer, in.log)
+	findings, err := move.Check(ctx)
 	_ = printFindings(screen, findings) // the screen takes all
-	move := migrate.NewMove(in.Config, domain, peer, in.log)
-	if findings.Failed() {
-		err = errors.New("a check has failed, so the migration was not started")
-		move.Refuse(err)
-	} else {
+	if err == nil {
 		stop := showProgress(func() []string { return progressLines(move.Report()) })
 		err = move.Run(ctx)
 		stop()

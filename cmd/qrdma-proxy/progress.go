@@ -37,14 +37,14 @@ func showProgress(lines func() []string) (stop func()) {
 }
 
 func progressLines(r report.Report) []string {
-	moved := r.BytesDirect + r.BytesRelayed
+	moved := r.Moved()
 	switch {
 	case r.Waiting:
 		return adviceLines(r)
-	case r.Status != report.Running || moved == 0 && r.RemainingBytes == nil:
+	case r.Status != report.Running || moved == 0:
 		return nil
-	case moved == 0:
-		return []string{"copying disks, " + leftOf(r)}
+	case r.Phase == report.PhaseDisks:
+		return []string{join("  ", bar(r, 20), humanize.IBytes(moved), perSecond(r.Rate), outlook(r)), join(", ", "copying disks", leftOf(r))}
 	}
 	return append([]string{
 		join("  ", bar(r, 20), humanize.IBytes(moved), perSecond(r.Rate), fmt.Sprint("pass ", max(r.Pass, 1)), outlook(r)),
@@ -67,17 +67,18 @@ func adviceLines(r report.Report) []string {
 	return []string{"  " + first + ",", "  or " + rest}
 }
 
-// bar shows the share of the guest's memory that the destination has as it is now. So
-// it goes back when a pass begins, and is never full for a guest that does not converge.
+// bar shows the share of the guest's memory and copied disks that the destination has as they are now.
+// So it goes back when a pass begins, and is never full for a guest that does not converge.
 func bar(r report.Report, width uint64) string {
 	var total, done uint64
 	for _, b := range r.Blocks {
 		total += b.Size
 	}
+	total = max(total, r.TotalBytes)
 	if r.RemainingBytes != nil {
 		done = total - min(total, *r.RemainingBytes)
 	} else if r.Pass <= 1 {
-		done = r.BytesDirect + r.BytesRelayed + r.BytesZero
+		done = r.Moved() + r.BytesZero
 	}
 	filled := min(width-1, done/max(1, total/width))
 	if total == 0 {

@@ -26,7 +26,7 @@ With --qmp, the proxy starts the migration and follows it to its end. With --fro
 somebody else starts it.`,
 		Example: `  qrdma-proxy send --peer hostb:49300 --qmp /run/vm1.qmp --tls-dir /etc/qrdma/pki
   (qemu) migrate "exec:qrdma-proxy send --from stdio --peer hostb:49300"`,
-	}, "", send, []string{"peer", "qmp", "from", "channels", "json"}, config.LinkKeys)
+	}, "", send, []string{"peer", "qmp", "from", "channels", "max-downtime", "json"}, config.LinkKeys)
 }
 
 func send(ctx context.Context, in invocation) error {
@@ -37,6 +37,8 @@ func send(ctx context.Context, in invocation) error {
 		return config.Errorf("give either --qmp SOCKET or --from URI")
 	case in.QMP == "" && in.Channels != 0:
 		return config.Errorf("--channels needs --qmp; with --from, set multifd in QEMU")
+	case in.QMP == "" && in.MaxDowntime != 0:
+		return config.Errorf("--max-downtime needs --qmp; with --from, set downtime-limit in QEMU")
 	}
 	peer, err := in.PeerAddress()
 	if err != nil {
@@ -46,7 +48,8 @@ func send(ctx context.Context, in invocation) error {
 	if err != nil {
 		return err
 	}
-	options := source.Options{Session: client(peer), Peer: peer, Host: host.BareSource{}, Log: in.log, Tracker: report.NewTracker(report.NewID(), report.Source, peer, "")}
+	options := source.Options{Session: client(peer), Peer: peer, Host: host.BareSource{}, MaxDowntime: in.MaxDowntime, Log: in.log}
+	options.Tracker = report.NewTracker(report.NewID(), report.Source, peer, "")
 	out := os.Stdout
 	var k *keeper.Keeper
 	if in.From.Network == "stdio" {

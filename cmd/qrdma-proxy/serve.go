@@ -57,11 +57,7 @@ func serve(ctx context.Context, in invocation) error {
 		select {
 		case <-ctx.Done():
 		case <-reloads:
-			c, err := in.reload()
-			if err == nil {
-				err = d.Reload(c)
-			}
-			if err != nil {
+			if err := d.Reload(in.reload); err != nil {
 				in.log.Error("cannot reload, so the old settings stay", "cause", err)
 			}
 		}

@@ -68,13 +68,20 @@ func printSummary(out io.Writer, r report.Report) error {
 	}
 	fmt.Fprintf(table, "\n  guest memory\t%s on the wire\n", map[bool]string{true: "encrypted", false: "not encrypted"}[r.Encrypted])
 	fmt.Fprintf(table, "  placed directly\t%s, and %s of zeros\n", humanize.IBytes(r.BytesDirect), humanize.IBytes(r.BytesZero))
-	fmt.Fprintf(table, "  relayed\t%s\n  on the wire\t%s", humanize.IBytes(r.BytesRelayed), humanize.IBytes(r.BytesWire))
+	fmt.Fprintf(table, "  relayed\t%s\n", humanize.IBytes(r.BytesRelayed))
+	if r.BytesDisk > 0 {
+		fmt.Fprintf(table, "  disks\t%s\n", humanize.IBytes(r.BytesDisk))
+	}
+	fmt.Fprintf(table, "  on the wire\t%s", humanize.IBytes(r.BytesWire))
 	if r.Saved() > 0 {
 		fmt.Fprintf(table, "; compression saved %s, and %s had not changed", humanize.IBytes(r.BytesSavedByCompression), humanize.IBytes(r.BytesUnchanged))
 	}
 	fmt.Fprintf(table, "\n  rate\t%s/s\n", humanize.IBytes(r.Rate))
 	if r.PeakPinnedBytes > 0 {
 		fmt.Fprintf(table, "  pinned at most\t%s\n", humanize.IBytes(r.PeakPinnedBytes))
+	}
+	if r.DowntimeRaised {
+		fmt.Fprintf(table, "  downtime limit\traised to %d ms\n", r.DowntimeLimitMS)
 	}
 	if r.Reconnects > 0 {
 		fmt.Fprintf(table, "  reconnects\t%d\n", r.Reconnects)

@@ -19,11 +19,11 @@ import (
 const graphWidth = 20
 
 // watch redraws a terminal each second. Once the daemon has answered, it waits out a restart.
-func watch(ctx context.Context, socketDir string) error {
+func watch(ctx context.Context, in invocation) error {
 	const home, eraseRest, eraseBelow = "\x1b[H", "\x1b[K", "\x1b[J"
 	var view board
 	for first := true; ; first = false {
-		s, err := daemon.ReadStatus(ctx, socketDir)
+		s, err := readStatus(ctx, in)
 		if err != nil && first {
 			return err
 		}
@@ -62,6 +62,9 @@ func (b *board) draw(s daemon.Status, height int) []string {
 		}
 		row := fmt.Sprintf(columns, guest, peerOf(r), r.Phase, remaining, perSecond(r.Rate), outlook(r))
 		details := join(", ", fmt.Sprint("pass ", max(r.Pass, 1)), "dirty "+perSecond(r.DirtyRate), strings.TrimPrefix(limitOf(r), "limited "), savedBy(r))
+		if r.Phase == report.PhaseDisks {
+			details = humanize.IBytes(r.BytesDisk) + " of disks so far"
+		}
 		brief, full = append(brief, row), append(full, row)
 		if !r.Waiting {
 			full = append(full, fmt.Sprintf("  %-*s %s", graphWidth, graph(left[key]), details))
@@ -77,7 +80,7 @@ func (b *board) draw(s daemon.Status, height int) []string {
 	if len(lines)+len(full) > height {
 		full = brief
 	}
-	lines = slices.Concat(lines, full, diskLines(s))
+	lines = append(lines, full...)
 	if room := height - len(lines) - 2; room > 0 && len(ended) > 0 {
 		lines = append(lines, "", fmt.Sprintf(columns, "ENDED", "PEER", "STATUS", "TIME", "DOWNTIME", ""))
 		lines = append(lines, ended[:min(room, len(ended))]...)

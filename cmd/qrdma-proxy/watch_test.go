@@ -2,9 +2,11 @@ package main
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf8"
 
 	"github.com/qrdma/qrdma-proxy/internal/command/migrate"
@@ -46,7 +48,7 @@ func TestEachDisplayShowsThatAMigrationWaits(t *testing.T) {
 		"migrate":  progressLines(r),
 		"watch":    new(board).draw(daemon.Status{Migrations: []report.Report{r}}, 23),
 		"brief":    new(board).draw(daemon.Status{Migrations: []report.Report{r}}, 3),
-		"evacuate": evacuationLines(migrate.Summary{Domains: []migrate.Domain{{Name: r.Guest, Status: migrate.Running, Report: &r}}}),
+		"evacuate": batchLines(migrate.Summary{Domains: []migrate.Domain{{Name: r.Guest, Status: migrate.Running, Report: &r}}}),
 	} {
 		screen := strings.Join(lines, "\n")
 		tooWide := slices.ContainsFunc(lines, func(line string) bool { return utf8.RuneCountInString(line) > 80 })
@@ -63,5 +65,36 @@ func TestTheBarIsNeverFullWhileMemoryIsLeft(t *testing.T) {
 		if got := bar(r, 10); got != want {
 			t.Errorf("with %d left, the bar is %s", left, got)
 		}
+	}
+}
+
+func TestTheHistoryHasTheTimeOfDayAndIsNarrow(t *testing.T) {
+	r := report.Report{
+		ID: "abcdefghij", Role: report.Destination, Peer: "hostb", Guest: "database-1", Status: report.Completed, Transport: "tcp",
+		Started: time.Now(), BytesDirect: 3 << 20, BytesDisk: 160 << 20, TotalMS: 14_200, DowntimeMS: new(int64(120)),
+	}
+	var text strings.Builder
+	if err := printStatus(&text, daemon.Status{Migrations: []report.Report{r}}); err != nil {
+		t.Fatal(err)
+	}
+	shown := text.String()
+	if !regexp.MustCompile(`\d\d:\d\d.* database-1 .* 163 MiB +14s +120ms`).MatchString(shown) || strings.Contains(shown, "TRANSPORT") || strings.Contains(shown, "pinned") {
+		t.Errorf("the status is:\n%s", shown)
+	}
+	for line := range strings.Lines(shown) {
+		if len(line) > 84 {
+			t.Errorf("too wide: %s", line)
+		}
+	}
+}
+
+func TestTheBarCountsDisksAndMemoryTogether(t *testing.T) {
+	r := report.Report{Status: report.Running, Phase: report.PhaseDisks, TotalBytes: 200 << 20, BytesDisk: 50 << 20, RemainingBytes: new(uint64(150 << 20))}
+	if lines := progressLines(r); !strings.HasPrefix(lines[0], "[#####     ") {
+		t.Errorf("a quarter of the way shows as %q", lines)
+	}
+	r.Phase, r.Blocks, r.RemainingBytes = "placing", []report.Block{{Size: 100 << 20}}, new(uint64(100<<20))
+	if got := bar(r, 10); got != "[#####     ]" {
+		t.Errorf("with the disks done, the bar is %s", got)
 	}
 }

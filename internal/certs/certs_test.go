@@ -83,7 +83,7 @@ func accepted(t *testing.T, sourceDir, destinationDir, host string) {
 
 func issue(t *testing.T, dir string, names ...string) string {
 	t.Helper()
-	authority, _, err := OpenAuthority(dir)
+	authority, _, err := OpenAuthority(dir, true)
 	check(t, err)
 	host, err := authority.Issue(names, time.Now().Add(48*time.Hour), false)
 	check(t, err)
@@ -195,7 +195,7 @@ func TestACommonNameDoesNotEscapeNameConstraints(t *testing.T) {
 	check(t, (&Authority{cert: ca}).sign(ca, filepath.Join(dir, caCertFile), filepath.Join(dir, caKeyFile)))
 	check(t, load(t, issue(t, dir, "hosta.example.org"), Client).Check())
 
-	authority, _, err := OpenAuthority(dir)
+	authority, _, err := OpenAuthority(dir, true)
 	check(t, err)
 	outsider := &x509.Certificate{Subject: pkix.Name{CommonName: "hosta.example.com"}, NotAfter: end}
 	check(t, authority.sign(outsider, filepath.Join(dir, Client.certFile()), filepath.Join(dir, Client.keyFile())))
@@ -251,7 +251,7 @@ func TestOnlyRenewReplacesCertificates(t *testing.T) {
 	dir := t.TempDir()
 	host := issue(t, dir, "hosta")
 	first := load(t, host, Server).Leaf()
-	authority, made, err := OpenAuthority(dir)
+	authority, made, err := OpenAuthority(dir, true)
 	if check(t, err); made {
 		t.Error("the CA was made again")
 	}
@@ -270,16 +270,16 @@ func TestAnUnfitCAIsNeitherUsedNorReplaced(t *testing.T) {
 	whileFixturesHold(t, "no key, no CA, expired", func(t *testing.T) {
 		dir := copyOf(t, "v1")
 		host := filepath.Join(dir, "hostb")
-		_, _, err := OpenAuthority(host)
+		_, _, err := OpenAuthority(host, true)
 		wantError(t, err, "name the CA's own folder")
 
 		write(t, host, caCertFile, read(t, host, Server.certFile()))
 		write(t, host, caKeyFile, read(t, host, Server.keyFile()))
-		_, _, err = OpenAuthority(host)
+		_, _, err = OpenAuthority(host, true)
 		wantError(t, err, "not a CA's certificate")
 
 		time.Sleep(authorityLifetime)
-		_, _, err = OpenAuthority(dir)
+		_, _, err = OpenAuthority(dir, true)
 		wantError(t, err, "expired on 2046-")
 	})
 }

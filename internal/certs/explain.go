@@ -14,7 +14,14 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 )
 
-const renewal = "`qrdma-proxy certs --renew HOST` makes a new one"
+// Renewal says how to replace a host's certificate. Only the machine that has the CA's key can.
+func Renewal(cert *x509.Certificate) string {
+	host := cert.Subject.CommonName
+	if CheckNames([]string{host}) != nil { // a peer's text must not become a command
+		host = "HOST"
+	}
+	return fmt.Sprintf("where the CA's folder is, run `qrdma-proxy certs --renew --out CA-FOLDER %s`, copy the folder that it names to that host's tls-dir, and reload", host)
+}
 
 // explainChain gives the reason why a role's certificate does not verify, and what to do about it.
 func explainChain(err error, leaf *x509.Certificate, role Role) error {
@@ -38,9 +45,9 @@ func explainChain(err error, leaf *x509.Certificate, role Role) error {
 			"make a new CA and new certificates for all hosts, with `qrdma-proxy certs --out NEW-DIR HOST...`")
 	default:
 		return advice.With(fmt.Errorf("the certificate of %q expired on %s", cert.Subject, cert.NotAfter.Format(time.DateOnly)),
-			"%s must be renewed: %s", file, renewal)
+			"%s must be renewed: %s", file, Renewal(leaf))
 	}
-	return advice.With(err, "%s must be issued anew: %s", file, renewal)
+	return advice.With(err, "%s must be issued anew: %s", file, Renewal(leaf))
 }
 
 var encryptedKey = regexp.MustCompile(`BEGIN ENCRYPTED PRIVATE KEY|Proc-Type: 4,ENCRYPTED`)

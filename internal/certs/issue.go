@@ -15,6 +15,8 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"time"
 )
 
@@ -33,10 +35,14 @@ type Authority struct {
 	key  crypto.PrivateKey
 }
 
-// OpenAuthority returns the CA in dir, which it makes if there is none.
-func OpenAuthority(dir string) (a *Authority, made bool, err error) {
+// OpenAuthority returns the CA in dir, which it may make if there is none.
+func OpenAuthority(dir string, mayMake bool) (a *Authority, made bool, err error) {
 	certFile, keyFile := filepath.Join(dir, caCertFile), filepath.Join(dir, caKeyFile)
-	if made = !exists(certFile) && !exists(keyFile); made {
+	made = !exists(certFile) && !exists(keyFile)
+	if made && !mayMake {
+		return nil, false, fmt.Errorf("%s has no CA, and no peer would trust the certificates of a new one; "+
+			"run this where the first certificates were made, and give --out the folder that has %s", dir, caKeyFile)
+	} else if made {
 		if err := os.MkdirAll(dir, 0o755); err != nil {
 			return nil, false, err
 		}
@@ -79,7 +85,8 @@ func CheckNames(names []string) error {
 }
 
 // Issue fills a host's folder, which is called by the first of its names, and
-// returns that. With renew, it replaces the certificates there.
+// returns that. With renew, it replaces the certificates there. Peers dial a host by any of its
+// names, so one that is given alone keeps the others.
 func (a *Authority) Issue(names []string, notAfter time.Time, renew bool) (string, error) {
 	if err := CheckNames(names); err != nil {
 		return "", err
@@ -87,6 +94,9 @@ func (a *Authority) Issue(names []string, notAfter time.Time, renew bool) (strin
 	dir := filepath.Join(a.dir, names[0])
 	if !renew && (exists(filepath.Join(dir, Server.keyFile())) || exists(filepath.Join(dir, Client.keyFile()))) {
 		return "", fmt.Errorf("%s has certificates already; --renew replaces them", dir)
+	}
+	if old, err := loadPair(dir, Server.certFile(), Server.keyFile()); err == nil && len(names) == 1 {
+		names = append(names, slices.DeleteFunc(Names(old.Leaf), func(name string) bool { return strings.EqualFold(name, names[0]) })...)
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return "", err

@@ -4,12 +4,14 @@ package certs
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"os"
 	"path"
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 )
@@ -78,6 +80,27 @@ func loadPair(dir, certFile, keyFile string) (tls.Certificate, error) {
 // Leaf returns the identity's own certificate.
 func (id *Identity) Leaf() *x509.Certificate { return id.own.Leaf }
 
+// Expiry returns when the identity's certificate ends or, if that is sooner, one of its issuers'.
+func (id *Identity) Expiry() time.Time {
+	end := id.own.Leaf.NotAfter
+	options := x509.VerifyOptions{Roots: id.roots, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
+	for _, der := range id.own.Certificate[1:] {
+		if cert, err := x509.ParseCertificate(der); err == nil {
+			options.Intermediates.AddCert(cert)
+		}
+	}
+	chains, err := id.own.Leaf.Verify(options)
+	if invalid, is := errors.AsType[x509.CertificateInvalidError](err); is && invalid.Reason == x509.Expired {
+		chains = [][]*x509.Certificate{{invalid.Cert}}
+	}
+	for _, cert := range slices.Concat(chains[:min(len(chains), 1)]...) {
+		if cert.NotAfter.Before(end) {
+			end = cert.NotAfter
+		}
+	}
+	return end
+}
+
 // Check says why a peer that has the same CA would refuse this identity.
 func (id *Identity) Check() error {
 	var chain []*x509.Certificate
@@ -102,7 +125,7 @@ func (id *Identity) verify(chain []*x509.Certificate, role Role) error {
 	}
 	for _, cert := range slices.Concat(verified...) {
 		if id.revoked[serialOf(cert)] {
-			return advice.With(fmt.Errorf("the certificate of %q has been revoked", cert.Subject), "%s must be replaced: %s", role.certFile(), renewal)
+			return advice.With(fmt.Errorf("the certificate of %q has been revoked", cert.Subject), "%s must be replaced: %s", role.certFile(), Renewal(chain[0]))
 		}
 		// Verify holds only alternative names to a CA's name constraints.
 		if !hasAlternativeNames(chain[0]) && constrainsNames(cert) {

@@ -59,6 +59,7 @@ type Config struct {
 	Listen, Peer, QMP string
 	From, To          Endpoint
 	Channels          int
+	MaxDowntime       time.Duration // 0 to leave the limit alone
 
 	Peers         []Peer
 	SocketDir     string
@@ -74,15 +75,22 @@ type Config struct {
 
 	Watch bool
 
-	// These are how migrate and evacuate have libvirt move a domain.
+	// These are how migrate, evacuate and restore have libvirt move a domain.
 	DestinationURI                           string
 	AutoConverge, Persistent, UndefineSource bool
 	CopyStorageAll, CopyStorageInc, Unsafe   bool
 	Postcopy, TimeoutPostcopy                bool
 	Bandwidth                                uint64 // bytes a second, or 0 to leave it
 	Timeout, Downtime                        time.Duration
-	Concurrency                              int
-	DryRun                                   bool
+	MigrateDisks                             []string
+	// DefinitionIsDefault means that neither persistent nor undefine-source is given.
+	DefinitionIsDefault bool
+
+	// These are for a whole host.
+	Concurrency                int
+	Only, Except               []string
+	MaxWait                    time.Duration
+	DryRun, Overcommit, Forget bool
 }
 
 // Endpoint is where a QEMU connects or listens. Network is "unix", "tcp" or "stdio".
@@ -188,6 +196,7 @@ func load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 		}
 	}
 	c.ResumeTimeoutIsDefault = !from.gives("resume-timeout")
+	c.DefinitionIsDefault = !from.gives("persistent") && !from.gives("undefine-source")
 	return c, cmp.Or(fault, from.settleSecurity(c), c.settleRedirectPorts(), from.checkSocketDir(c))
 }
 

@@ -27,13 +27,15 @@ var (
 	}
 	DaemonKeys = []string{
 		"listen", "peers", "socket-dir", "socket-owner", "socket-mode", "max-migrations", "metrics-listen",
-		"libvirt-socket", "libvirt-run-dir", "state-dir", "redirect", "redirect-ports",
+		"libvirt-socket", "libvirt-run-dir", "state-dir", "redirect", "redirect-ports", "max-downtime",
 	}
 	MoveKeys = []string{
-		"destination-uri", "channels", "bandwidth", "downtime", "auto-converge", "postcopy", "timeout", "timeout-postcopy",
-		"copy-storage-all", "copy-storage-inc", "unsafe", "persistent", "undefine-source",
+		"destination-uri", "channels", "bandwidth", "downtime", "max-downtime", "auto-converge", "postcopy", "timeout", "timeout-postcopy",
+		"copy-storage-all", "copy-storage-inc", "migrate-disks", "unsafe",
 		"json", "socket-dir", "libvirt-socket", "tls-dir", "insecure",
 	}
+	DefinitionKeys = []string{"persistent", "undefine-source"}
+	HostKeys       = []string{"dry-run", "only", "except", "concurrency", "max-wait", "overcommit"}
 )
 
 type shape uint8
@@ -146,6 +148,8 @@ var keys = []key{
 		to(func(c *Config) *Endpoint { return &c.To }, endpoint("unix", "tcp"))},
 	{"channels", single, "", "use `N` multifd channels; 1 is the plain stream (default: by the CPU count)",
 		to(func(c *Config) *int { return &c.Channels }, between(1, math.MaxUint8))},
+	{"max-downtime", single, "", "raise the downtime limit of a guest that does not converge, up to this `DURATION`; a bare number is milliseconds (default: never)",
+		to(func(c *Config) *time.Duration { return &c.MaxDowntime }, parseMaxDowntime)},
 
 	{"peers", list, "", "the other hosts, each as `NAME=HOST:PORT`", addPeerText},
 	{"socket-dir", single, "/run/qrdma", "the `DIR` for the daemon's sockets",
@@ -169,10 +173,10 @@ var keys = []key{
 		to(func(c *Config) *Ports { return &c.RedirectPorts }, parsePorts)},
 
 	flag("watch", "keep showing the status", func(c *Config) *bool { return &c.Watch }),
-	{"destination-uri", single, "", "the `URI` of the peer's libvirt (default: its libvirt-uri, or qemu+ssh://HOST/system)",
+	{"destination-uri", single, "", "the `URI` by which the source's libvirt reaches the destination's (default: its libvirt-uri, or qemu+ssh://HOST/system)",
 		to(func(c *Config) *string { return &c.DestinationURI }, verbatim)},
 	flag("auto-converge", "slow the guest down if it dirties memory too fast", func(c *Config) *bool { return &c.AutoConverge }),
-	flag("persistent", "define the domain at the destination", func(c *Config) *bool { return &c.Persistent }),
+	flag("persistent", "define the domain at the destination (default: a definition moves with its domain)", func(c *Config) *bool { return &c.Persistent }),
 	flag("undefine-source", "undefine the domain here afterwards", func(c *Config) *bool { return &c.UndefineSource }),
 	{"bandwidth", single, "", "cap the `RATE` at which each QEMU sends, before compression; a bare number is MiB a second",
 		to(func(c *Config) *uint64 { return &c.Bandwidth }, parseBandwidth)},
@@ -182,12 +186,19 @@ var keys = []key{
 		to(func(c *Config) *time.Duration { return &c.Timeout }, parseDuration)},
 	flag("timeout-postcopy", "at the timeout, switch to postcopy in place of suspending", func(c *Config) *bool { return &c.TimeoutPostcopy }),
 	flag("postcopy", "switch to postcopy if the migration does not converge", func(c *Config) *bool { return &c.Postcopy }),
-	flag("copy-storage-all", "copy the disks too", func(c *Config) *bool { return &c.CopyStorageAll }),
-	flag("copy-storage-inc", "copy the disks too, but not the base images, which the peer has", func(c *Config) *bool { return &c.CopyStorageInc }),
+	flag("copy-storage-all", "copy the disks that the peer does not share", func(c *Config) *bool { return &c.CopyStorageAll }),
+	flag("copy-storage-inc", "copy those disks, but not their base images, which the peer has", func(c *Config) *bool { return &c.CopyStorageInc }),
+	{"migrate-disks", list, "", "copy just these `DISKS`, as vda,vdb", onto(func(c *Config) *[]string { return &c.MigrateDisks }, verbatim)},
 	flag("unsafe", "migrate even if libvirt finds the disks' caching unsafe", func(c *Config) *bool { return &c.Unsafe }),
 	{"concurrency", single, "2", "move at most `N` domains at once",
 		to(func(c *Config) *int { return &c.Concurrency }, between(1, 1024))},
 	flag("dry-run", "check and show the plan, and move nothing", func(c *Config) *bool { return &c.DryRun }),
+	{"only", list, "", "take just the domains with these `NAMES`, where * and ? are wildcards", onto(func(c *Config) *[]string { return &c.Only }, verbatim)},
+	{"except", list, "", "leave out the domains with these `NAMES`", onto(func(c *Config) *[]string { return &c.Except }, verbatim)},
+	{"max-wait", single, "2m", "the `DURATION` for which a domain may wait for another job, a daemon or room",
+		to(func(c *Config) *time.Duration { return &c.MaxWait }, parseDuration)},
+	flag("overcommit", "plan by the memory that guests use now, and not by what they may use", func(c *Config) *bool { return &c.Overcommit }),
+	flag("forget", "take the domains out of the record, and move nothing", func(c *Config) *bool { return &c.Forget }),
 }
 
 func keyNamed(name string) *key {

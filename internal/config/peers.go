@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
 	"sync"
@@ -35,6 +36,17 @@ func (p Peer) Host() string {
 func (p Peer) Port() string {
 	_, port, _ := net.SplitHostPort(p.Address)
 	return port
+}
+
+// Libvirt returns the URI of the peer's libvirt.
+func (p Peer) Libvirt() string { return cmp.Or(p.LibvirtURI, URI("qemu+ssh", p.Host(), "/system")) }
+
+// URI takes a host that may be an IPv6 address.
+func URI(scheme, host, path string) string {
+	if strings.Contains(host, ":") {
+		host = "[" + host + "]"
+	}
+	return (&url.URL{Scheme: scheme, Host: host, Path: path}).String()
 }
 
 // Resolve returns the IP addresses of the peer's host, or none if DNS does not tell them soon.

@@ -189,6 +189,14 @@ func parseDowntime(text string) (time.Duration, error) {
 	return d, err
 }
 
+// parseMaxDowntime takes the words for off, so that a flag can overrule the file.
+func parseMaxDowntime(text string) (time.Duration, error) {
+	if on, err := parseBool(text); err == nil && !on || strings.EqualFold(text, "none") {
+		return 0, nil
+	}
+	return parseDowntime(text)
+}
+
 func parseMode(text string) (fs.FileMode, error) {
 	mode, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(text), "0o"), 8, 9)
 	if err != nil {

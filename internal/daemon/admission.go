@@ -41,7 +41,7 @@ func (r *registry) closedTo(qemu proc.PID, recovers bool) error {
 
 func (r *registry) disksOf(qemu proc.PID) (n int) {
 	for _, disk := range r.disks {
-		if disk.qemu == qemu {
+		if disk.of.qemu == qemu {
 			n++
 		}
 	}
@@ -52,7 +52,7 @@ func (r *registry) disksOf(qemu proc.PID) (n int) {
 // for the first to be cleared away. The caller holds state.
 func (r *registry) count(counts func(*live) bool) (n int) {
 	for _, m := range r.live {
-		if !m.waiting && counts(m) && !m.ended() {
+		if !m.waiting && !m.copiesDisks && counts(m) && !m.ended() {
 			n++
 		}
 	}
@@ -82,6 +82,7 @@ func (r *registry) add(m *live, limit int) error {
 	if !m.waiting && !r.hasRoom(m, limit) {
 		return fmt.Errorf("%w: it carries its max-migrations of %d", session.ErrBusy, limit)
 	}
+	r.remove(m)
 	r.live = append(r.live, m)
 	r.changes++
 	r.state.Broadcast()
@@ -105,18 +106,27 @@ func (r *registry) roomFor(peer string, limit int) int {
 	return max(0, limit-r.count(func(m *live) bool { return m.outgoing != nil || m.peer != peer }))
 }
 
-// addDisk admits the copy of a disk, or says why not.
-func (r *registry) addDisk(disk *liveDisk) error {
+// addDisk admits the copy of a disk, or says why not. The first of a job begins its migration, and the others join that.
+func (r *registry) addDisk(disk *liveDisk) (first bool, err error) {
 	r.state.Lock()
 	defer r.state.Unlock()
-	if err := r.closedTo(disk.qemu, false); err != nil {
-		return err
+	m := disk.of
+	if err := r.closedTo(m.qemu, false); err != nil {
+		return false, err
 	}
-	if r.disksOf(disk.qemu) >= maxDisks {
-		return fmt.Errorf("the daemon copies at most %d disks of a domain", maxDisks)
+	if r.disksOf(m.qemu) >= maxDisks {
+		return false, fmt.Errorf("the daemon copies at most %d disks of a domain", maxDisks)
 	}
 	r.disks = append(r.disks, disk)
-	return nil
+	if i := slices.IndexFunc(r.live, func(other *live) bool { return other.qemu == m.qemu && other.transfer == m.transfer }); i >= 0 {
+		disk.of = r.live[i]
+		return false, nil
+	}
+	m.tracker.Update(func(now *report.Report) { now.Phase = report.PhaseDisks })
+	r.live = append(r.live, m)
+	r.changes++
+	r.state.Broadcast()
+	return true, nil
 }
 
 // isNext says whether no earlier migration is owed the place that m would take. One that its peer has

@@ -1,39 +1,82 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 
-	"github.com/prometheus/procfs"
-
 	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/journal"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// answer tells a peer what listens at an address, what downtime a migration had, or how this host stands.
+// maxSurveys bounds the threads that a file server which hangs can hold.
+const maxSurveys = 16
+
+// answer takes each of the questions that [rdmaproto.Answer] lists.
 func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.Answer {
 	s := d.settings.Load()
-	if hello.Listener.IsValid() {
+	switch {
+	case hello.Listener.IsValid():
 		return d.whatListens(ctx, s, hello.Listener)
-	}
-	if hello.ID != "" {
-		return rdmaproto.Answer{DowntimeMS: d.registry.awaitEnd(ctx, hello.ID).DowntimeMS}
+	case hello.ID != "" && hello.Cancels:
+		d.registry.cancel(hello.ID)
+		return rdmaproto.Answer{}
+	case hello.ID != "":
+		r := d.registry.awaitEnd(ctx, hello.ID)
+		return rdmaproto.Answer{DowntimeMS: r.DowntimeMS, Busy: r.Status == report.Running}
+	case hello.Survey:
+		answer, err := d.survey(ctx, s, hello.Needs)
+		if err != nil {
+			answer.Reason, answer.Remedy = advice.Split(err)
+		}
+		return answer
+	case hello.GuestUUID != "":
+		entry, _ := journal.In(stateDir(s.Config)).Find(hello.GuestUUID)
+		return rdmaproto.Answer{Left: entry.Left, Returned: entry.Returned}
 	}
 	answer := rdmaproto.Answer{
 		Addresses:     slices.DeleteFunc(proc.Addresses(), func(addr netip.Addr) bool { return !addr.IsGlobalUnicast() }),
-		MigrationHost: virt.MigrationHost(), FreeHugeMemory: proc.FreeHugeMemory(),
+		MigrationHost: virt.MigrationHost(), Redirects: s.Redirect, Cordoned: d.cordon.isSet(),
 		Draining: d.registry.isDraining(), Room: d.registry.roomFor(hello.Host, s.MaxMigrations),
 	}
-	if fs, err := procfs.NewDefaultFS(); err == nil {
-		if memory, err := fs.Meminfo(); err == nil && memory.MemAvailableBytes != nil {
-			answer.FreeMemory = *memory.MemAvailableBytes
-		}
+	if found := config.PeersNamed(s.Others, hello.Host); len(found) == 1 {
+		answer.Asker = new(rdmaproto.Peer(found[0]))
 	}
 	return answer
+}
+
+// survey returns when ctx ends even if a look at a file does not.
+func (d *Daemon) survey(ctx context.Context, s *settings, needs []rdmaproto.Need) (rdmaproto.Answer, error) {
+	if len(needs) > rdmaproto.MaxNeeds {
+		return rdmaproto.Answer{}, fmt.Errorf("the domain has over %d files and networks, which is more than can be checked", rdmaproto.MaxNeeds)
+	}
+	var answer rdmaproto.Answer
+	done := make(chan error, 1)
+	select {
+	case d.surveys <- struct{}{}:
+		go func() {
+			defer func() { <-d.surveys }()
+			room, err := s.libvirt.Room(ctx)
+			supplies, unknown := s.libvirt.Supplies(ctx, needs)
+			answer = rdmaproto.Answer{Supplies: supplies, FreeMemory: room.Available, FreeHugeMemory: room.Huge, UnpromisedMemory: room.Unpromised}
+			done <- cmp.Or(err, unknown)
+		}()
+	case <-ctx.Done():
+	}
+	select {
+	case err := <-done:
+		return answer, err
+	case <-ctx.Done():
+		return rdmaproto.Answer{}, advice.With(errors.New("libvirt or a file system does not answer"), "see whether `virsh list` or `df` hangs")
+	}
 }
 
 // whatListens tells nothing of a socket but that it is an incoming domain's, or not.
@@ -48,7 +91,11 @@ func (d *Daemon) whatListens(ctx context.Context, s *settings, addr netip.AddrPo
 	t := incoming[i]
 	answer := rdmaproto.Answer{GuestUUID: t.UUID, RequiresEncryption: s.RequireEncryption}
 	var err error
-	if answer.Listener, err = d.kindOf(ctx, s, t, addr); err != nil {
+	answer.Listener, err = d.kindOf(ctx, s, t, addr)
+	if closed := d.refusesGuest(s, t); closed != nil && answer.Listener != rdmaproto.ListenerOther {
+		answer.Cordoned, err = true, closed
+	}
+	if err != nil {
 		answer.Listener = rdmaproto.ListenerPlain
 		answer.Reason, answer.Remedy = advice.Split(err)
 		answer.Busy = errors.Is(err, virt.ErrSlow)

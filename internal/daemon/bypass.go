@@ -29,11 +29,11 @@ const (
 
 // oversee looks at a transfer until its memory has come to the daemon, or libvirt has ended it.
 func (d *Daemon) oversee(t *transfer) {
+	defer close(t.concluded)
 	qemu := t.QEMU.Open()
 	defer qemu.Close()
 	for interval := firstLook; notify.Sleep(t.job, interval) == nil; interval = min(interval+interval/4, slowestLook) {
-		var now transfer
-		d.transfers.update(func() { now = *t })
+		now := d.transfers.snapshot(t)
 		if now.memory || now.recorded {
 			d.refresh(false) // root need not be held any more
 			break
@@ -62,7 +62,7 @@ func (d *Daemon) lookAtOutgoing(t *transfer, now transfer) {
 	}
 	if !now.stage.Tunnelled || encrypted {
 		job, _ := s.libvirt.Job(t.job, t.Domain)
-		d.transfers.update(func() { now = *t })
+		now = d.transfers.snapshot(t)
 		if t.Recovers && t.sentEarlier == 0 {
 			t.sentEarlier = job.Sent
 		}
@@ -85,6 +85,10 @@ func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 	s := d.settings.Load()
 	domain := t.AsDomain()
 	bypasses, _ := s.libvirt.Bypasses(t.job, domain)
+	if closed := d.refusesGuest(s, t); closed != nil {
+		d.keepOut(t, bypasses, closed)
+		return
+	}
 	bypasses = slices.DeleteFunc(bypasses, func(b virt.Bypass) bool { return !isInUse(t.QEMU, b) })
 	if len(bypasses) == 0 || !now.stage.Known {
 		return
@@ -106,6 +110,15 @@ func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 		}
 	}
 	d.recordBypassed(t, now.stage.TLS, stopped)
+}
+
+// keepOut stops a migration that is coming to a cordoned host past the daemons.
+func (d *Daemon) keepOut(t *transfer, bypasses []virt.Bypass, cause error) {
+	for _, b := range bypasses {
+		if isInUse(t.QEMU, b) && t.QEMU.Cut(b.Socket) == nil {
+			d.transfers.update(func() { t.peer, t.cause = b.Remote.Addr().String(), cause })
+		}
+	}
 }
 
 // isInUse says whether a connection is a disk's past its handshake, or a main channel that QEMU has
@@ -138,7 +151,7 @@ func (d *Daemon) noteReset(r redirect.Refusal) {
 		}
 	})
 	if len(seen.among) == 0 {
-		d.refuse(newLive(report.NewID(), roleOf(r.Incoming), seen.peer, virt.Domain{}), advice.With(
+		d.refuse(d.newLive(nil, report.NewID(), roleOf(r.Incoming), seen.peer, virt.Domain{}), advice.With(
 			fmt.Errorf("a QEMU that libvirt is not migrating would have crossed in the clear, from %v to %v", r.From, r.To),
 			"migrate it with `qrdma-proxy send` and `receive`, or with QEMU's own TLS"))
 	}
@@ -181,16 +194,16 @@ func (d *Daemon) conclude(t *transfer, moved bool) {
 
 // rowFor returns nil if the transfer has its row already. libvirt 9.0 can give a recovery up that goes on all the
 // same, and takes it up again at its end, so the daemon may have carried it under another transfer or under none.
-func (d *Daemon) rowFor(t *transfer, peer string) (m *live) {
+func (d *Daemon) rowFor(t *transfer, peer string) *live {
 	if t.Recovers && d.registry.hasRecovered(t.Transfer) {
 		return nil
 	}
-	d.transfers.update(func() {
-		if !t.recorded {
-			t.recorded, m = true, newLive(report.NewID(), roleOf(t.Incoming), peer, t.AsDomain())
-		}
-	})
-	return m
+	recorded := false
+	d.transfers.update(func() { recorded, t.recorded = t.recorded, true })
+	if recorded {
+		return nil
+	}
+	return d.newLive(t, report.NewID(), roleOf(t.Incoming), peer, t.AsDomain())
 }
 
 func (d *Daemon) recordRefusal(t *transfer, peer string, cause error) {

@@ -30,7 +30,13 @@ type Daemon struct {
 	registry registry
 	budget   placement.Budget
 	dir      *socketDir
+	cordon   cordon
 	timings  timings
+
+	// reloadFailed means that the settings in force are not those of the file.
+	reloadFailed atomic.Bool
+	// surveys has a token for each under way.
+	surveys chan struct{}
 
 	transfers transfers
 	peers     peers
@@ -55,6 +61,7 @@ func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger)
 		return nil, err
 	}
 	d := &Daemon{log: log, version: version, keeper: k, sockets: map[string]*peerSocket{}, timings: newTimings()}
+	d.cordon, d.surveys = cordon(stateFile(c, "cordon")), make(chan struct{}, maxSurveys)
 	d.redirected.Keeper = k
 	d.transfers.dir.Path = c.LibvirtRunDir
 	d.migrations, d.abort = context.WithCancelCause(context.Background())
@@ -80,6 +87,11 @@ func (d *Daemon) listen(s *settings) error {
 		return err
 	}
 	d.serve(control, d.serveStatus)
+	admin, err := d.dir.listen(adminSocket, owner{-1, -1}, adminMode)
+	if err != nil {
+		return err
+	}
+	d.serve(admin, d.serveAdmin)
 	if s.MetricsListen != "" {
 		metrics, err := config.Listen("metrics-listen", s.MetricsListen)
 		if err != nil {
@@ -96,8 +108,9 @@ func (d *Daemon) listen(s *settings) error {
 	if err := d.configureRedirect(s); err != nil {
 		return err
 	}
+	d.followPeers(s)
 	d.workers.Go(d.watchTransfers)
-	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir, "redirect", s.Redirect)
+	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir, "redirect", s.Redirect, "cordoned", d.cordon.isSet())
 	return nil
 }
 
@@ -123,9 +136,21 @@ func (d *Daemon) acceptAll(listener net.Listener, handle func(net.Conn)) {
 	}
 }
 
-// Reload applies new settings to the migrations to come, and the cap to all. After an
-// error, the old ones still hold.
-func (d *Daemon) Reload(c *config.Config) error {
+// Reload applies the settings that load gives to the migrations to come, and the cap to all.
+// After an error, the old ones still hold.
+func (d *Daemon) Reload(load func() (*config.Config, error)) error {
+	c, err := load()
+	if err == nil {
+		err = d.reload(c)
+	}
+	d.reloadFailed.Store(err != nil)
+	if err == nil {
+		d.log.Info("reloaded", "peers", len(d.sockets))
+	}
+	return err
+}
+
+func (d *Daemon) reload(c *config.Config) error {
 	old := d.settings.Load()
 	if c.File == "" && old.File != "" { // the defaults would drop allowed-peers and require-encryption
 		return config.Errorf("%s is gone", old.File)
@@ -143,7 +168,6 @@ func (d *Daemon) Reload(c *config.Config) error {
 		_ = d.adopt(old) // it has worked before, and the first error is the one to tell
 		return err
 	}
-	d.log.Info("reloaded", "peers", len(d.sockets))
 	return nil
 }
 
@@ -155,6 +179,8 @@ func (d *Daemon) adopt(s *settings) error {
 	s.server.Shared.SetCap(s.MaxBandwidth)
 	d.registry.state.Update(func() {}) // a higher max-migrations ends a wait
 	d.closeSockets(s.Others)
+	d.peers.stopFollowing()
+	defer d.followPeers(s)
 	return d.configureRedirect(s)
 }
 

@@ -60,6 +60,10 @@ func (f folder) settings(peers ...string) *config.Config {
 	return c
 }
 
+func reload(d *daemon.Daemon, c *config.Config) error {
+	return d.Reload(func() (*config.Config, error) { return c, nil })
+}
+
 func (f folder) start(peers ...string) (*daemon.Daemon, error) {
 	d, err := daemon.Start(f.settings(peers...), "test", nil, slog.New(slog.DiscardHandler))
 	if err == nil {
@@ -96,12 +100,12 @@ func TestEachPeerButTheHostItselfHasASocket(t *testing.T) {
 	if f.serves("bc"); f.mode(f.path("b/sock")) != os.ModeSocket|0o640 || !f.mode(f.path("a")).IsDir() {
 		t.Errorf("modes: %v, %v", f.mode(f.path("b/sock")), f.mode(f.path("a")))
 	}
-	check(t, d.Reload(f.settings("c", "d")))
+	check(t, reload(d, f.settings("c", "d")))
 	f.serves("cd")
 
 	renamed := f.settings("a", "c", "d")
 	renamed.Name = "c"
-	check(t, d.Reload(renamed))
+	check(t, reload(d, renamed))
 	f.serves("ad")
 }
 
@@ -112,7 +116,7 @@ func TestAReloadThatFailsChangesNothing(t *testing.T) {
 	check(t, os.WriteFile(f.path("d"), nil, 0o600))
 	next := f.settings("b", "c", "d")
 	next.SocketMode = 0o666
-	fails(t, d.Reload(next), "not a folder")
+	fails(t, reload(d, next), "not a folder")
 	if f.serves("b"); f.mode(f.path("b/sock")).Perm() != 0o640 {
 		t.Error("the mode has changed")
 	}
@@ -124,8 +128,8 @@ func TestAReloadWithoutTheConfigFileIsRefused(t *testing.T) {
 	check(t, err)
 	fromFile := f.settings("b")
 	fromFile.File = "qrdma.yaml"
-	check(t, d.Reload(fromFile))
-	fails(t, d.Reload(f.settings()), "qrdma.yaml is gone")
+	check(t, reload(d, fromFile))
+	fails(t, reload(d, f.settings()), "qrdma.yaml is gone")
 	f.serves("b")
 }
 
@@ -134,7 +138,7 @@ func TestAReloadReplacesASocketThatWasRemoved(t *testing.T) {
 	d, err := f.start("b")
 	check(t, err)
 	check(t, os.RemoveAll(f.path("b")))
-	check(t, d.Reload(f.settings("b")))
+	check(t, reload(d, f.settings("b")))
 	f.serves("b")
 }
 
@@ -198,7 +202,7 @@ func TestALinkPlantedBeforeAReloadIsNotFollowed(t *testing.T) {
 	check(t, os.WriteFile(victim.path("file"), nil, 0o400))
 	check(t, os.Remove(f.path("b/sock")))
 	check(t, os.Symlink(victim.path("file"), f.path("b/sock")))
-	check(t, d.Reload(f.settings("b")))
+	check(t, reload(d, f.settings("b")))
 	if f.serves("b"); f.mode(victim.path("file")) != 0o400 {
 		t.Error("the link's target has changed")
 	}

@@ -3,9 +3,12 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net"
 	"sync/atomic"
+	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -14,8 +17,12 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
+// libvirt copies a guest's disks before its memory, so a block migration begins with its first disk.
+// The memory's migration takes over that one's report, and the disks' connections stay open until its end.
+
 // Disk is the copy of one disk, under way. The JSON names are a promise to users.
 type Disk struct {
+	// ID is that of its migration.
 	ID    string `json:"id"`
 	Role  string `json:"role"`
 	Peer  string `json:"peer"`
@@ -25,74 +32,123 @@ type Disk struct {
 
 // liveDisk counts the bytes of one.
 type liveDisk struct {
-	Disk
-	qemu  proc.PID
+	// of is the migration as the first disk began it.
+	of    *live
 	bytes atomic.Uint64
 }
 
-func newDisk(id, role, peer string, domain virt.Domain) *liveDisk {
-	return &liveDisk{Disk: Disk{ID: id, Role: role, Peer: peer, Guest: domain.Name}, qemu: domain.PID}
+func (disk *liveDisk) now() Disk {
+	r := disk.of.tracker.Report()
+	return Disk{ID: r.ID, Role: r.Role, Peer: r.Peer, Guest: r.Guest, Bytes: disk.bytes.Load()}
+}
+
+// newDisk returns the first disk of a migration, until the registry finds an earlier one.
+func (d *Daemon) newDisk(id, role, peer string, domain virt.Domain) *liveDisk {
+	m := d.newLive(d.claimDisks(domain.PID), id, role, peer, domain)
+	m.copiesDisks = true
+	return &liveDisk{of: m}
 }
 
 // sendDisk carries a connection to a peer's NBD server.
 func (d *Daemon) sendDisk(by way, conn tunnel.Conn) {
 	s := d.settings.Load()
 	domain, err := s.domainOf(d.migrations, proc.Peer(conn))
-	d.claimDisks(domain.PID)
-	disk := newDisk(report.NewID(), report.Source, by.peer, domain)
+	disk := d.newDisk(report.NewID(), report.Source, by.peer, domain)
 	config, address, unlisted := s.reach(by)
+	first := false
 	if err = cmp.Or(err, unlisted); err == nil {
-		err = d.registry.addDisk(disk)
+		first, err = d.registry.addDisk(disk)
 	}
 	var t tunnel.Source
-	if err == nil {
-		hello := rdmaproto.Hello{ID: disk.ID, GuestUUID: domain.UUID, Listener: by.dialled}
-		t, err = tunnel.Dial(d.migrations, config, address, hello, d.log.With("migration", disk.ID))
+	if id := disk.now().ID; err == nil {
+		hello := rdmaproto.Hello{ID: id, GuestUUID: domain.UUID, Listener: by.dialled}
+		t, err = tunnel.Dial(d.migrations, config, address, hello, d.log.With("migration", id, "domain", domain.Name))
 	}
 	if err != nil {
-		d.refuseDisk(disk, domain, err)
+		d.refuseDisk(disk, err)
 		_ = conn.Close()
 		return
 	}
-	d.recordDisk(disk, t.Run(d.migrations, conn, &disk.bytes))
+	ctx, stop := context.WithCancel(d.migrations)
+	if first {
+		d.workers.Go(func() { followDisks(ctx, s.libvirt, domain, disk.of.tracker, t) })
+	}
+	result := t.Run(d.migrations, conn, disk.of.tracker, &disk.bytes)
+	stop()
+	d.recordDisk(disk, result)
+}
+
+// followDisks tells both hosts' reports how far the copy is, until the memory follows.
+func followDisks(ctx context.Context, libvirt virt.Host, domain virt.Domain, tracker *report.Tracker, peer tunnel.Source) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	memory, _ := libvirt.Memory(ctx, domain.Name)
+	var forecast flow.Forecast
+	libvirt.FollowJob(ctx, domain, func(job virt.Job) {
+		if job.DiskSent+job.DiskRemaining == 0 {
+			return
+		}
+		outlook := rdmaproto.Outlook{TotalBytes: job.DiskSent + job.DiskRemaining + memory.Size, RemainingBytes: new(job.DiskRemaining + memory.Size)}
+		forecast.Note(flow.Sample{At: time.Now(), Pass: 1, Sent: job.DiskSent})
+		if left, known := forecast.TimeLeft(job.DiskRemaining + memory.Resident); known {
+			outlook.EtaMS = new(left.Milliseconds())
+		}
+		peer.Announce(ctx, outlook)
+		if !tracker.SetDisksOutlook(outlook) {
+			stop()
+		}
+	})
 }
 
 // admitDisk ties a session to the NBD server of the domain that it names.
-func (d *Daemon) admitDisk(ctx context.Context, s *settings, peer *session.Destination) (session.Handler, error) {
-	domain, err := s.waitingDomain(ctx, peer.Hello.GuestUUID)
-	disk := newDisk(peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
+func (d *Daemon) admitDisk(ctx context.Context, s *settings, peer *session.Destination, domain virt.Domain, err error) (session.Handler, error) {
+	disk := d.newDisk(peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
 	var server door
-	if err == nil {
-		d.claimDisks(domain.PID)
+	if err = cmp.Or(err, d.refusesGuest(s, disk.of.transfer)); err == nil {
 		server, err = s.findDoor(ctx, domain, peer.Hello)
 	}
 	if err == nil {
 		defer server.Close()
-		err = d.registry.addDisk(disk)
+		_, err = d.registry.addDisk(disk)
 	}
 	var conn net.Conn
 	if err == nil {
 		conn, err = server.Dial(ctx)
 	}
 	if err != nil {
-		d.refuseDisk(disk, domain, err)
+		d.refuseDisk(disk, err)
 		return nil, err
 	}
-	return tunnel.New(peer, conn.(tunnel.Conn), &disk.bytes, func(result error) { d.recordDisk(disk, result) }), nil
+	return tunnel.New(peer, conn.(tunnel.Conn), disk.of.tracker, &disk.bytes, func(result error) { d.recordDisk(disk, result) }), nil
 }
 
 // refuseDisk records the refusal of the whole migration, which cannot go on without the disk.
-func (d *Daemon) refuseDisk(disk *liveDisk, domain virt.Domain, cause error) {
+func (d *Daemon) refuseDisk(disk *liveDisk, cause error) {
+	d.refuse(disk.of, cause)
 	d.registry.endDisk(disk)
-	d.refuse(newLive(disk.ID, disk.Role, disk.Peer, domain), cause)
 }
 
+var errNoMemory = errors.New("libvirt has ended the job while its disks were being copied")
+
+// recordDisk also ends the migration, if that has not come as far as the memory.
 func (d *Daemon) recordDisk(disk *liveDisk, result error) {
-	defer d.registry.endDisk(disk)
-	log := d.log.With("migration", disk.ID, "domain", disk.Guest, "role", disk.Role, "peer", disk.Peer, "bytes", disk.bytes.Load())
+	now, m := disk.now(), disk.of
+	log := d.log.With("migration", now.ID, "domain", now.Guest, "role", now.Role, "peer", now.Peer, "bytes", now.Bytes)
 	if result != nil {
 		log.Error("a disk's connection has failed", "cause", result)
 	} else {
 		log.Info("a disk's connection has ended")
+	}
+	if last := d.registry.endDisk(disk); !last {
+		return
+	}
+	if m.transfer != nil { // it may be found refused or bypassed, which tells more
+		select {
+		case <-m.transfer.concluded:
+		case <-d.migrations.Done():
+		}
+	}
+	if d.registry.copying(m.qemu, m.transfer) == m {
+		d.record(m, cmp.Or(result, errNoMemory))
 	}
 }

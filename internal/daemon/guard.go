@@ -7,11 +7,10 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/google/renameio/v2"
-
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
+	"github.com/qrdma/qrdma-proxy/internal/daemon/state"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
@@ -32,12 +31,7 @@ func wasGuarded(c *config.Config) bool {
 	return err == nil
 }
 
-func setGuardMark(c *config.Config, guarded bool) error {
-	if !guarded {
-		return os.RemoveAll(guardMark(c))
-	}
-	return errors.Join(os.MkdirAll(filepath.Dir(guardMark(c)), 0o700), renameio.WriteFile(guardMark(c), nil, 0o600, renameio.WithTempDir(filepath.Dir(guardMark(c)))))
-}
+func setGuardMark(c *config.Config, guarded bool) error { return state.Mark(guardMark(c), guarded) }
 
 func rulesOf(c *config.Config) redirect.Rules {
 	rules := redirect.Rules{Ports: c.RedirectPorts, Users: []uint32{0}, Guard: c.RequireEncryption}
@@ -66,7 +60,6 @@ func Lift(c *config.Config) error {
 
 // configureRedirect returns once the kernel's rules follow the settings.
 func (d *Daemon) configureRedirect(s *settings) error {
-	d.peers.stopFollowing()
 	if !s.Redirect {
 		return d.endRedirect(s)
 	}
@@ -74,14 +67,9 @@ func (d *Daemon) configureRedirect(s *settings) error {
 		d.log.Warn("cannot note that the guard is on, so a typo in the settings could keep it from being loaded at boot", "cause", err)
 	}
 	if r := d.redirect.Load(); r != nil {
-		if err := r.Configure(rulesOf(s.Config)); err != nil {
-			return err
-		}
-	} else if err := d.startRedirect(s); err != nil {
-		return err
+		return r.Configure(rulesOf(s.Config))
 	}
-	d.followPeers(s)
-	return nil
+	return d.startRedirect(s)
 }
 
 func (d *Daemon) startRedirect(s *settings) error {
@@ -92,7 +80,7 @@ func (d *Daemon) startRedirect(s *settings) error {
 	d.redirect.Store(r)
 	d.refresh(false)
 	if r.Missed > 0 {
-		d.refuse(newLive(report.NewID(), report.Source, "", virt.Domain{}), advice.With(
+		d.refuse(d.newLive(nil, report.NewID(), report.Source, "", virt.Domain{}), advice.With(
 			fmt.Errorf("while the daemon was not running, the guard reset %d connections of migrations in the clear", r.Missed),
 			"libvirt's log names the domains; migrate them again"))
 	}

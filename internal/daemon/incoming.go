@@ -27,11 +27,13 @@ func (d *Daemon) admit(ctx context.Context, peer *session.Destination) (session.
 		return nil, errDraining
 	case peer.Hello.Check:
 		return dest.NewCheck(peer, &d.budget), nil
-	case peer.Hello.Disks:
-		return d.admitDisk(ctx, s, peer)
 	}
 	domain, err := s.waitingDomain(ctx, peer.Hello.GuestUUID)
-	m := newLive(peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
+	peer.Log = peer.Log.With("domain", domain.Name)
+	if peer.Hello.Disks {
+		return d.admitDisk(ctx, s, peer, domain, err)
+	}
+	m := d.newLive(d.find(domain.PID), peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
 	var door door
 	if err == nil {
 		door, err = s.findDoor(ctx, domain, peer.Hello)
@@ -74,6 +76,9 @@ func (d *Daemon) admitMemory(ctx context.Context, s *settings, m *live, domain v
 	}
 	if m.tracker.DisksInClear.Load() && (s.RequireEncryption || peer.Hello.Encrypt) {
 		return errDisksInClear
+	}
+	if err := d.refusesGuest(s, m.transfer); err != nil && !m.recovers {
+		return err
 	}
 	return d.registry.add(m, s.MaxMigrations)
 }

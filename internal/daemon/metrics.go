@@ -19,6 +19,12 @@ var (
 	reconnectsMetric = metric("reconnects_total", "Broken links that came back.", "role")
 	pinnedMetric     = metric("pinned_bytes", "Guest memory pinned now.")
 	redirectedMetric = metric("peer_redirected", "Whether migrations to a peer are redirected.", "peer")
+	peerUpMetric     = metric("peer_up", "Whether a peer's daemon has answered the last question.", "peer")
+	cordonedMetric   = metric("cordoned", "Whether this host refuses new guests.")
+	drainingMetric   = metric("draining", "Whether the daemon has been told to stop.")
+	reloadMetric     = metric("last_reload_successful", "Whether the settings in force are those that the daemon has last read.")
+	expiryMetric     = metric("certificate_expiry_timestamp_seconds", "When a certificate that is loaded ends, or its CA if that is sooner.", "certificate")
+	buildMetric      = metric("build_info", "The daemon's release.", "version")
 	passedMetric     = metric("plain_connections_total", "Connections of migrations that were left to plain QEMU.")
 
 	infoMetric       = ofMigration("info", "The phase of a migration under way, and what limits it.", "phase", "limited_by")
@@ -77,7 +83,7 @@ func oneIf(condition bool) float64 {
 	return 0
 }
 
-func (d *Daemon) collect(into chan<- prometheus.Metric) {
+func (d *Daemon) collectMigrations(into chan<- prometheus.Metric) {
 	out := samples(into)
 	current, _, ended := d.registry.reports()
 	var waiting float64
@@ -101,6 +107,7 @@ func (d *Daemon) collect(into chan<- prometheus.Metric) {
 		out.count(endedMetric, sum.unknown, role, "unknown")
 		out.count(endedMetric, sum.refused, role, report.Refused)
 		out.count(endedMetric, sum.bypassed, role, report.Bypassed)
+		out.count(endedMetric, sum.cancelled, role, report.Cancelled)
 		out.count(bytesMetric, sum.direct, role, "direct")
 		out.count(bytesMetric, sum.relayed, role, "relayed")
 		out.count(bytesMetric, sum.wire, role, "wire")
@@ -111,7 +118,21 @@ func (d *Daemon) collect(into chan<- prometheus.Metric) {
 	}
 	out.gauge(waitingMetric, waiting)
 	out.count(passedMetric, ended[report.Source].passed)
+}
+
+func (d *Daemon) collectHost(into chan<- prometheus.Metric) {
+	out := samples(into)
+	out.gauge(buildMetric, 1, d.version)
+	out.gauge(cordonedMetric, oneIf(d.cordon.isSet()))
+	out.gauge(drainingMetric, oneIf(d.registry.isDraining()))
+	out.gauge(reloadMetric, oneIf(!d.reloadFailed.Load()))
 	out.gauge(pinnedMetric, float64(d.budget.Used()))
+	for role, end := range d.settings.Load().expiries {
+		out.gauge(expiryMetric, float64(end.Unix()), string(role))
+	}
+	for peer, up := range d.peers.health() {
+		out.gauge(peerUpMetric, oneIf(up), peer)
+	}
 	for _, peer := range d.peerStatus() {
 		out.gauge(redirectedMetric, oneIf(peer.Redirected), peer.Peer)
 	}

@@ -41,7 +41,10 @@ func (d *Daemon) record(m *live, result error) {
 	}
 	defer d.registry.end(m, r)
 	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)
-	if r.Status != report.Completed {
+	if r.Status == report.Cancelled {
+		log.Info("migration cancelled", "cause", r.Error)
+		return
+	} else if r.Status != report.Completed {
 		log.Error("migration "+r.Status, "cause", r.Error)
 		return
 	}
@@ -50,5 +53,5 @@ func (d *Daemon) record(m *live, result error) {
 		log = log.With("downtime_ms", *r.DowntimeMS)
 	}
 	log.Info("migration completed", "transport", r.Transport, "encrypted", r.Encrypted, "total_ms", r.TotalMS,
-		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "bytes_saved", r.Saved(), "reconnects", r.Reconnects)
+		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "bytes_disk", r.BytesDisk, "bytes_saved", r.Saved(), "reconnects", r.Reconnects)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -62,7 +63,7 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 	if in.Kind != stream.ChannelUnknown {
 		domain, err = s.domainOf(ctx, in.PID)
 	}
-	m := newLive(report.NewID(), report.Source, by.peer, domain)
+	m := d.newLive(t, report.NewID(), report.Source, by.peer, domain)
 	config, address, unlisted := s.reach(by)
 	if err = cmp.Or(err, unlisted); err != nil {
 		return m, err
@@ -70,7 +71,8 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 	m.waiting = true
 	m.outgoing = source.New(source.Options{
 		Session: config, Peer: address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
-		Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain}, GuestUUID: domain.UUID, Port: by.port, Listener: by.dialled,
+		Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain, Stage: d.transfers.stageOf(t)}, MaxDowntime: s.MaxDowntime,
+		GuestUUID: domain.UUID, Port: by.port, Listener: by.dialled,
 		InTurn: func(ctx context.Context, dial func() error) error { return d.inTurn(ctx, m, domain, dial) },
 	})
 	ctx, m.abort = context.WithCancelCause(d.migrations)
@@ -87,13 +89,23 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 		defer m.abort(nil)
 		result := m.outgoing.Run(ctx)
 		if result == nil {
-			// A domain that was not defined here is gone by now, and libvirt's figures with it.
-			answer, _ := ask(d.migrations, config, address, rdmaproto.Hello{ID: m.tracker.Report().ID})
-			m.setDowntime(answer.DowntimeMS)
+			m.setDowntime(askDowntime(d.migrations, config, address, m.tracker.Report().ID))
 		}
 		d.record(m, result)
 	})
 	return m, nil
+}
+
+// askDowntime asks the destination. A domain that was not defined here is gone by now, and libvirt's figures with it.
+func askDowntime(ctx context.Context, config session.Config, address, id string) *int64 {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for {
+		answer, err := ask(ctx, config, address, rdmaproto.Hello{ID: id})
+		if slow := answer.Busy || errors.Is(err, session.ErrSlow); !slow || notify.Sleep(ctx, retryTime) != nil {
+			return answer.DowntimeMS
+		}
+	}
 }
 
 // domainOf proves that the writer is the domain that it claims to be. Otherwise a

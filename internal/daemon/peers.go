@@ -41,8 +41,8 @@ type PeerStatus struct {
 	Remedy  string `json:"remedy,omitempty"`
 }
 
-// peers is what the daemon knows of the way to each, while the redirect is on. No migration's way
-// depends on it: it is for the status, and says only at which port to look for a daemon.
+// peers is what the daemon knows of the way to each. No migration's way depends on it: it is for
+// the status and the metrics, and says only at which port to look for a daemon.
 type peers struct {
 	following sync.WaitGroup
 	stop      context.CancelFunc
@@ -56,6 +56,8 @@ type peerState struct {
 	// resolved come from the settings, and claimed from the peer itself.
 	resolved, claimed []netip.Addr
 	trouble           error
+	// asked is false until the first question has had its answer, or has failed.
+	asked bool
 }
 
 func (p *peerState) addresses() []netip.Addr {
@@ -72,7 +74,7 @@ func (ps *peers) stopFollowing() {
 	ps.known, ps.own = nil, nil
 }
 
-// followPeers keeps asking each peer, and proving this host's own way, until stopFollowing.
+// followPeers keeps asking each peer and, for the redirect, proving this host's own way, until stopFollowing.
 func (d *Daemon) followPeers(s *settings) {
 	// The addresses outlive a restart, so that a peer which is down then can still be named.
 	file := state.File[map[string][]netip.Addr]{Path: stateFile(s.Config, "addresses.json"), Version: 1}
@@ -101,6 +103,9 @@ func (d *Daemon) followPeers(s *settings) {
 				d.followPeer(ctx, s, p, known[p.Name])
 			}
 		})
+	}
+	if !s.Redirect {
+		return
 	}
 	ps.following.Go(func() {
 		for maySave := !errors.Is(err, state.ErrLater); ctx.Err() == nil; _ = notify.Tick(ctx, probeInterval) {
@@ -141,7 +146,7 @@ func (d *Daemon) followPeer(ctx context.Context, s *settings, p config.Peer, kno
 		}
 		d.peers.mu.Lock()
 		before := known.trouble
-		if known.trouble = err; len(resolved) > 0 {
+		if known.trouble, known.asked = err, true; len(resolved) > 0 {
 			known.resolved = resolved
 		}
 		if len(answer.Addresses) > 0 {
@@ -225,13 +230,28 @@ func (ps *peers) ownTrouble() string {
 	return ps.own.Error()
 }
 
+// health says of each peer that has been asked whether its daemon has answered.
+func (ps *peers) health() map[string]bool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	up := map[string]bool{}
+	for name, p := range ps.known {
+		if p.asked {
+			up[name] = p.trouble == nil
+		}
+	}
+	return up
+}
+
+// peerStatus returns none if the redirect is off.
 func (d *Daemon) peerStatus() (all []PeerStatus) {
+	s := d.settings.Load()
 	isOwn := proc.Local() // bridges such as virbr0 have the same address everywhere
 	d.peers.mu.Lock()
 	defer d.peers.mu.Unlock()
-	for _, p := range d.settings.Load().Others {
+	for _, p := range s.Others {
 		known := d.peers.known[p.Name]
-		if known == nil {
+		if known == nil || !s.Redirect {
 			continue
 		}
 		trouble := cmp.Or(d.peers.own, known.trouble)

@@ -19,6 +19,10 @@ type live struct {
 	qemu    proc.PID
 	peer    string
 	tracker *report.Tracker
+	// transfer is libvirt's job, and nil if libvirt has not told of one.
+	transfer *transfer
+	// copiesDisks means that only its disks have come so far. It does not count towards max-migrations.
+	copiesDisks bool
 	// recovers means that it resumes a broken postcopy, so a guest is waiting for it.
 	recovers bool
 	// Set for an outgoing one.
@@ -29,8 +33,15 @@ type live struct {
 	waiting, deferred bool
 }
 
-func newLive(id, role, peer string, domain virt.Domain) *live {
-	return &live{qemu: domain.PID, tracker: report.NewTracker(id, role, peer, domain.Name), recovers: domain.Phase == virt.Postcopy, peer: peer}
+// newLive returns a migration that the registry does not have yet. If its disks are being copied, it goes on with their report.
+func (d *Daemon) newLive(t *transfer, id, role, peer string, domain virt.Domain) *live {
+	m := &live{qemu: domain.PID, transfer: t, recovers: domain.Phase == virt.Postcopy, peer: peer}
+	if disks := d.registry.copying(m.qemu, t); disks != nil {
+		m.tracker = disks.tracker
+	} else {
+		m.tracker = report.NewTracker(id, role, peer, domain.Name)
+	}
+	return m
 }
 
 func (m *live) setDowntime(ms *int64) {
@@ -42,11 +53,11 @@ func (m *live) ended() bool { return m.tracker.Report().Status != report.Running
 
 // totals add up the migrations of one role that have ended.
 type totals struct {
-	completed, failed, unknown  uint64
-	refused, bypassed           uint64
-	direct, relayed, wire       uint64
-	unchanged, compressed, disk uint64
-	reconnects, passed          uint64
+	completed, failed, unknown   uint64
+	refused, bypassed, cancelled uint64
+	direct, relayed, wire        uint64
+	unchanged, compressed, disk  uint64
+	reconnects, passed           uint64
 }
 
 func (t *totals) add(r report.Report) {
@@ -61,6 +72,8 @@ func (t *totals) add(r report.Report) {
 		t.refused++
 	case r.Status == report.Bypassed:
 		t.bypassed++
+	case r.Status == report.Cancelled:
+		t.cancelled++
 	}
 	t.direct, t.relayed, t.wire = t.direct+r.BytesDirect, t.relayed+r.BytesRelayed, t.wire+r.BytesWire
 	t.unchanged, t.compressed = t.unchanged+r.BytesUnchanged, t.compressed+r.BytesSavedByCompression
@@ -78,12 +91,40 @@ type registry struct {
 	draining       bool
 }
 
-// endDisk takes one that may not have been admitted.
-func (r *registry) endDisk(disk *liveDisk) {
+// endDisk takes one that may not have been admitted. It says whether that was the last of a migration that has no more than disks.
+func (r *registry) endDisk(disk *liveDisk) (last bool) {
 	r.state.Update(func() {
 		r.disks = slices.DeleteFunc(r.disks, func(other *liveDisk) bool { return other == disk })
-		r.sum(disk.Role).disk += disk.bytes.Load()
+		r.sum(disk.now().Role).disk += disk.bytes.Load()
+		last = slices.Contains(r.live, disk.of) && !slices.ContainsFunc(r.disks, func(other *liveDisk) bool { return other.of == disk.of })
 	})
+	return last
+}
+
+// copying returns the migration of which only disks have come, or nil.
+func (r *registry) copying(qemu proc.PID, t *transfer) *live {
+	r.state.Lock()
+	defer r.state.Unlock()
+	if i := slices.IndexFunc(r.live, func(m *live) bool { return m.copiesDisks && m.qemu == qemu && m.transfer == t }); i >= 0 {
+		return r.live[i]
+	}
+	return nil
+}
+
+// remove also takes out the entry that a migration's disks have made. The caller holds state.
+func (r *registry) remove(m *live) {
+	r.live = slices.DeleteFunc(r.live, func(other *live) bool { return other.tracker == m.tracker })
+}
+
+// cancel notes that a migration is about to be aborted, only to be started in another way.
+func (r *registry) cancel(id string) {
+	r.state.Lock()
+	defer r.state.Unlock()
+	for _, m := range r.live {
+		if m.tracker.Report().ID == id {
+			m.tracker.Cancelled.Store(true)
+		}
+	}
 }
 
 // sum returns a role's totals. The caller holds state.
@@ -114,21 +155,26 @@ func (r *registry) awaitChange(ctx context.Context, seen *int) error {
 // end records a migration that has ended, or that was refused.
 func (r *registry) end(m *live, final report.Report) {
 	r.state.Update(func() {
-		r.live = slices.DeleteFunc(r.live, func(other *live) bool { return other == m })
+		r.remove(m)
 		r.recent = append(slices.Delete(r.recent, 0, max(0, len(r.recent)+1-maxRecent)), final)
 		r.sum(final.Role).add(final)
 		r.changes++
 	})
 }
 
-// awaitEnd returns the last report of an incoming migration, or an empty one.
+// awaitEnd returns the last report of an incoming migration, or an empty one. If the migration
+// outlasts the time that a question may take, the report says no more than that it is running.
 func (r *registry) awaitEnd(ctx context.Context, id string) report.Report {
+	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
+	defer cancel()
 	is := func(one report.Report) bool { return one.ID == id && one.Role == report.Destination }
 	r.state.Lock()
 	defer r.state.Unlock()
-	_ = r.state.Await(ctx, func() bool {
+	if r.state.Await(ctx, func() bool {
 		return !slices.ContainsFunc(r.live, func(m *live) bool { return is(m.tracker.Report()) })
-	})
+	}) != nil {
+		return report.Report{Status: report.Running}
+	}
 	if i := slices.IndexFunc(r.recent, is); i >= 0 {
 		return r.recent[i]
 	}
@@ -172,7 +218,7 @@ func (r *registry) reports() (current, recent []report.Report, ended map[string]
 	sent, received := r.sent, r.received
 	ended = map[string]*totals{report.Source: &sent, report.Destination: &received}
 	for _, disk := range r.disks {
-		ended[disk.Role].disk += disk.bytes.Load()
+		ended[disk.now().Role].disk += disk.bytes.Load()
 	}
 	return current, recent, ended
 }
@@ -181,9 +227,7 @@ func (r *registry) liveDisks() (disks []Disk) {
 	r.state.Lock()
 	defer r.state.Unlock()
 	for _, disk := range r.disks {
-		now := disk.Disk
-		now.Bytes = disk.bytes.Load()
-		disks = append(disks, now)
+		disks = append(disks, disk.now())
 	}
 	return disks
 }
@@ -200,7 +244,7 @@ func (r *registry) guests() int {
 		qemus[m.qemu] = true
 	}
 	for _, disk := range r.disks {
-		qemus[disk.qemu] = true
+		qemus[disk.of.qemu] = true
 	}
 	return len(qemus)
 }

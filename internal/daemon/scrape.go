@@ -19,7 +19,8 @@ const (
 
 func (d *Daemon) serveMetrics(listener net.Listener) {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(prometheus.CollectorFunc(d.collect), d.timings.duration, d.timings.downtime,
+	registry.MustRegister(prometheus.CollectorFunc(d.collectMigrations), prometheus.CollectorFunc(d.collectHost),
+		d.timings.duration, d.timings.downtime,
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/config"
@@ -22,6 +23,8 @@ type settings struct {
 	client func(address string) session.Config
 	// identity is that of client, and nil without certificates.
 	identity *certs.Identity
+	// expiries has, for each role, when peers will stop taking the certificate that is loaded.
+	expiries map[certs.Role]time.Time
 	libvirt  virt.Host
 	owner    owner
 }
@@ -43,12 +46,24 @@ func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error)
 		return config
 	}
 	if !c.Insecure {
-		if s.identity, err = certs.Load(c.TLSDir, certs.Client); err != nil {
+		if err := s.loadCertificates(); err != nil {
 			return nil, err
 		}
 	}
 	s.owner, err = lookUpOwner(c.SocketOwner)
 	return s, err
+}
+
+func (s *settings) loadCertificates() error {
+	server, err := certs.Load(s.TLSDir, certs.Server)
+	if err != nil {
+		return err
+	}
+	if s.identity, err = certs.Load(s.TLSDir, certs.Client); err != nil {
+		return err
+	}
+	s.expiries = map[certs.Role]time.Time{certs.Server: server.Expiry(), certs.Client: s.identity.Expiry()}
+	return nil
 }
 
 func (s *settings) peer(name string) (config.Peer, bool) {
@@ -58,7 +73,9 @@ func (s *settings) peer(name string) (config.Peer, bool) {
 	return config.Peer{}, false
 }
 
-// stateFile returns the path of a file that outlives the daemon. systemd gives a unit's StateDirectory in a variable.
-func stateFile(c *config.Config, name string) string {
-	return filepath.Join(cmp.Or(c.StateDir, os.Getenv("STATE_DIRECTORY"), c.SocketDir), name)
+// stateDir returns the folder of the files that outlive the daemon. systemd gives a unit's StateDirectory in a variable.
+func stateDir(c *config.Config) string {
+	return cmp.Or(c.StateDir, os.Getenv("STATE_DIRECTORY"), c.SocketDir)
 }
+
+func stateFile(c *config.Config, name string) string { return filepath.Join(stateDir(c), name) }

@@ -29,6 +29,8 @@ type Status struct {
 	Name        string `json:"name"`
 	Version     string `json:"version"`
 	Draining    bool   `json:"draining"`
+	Cordoned    bool   `json:"cordoned"`
+	StateDir    string `json:"state_dir"`
 	PinnedBytes uint64 `json:"pinned_bytes"`
 	// LockedMemoryLimit is absent if the daemon has none.
 	LockedMemoryLimit *uint64 `json:"locked_memory_limit,omitempty"`
@@ -47,6 +49,7 @@ func (d *Daemon) status() Status {
 	current, recent, _ := d.registry.reports()
 	status := Status{
 		Name: d.settings.Load().Name, Version: d.version, Draining: d.registry.isDraining(), PinnedBytes: d.budget.Used(),
+		Cordoned: d.cordon.isSet(), StateDir: stateDir(d.settings.Load().Config),
 		Migrations:    append(append([]report.Report{}, current...), recent...),
 		MaxMigrations: d.settings.Load().MaxMigrations, Disks: d.registry.liveDisks(), Redirect: d.peerStatus(),
 		RedirectTrouble: d.peers.ownTrouble(), RequireEncryption: d.settings.Load().RequireEncryption,
@@ -71,16 +74,29 @@ func (d *Daemon) serveStatus(listener net.Listener) {
 
 // ReadStatus asks the daemon that uses socketDir.
 func ReadStatus(ctx context.Context, socketDir string) (status Status, err error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", filepath.Join(socketDir, controlSocket))
+	err = callDaemon(ctx, socketDir, controlSocket, controlTimeout, nil, &status)
+	return status, err
+}
+
+// callDaemon writes a request to one of the daemon's sockets, unless that is nil, and reads the reply.
+func callDaemon(ctx context.Context, socketDir, socket string, limit time.Duration, request, reply any) error {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", filepath.Join(socketDir, socket))
 	if errors.Is(err, os.ErrPermission) {
-		return status, advice.With(fmt.Errorf("ask the daemon: %w", err), "run this as root")
+		return advice.With(fmt.Errorf("ask the daemon: %w", err), "run this as root")
 	} else if err != nil {
-		return status, advice.With(fmt.Errorf("the daemon does not answer: %w", err), "start it with `systemctl start qrdma-proxy`, or pass its --socket-dir")
+		return advice.With(fmt.Errorf("the daemon does not answer: %w", err), "start it with `systemctl start qrdma-proxy`, or pass its --socket-dir")
 	}
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(controlTimeout))
-	if err := json.NewDecoder(conn).Decode(&status); err != nil {
-		return status, advice.With(fmt.Errorf("read the daemon's status: %w", err), "see whether its process is stopped, and `journalctl -u qrdma-proxy`")
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	_ = conn.SetDeadline(time.Now().Add(limit))
+	if request != nil {
+		err = json.NewEncoder(conn).Encode(request)
 	}
-	return status, nil
+	if err == nil {
+		err = json.NewDecoder(conn).Decode(reply)
+	}
+	if err != nil {
+		return advice.With(fmt.Errorf("read the daemon's reply: %w", err), "see whether its process is stopped, and `journalctl -u qrdma-proxy`")
+	}
+	return nil
 }

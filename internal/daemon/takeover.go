@@ -50,7 +50,10 @@ func (d *Daemon) takeOver(ctx context.Context, a *redirect.Attempt) {
 	case i < 0 || answer.Listener == rdmaproto.ListenerOther:
 		a.Pass()
 	default:
-		if err := d.carry(ctx, a, owner, leaving[i], by, answer); err != nil {
+		if err := d.carry(ctx, a, owner, leaving[i], by, answer); err != nil && answer.Cordoned {
+			d.recordRefusal(leaving[i], by.peer, err)
+			a.Refuse(owner)
+		} else if err != nil {
 			d.giveUp(ctx, a, owner, leaving[i], by, err, s.RequireEncryption || answer.RequiresEncryption)
 		}
 	}

@@ -19,9 +19,13 @@ import (
 type transfer struct {
 	virt.Transfer
 	user uint32
+	// afterCordon means that the host was cordoned when the daemon first saw it.
+	afterCordon bool
 	// job ends when libvirt's does.
 	job context.Context
 	end context.CancelFunc
+	// concluded is closed once it has any row that it is to get as a refusal or a bypass.
+	concluded chan struct{}
 
 	// sentEarlier is libvirt's count at the first look at a recovery, which has what the broken attempts sent. Only oversee uses it.
 	sentEarlier uint64
@@ -71,6 +75,12 @@ func (ts *transfers) update(change func()) {
 	change()
 }
 
+// snapshot returns a copy of a transfer as it stands.
+func (ts *transfers) snapshot(t *transfer) (now transfer) {
+	ts.update(func() { now = *t })
+	return now
+}
+
 // stageOf takes nil for a migration of which libvirt has not told.
 func (ts *transfers) stageOf(t *transfer) (stage virt.Stage) {
 	if t != nil {
@@ -110,7 +120,7 @@ func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 		if t == nil && d.serving.Err() != nil {
 			continue
 		} else if t == nil {
-			t = &transfer{Transfer: key}
+			t = &transfer{Transfer: key, afterCordon: d.cordon.isSet(), concluded: make(chan struct{})}
 			t.user, _ = key.QEMU.User()
 			t.job, t.end = context.WithCancel(d.serving)
 			d.workers.Go(func() { d.oversee(t) })
@@ -174,10 +184,13 @@ func (d *Daemon) claim(qemu proc.PID) *transfer {
 	return t
 }
 
-func (d *Daemon) claimDisks(qemu proc.PID) {
-	if t := d.find(qemu); t != nil {
+// claimDisks is claim for one of its disks.
+func (d *Daemon) claimDisks(qemu proc.PID) *transfer {
+	t := d.find(qemu)
+	if t != nil {
 		d.transfers.update(func() { t.disks = true })
 	}
+	return t
 }
 
 // watchTransfers refreshes at each change of libvirt's files. Where they cannot be watched, as before

@@ -23,6 +23,8 @@ type Sample struct {
 	// Sent counts pages with data and all that is relayed, and Zeros the other pages.
 	Sent, Zeros uint64
 	DirtyRate   uint64
+	// Downtime is the limit, or 0 if that is not known.
+	Downtime time.Duration
 	// Settled means that the guest dirties no more memory here: it is stopped, or in postcopy.
 	Settled bool
 	// Outage means that nothing could be sent since the last sample, which says nothing about the guest.
@@ -42,6 +44,8 @@ type Forecast struct {
 	smallest    uint64
 	improved    Sample // when the smallest pass ended
 	outrunSince time.Time
+	// raisedIn is the pass in which the downtime limit was last raised so far that it may be enough, or 0.
+	raisedIn int
 }
 
 // Note takes the next sample.
@@ -52,6 +56,9 @@ func (f *Forecast) Note(s Sample) {
 	switch {
 	case last.At.IsZero():
 		f.passBegan = s
+		return
+	case last.Downtime > 0 && s.Downtime > last.Downtime && s.Downtime >= f.passTime/2:
+		f.improved, f.outrunSince, f.raisedIn = s, time.Time{}, s.Pass
 		return
 	case s.Outage:
 		f.passBegan.At = f.passBegan.At.Add(elapsed)
@@ -89,15 +96,22 @@ func (f *Forecast) rate() float64 {
 	return f.speed / f.weight
 }
 
-// PassTime returns how long the last whole pass has taken.
-func (f *Forecast) PassTime() time.Duration { return f.passTime }
+// NeededDowntime returns a limit under which the migration would end: a little more than a whole
+// pass takes, and than the limit that has not been enough.
+func (f *Forecast) NeededDowntime() time.Duration {
+	const step = 100 * time.Millisecond
+	least := max(f.passTime, f.last.Downtime)
+	return (least + least/4 + step).Truncate(step)
+}
 
 // Converging says whether the migration can be expected to end as it is.
 func (f *Forecast) Converging() bool {
 	now := f.last
 	stalled := f.smallest > 0 && now.Pass-f.improved.Pass >= stallPasses && now.At.Sub(f.improved.At) >= stallTime
 	outrun := !f.outrunSince.IsZero() && now.At.Sub(f.outrunSince) >= outrunTime
-	return now.Settled || !stalled && !outrun
+	// QEMU learns only at the end of a pass that the rest fits into a higher limit.
+	untried := f.raisedIn > 0 && now.Pass-f.raisedIn < stallPasses
+	return now.Settled || untried || !stalled && !outrun
 }
 
 // LeftOfPass guesses what is left where QEMU does not say: this pass is like the last.

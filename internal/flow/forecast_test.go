@@ -99,3 +99,24 @@ func TestAnOutageIsNotTheGuestsFault(t *testing.T) {
 		}
 	}
 }
+
+// A large guest's pass takes 20 s, which is longer than the forecast otherwise waits.
+func TestAHigherLimitGetsTwoPassesIfItMayBeEnough(t *testing.T) {
+	p := newPrecopy(2000, 2000, 200, 100)
+	p.now.Downtime = DefaultDowntime
+	p.run(70 * time.Second)
+	if needed := p.NeededDowntime(); p.Converging() || needed < 20*time.Second || needed > 30*time.Second {
+		t.Fatalf("it is said to converge: %t, or to need %v", p.Converging(), needed)
+	}
+	p.now.Downtime = time.Second
+	if p.run(time.Second); p.Converging() {
+		t.Error("a limit that is far too low is given a try")
+	}
+	p.now.Downtime = 15 * time.Second
+	if p.run(20 * time.Second); !p.Converging() {
+		t.Error("the limit is given up before QEMU has judged a whole pass by it")
+	}
+	if p.run(30 * time.Second); p.Converging() {
+		t.Error("the limit is never given up")
+	}
+}

@@ -23,6 +23,10 @@ func (BareSource) Status() Status                     { return Status{} }
 func (BareSource) Stopped(context.Context) bool       { return false }
 func (BareSource) Inspect(context.Context, Note)      {}
 
+func (BareSource) RaiseDowntime(context.Context, time.Duration) (bool, error) {
+	return false, errors.ErrUnsupported
+}
+
 func (BareSource) Configure(context.Context, string, rdmaproto.Welcome) (qmp.Settings, error) {
 	return qmp.Settings{}, nil
 }

@@ -26,6 +26,9 @@ type Outgoing interface {
 	Follow(context.Context, Note) error
 	// Status returns what is known without asking QEMU.
 	Status() Status
+	// RaiseDowntime sets the downtime limit, unless that is as high already, and says whether
+	// it has. If the guest stays, it has its old limit again.
+	RaiseDowntime(context.Context, time.Duration) (bool, error)
 	// Stopped says whether the guest is stopped for switchover. The stream tells that
 	// too, so it is asked only while the link is down.
 	Stopped(context.Context) bool
@@ -46,6 +49,8 @@ type Status struct {
 	StoppedAt time.Time
 	// Throttling means that a stalled migration soon blocks QEMU's main loop.
 	Throttling bool
+	// AutoConverge and MayPostcopy mean that the migration has that means of ending.
+	AutoConverge, MayPostcopy bool
 }
 
 // Incoming controls a destination QEMU.

@@ -20,6 +20,7 @@ const settleTimeout = 10 * time.Second
 type Libvirt interface {
 	Domain(ctx context.Context, uuid string) (virt.Domain, error)
 	FollowJob(context.Context, virt.Domain, func(virt.Job))
+	RaiseDowntime(ctx context.Context, name string, limit time.Duration) (bool, error)
 	AwaitSettled(context.Context, virt.Domain) (virt.Domain, error)
 	DestroyIncoming(context.Context, virt.Domain) (bool, error)
 }
@@ -29,6 +30,7 @@ type LibvirtSource struct {
 	BareSource
 	Libvirt Libvirt
 	Domain  virt.Domain
+	Stage   virt.Stage
 
 	job atomic.Pointer[virt.Job]
 }
@@ -48,7 +50,12 @@ func (s *LibvirtSource) Status() Status {
 	return Status{
 		Progress: qmp.Progress{Pass: job.Pass, DirtyRate: job.DirtyRate, Remaining: job.Remaining},
 		Limits:   qmp.Limits{Downtime: job.DowntimeLimit}, QEMUBandwidth: job.Bandwidth,
+		AutoConverge: s.Stage.AutoConverge, MayPostcopy: s.Stage.Postcopy,
 	}
+}
+
+func (s *LibvirtSource) RaiseDowntime(ctx context.Context, limit time.Duration) (bool, error) {
+	return s.Libvirt.RaiseDowntime(ctx, s.Domain.Name, limit)
 }
 
 func (s *LibvirtSource) Stopped(ctx context.Context) bool {

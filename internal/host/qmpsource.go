@@ -25,9 +25,12 @@ type QMPSource struct {
 	channels int
 	// throttles means that QEMU syncs the dirty bitmap from a timer in its main loop,
 	// which then waits for a migration thread that is stalled.
-	throttles bool
-	capped    bool // QEMU had a max-bandwidth at first
-	status    atomic.Pointer[Status]
+	throttles    bool
+	capped       bool // QEMU had a max-bandwidth at first
+	capabilities map[string]bool
+	status       atomic.Pointer[Status]
+	// ownDowntime is the limit that RaiseDowntime has last set, and usersDowntime the last that it has found and not set.
+	ownDowntime, usersDowntime time.Duration
 }
 
 // NewQMPSource checks that QEMU can send its guest. channels is the number of multifd
@@ -43,6 +46,7 @@ func NewQMPSource(ctx context.Context, m Monitored, channels int) (*QMPSource, e
 	if err == nil {
 		s.outgoing, err = m.Monitor.Outgoing(ctx)
 	}
+	s.capabilities = settings.Capabilities
 	s.capped = settings.Parameters["max-bandwidth"] != 0.0
 	s.throttles = settings.Capabilities["auto-converge"] && 100*version.QEMU.Major+version.QEMU.Minor >= 902
 	return s, err
@@ -114,7 +118,44 @@ func (s *QMPSource) report(p qmp.Progress, note Note) {
 func (s *QMPSource) Status() Status {
 	status := *s.status.Load()
 	status.StoppedAt, status.Throttling = s.outgoing.StoppedAt(), s.throttles && status.Pass > 1
+	status.AutoConverge, status.MayPostcopy = s.capabilities["auto-converge"], s.capabilities["postcopy-ram"]
 	return status
+}
+
+func (s *QMPSource) RaiseDowntime(ctx context.Context, limit time.Duration) (bool, error) {
+	now, err := s.downtime(ctx)
+	if err != nil || now >= limit {
+		return false, err
+	}
+	if now != s.ownDowntime {
+		s.usersDowntime = now
+	}
+	s.ownDowntime = limit // first, since a command that is cut short may still run
+	err = s.setDowntime(ctx, limit)
+	return err == nil, err
+}
+
+// restoreDowntime leaves a limit that the user has set since.
+func (s *QMPSource) restoreDowntime(ctx context.Context) error {
+	if s.ownDowntime == 0 {
+		return nil
+	}
+	if now, err := s.downtime(ctx); err != nil || now != s.ownDowntime {
+		return err
+	}
+	return s.setDowntime(ctx, s.usersDowntime)
+}
+
+func (s *QMPSource) downtime(ctx context.Context) (time.Duration, error) {
+	var parameters struct {
+		MS int64 `json:"downtime-limit"`
+	}
+	err := s.Monitor.Execute(ctx, "query-migrate-parameters", nil, &parameters)
+	return time.Duration(parameters.MS) * time.Millisecond, err
+}
+
+func (s *QMPSource) setDowntime(ctx context.Context, limit time.Duration) error {
+	return s.Monitor.Execute(ctx, "migrate-set-parameters", map[string]int64{"downtime-limit": limit.Milliseconds()}, nil)
 }
 
 // Stopped goes by events, since QEMU may not answer during switchover.
@@ -143,7 +184,11 @@ func (s *QMPSource) Settle(ctx context.Context, v handover.Verdict, note Note) h
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 	defer cancel()
-	switch err := s.outgoing.Undo(ctx, v.Owner == handover.AtSource); {
+	err := s.outgoing.Undo(ctx, v.Owner == handover.AtSource)
+	if err == nil {
+		err = s.restoreDowntime(ctx)
+	}
+	switch {
 	case errors.Is(err, qmp.ErrPostcopy):
 		note(handover.PostcopyEntered)
 	case errors.Is(err, qmp.ErrClosed):

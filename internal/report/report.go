@@ -17,7 +17,12 @@ const (
 	// Refused is a migration that was not begun, and Bypassed one that has gone past the daemon.
 	Refused  = "refused"
 	Bypassed = "bypassed"
+	// Cancelled is one that a command has aborted, only to start it in another way.
+	Cancelled = "cancelled"
 )
+
+// PhaseDisks is that of a migration whose memory has yet to follow its disks. The other phases are those of [handover.Phase].
+const PhaseDisks = "disks"
 
 // The roles.
 const (
@@ -60,6 +65,7 @@ type Report struct {
 	BytesRDMA    uint64 `json:"bytes_rdma"`
 	BytesZero    uint64 `json:"bytes_zero"`
 	BytesRelayed uint64 `json:"bytes_relayed"`
+	BytesDisk    uint64 `json:"bytes_disk,omitempty"`
 	BytesWire    uint64 `json:"bytes_wire"`
 
 	BytesUnchanged          uint64 `json:"bytes_unchanged"`
@@ -72,12 +78,17 @@ type Report struct {
 	Pass               int    `json:"pass"`
 	DirtyRate          uint64 `json:"dirty_rate,omitempty"`
 
+	TotalBytes     uint64  `json:"total_bytes,omitempty"`
 	RemainingBytes *uint64 `json:"remaining_bytes,omitempty"`
 	EtaMS          *int64  `json:"eta_ms,omitempty"`
 	LimitedBy      string  `json:"limited_by,omitempty"`
 	NotConverging  bool    `json:"not_converging,omitempty"`
 	Advice         string  `json:"advice,omitempty"`
 	OutageMS       int64   `json:"outage_ms,omitempty"`
+
+	DowntimeLimitMS  int64 `json:"downtime_limit_ms,omitempty"`
+	DowntimeNeededMS int64 `json:"downtime_needed_ms,omitempty"`
+	DowntimeRaised   bool  `json:"downtime_raised,omitempty"`
 
 	PinnedBytes     uint64 `json:"pinned_bytes"`
 	PeakPinnedBytes uint64 `json:"peak_pinned_bytes"`
@@ -95,9 +106,19 @@ func (r *Report) SetResult(err error) {
 	if err != nil {
 		r.Status, r.Phase, r.Error = Failed, handover.Failed.String(), err.Error()
 	} else {
-		r.RemainingBytes, r.NotConverging, r.Advice = new(uint64(0)), false, ""
+		r.RemainingBytes, r.NotConverging, r.Advice, r.DowntimeNeededMS = new(uint64(0)), false, "", 0
 	}
 }
+
+// Cancel makes the report of a failure that of a cancellation.
+func (r *Report) Cancel() {
+	if r.Status == Failed && !r.OutcomeUnknown {
+		r.Status, r.Error, r.Advice = Cancelled, "it did not converge, and is started again with auto-converge", ""
+	}
+}
+
+// Moved returns the bytes of memory and disks that have been carried, before compression.
+func (r *Report) Moved() uint64 { return r.BytesDirect + r.BytesRelayed + r.BytesDisk }
 
 // Saved returns the bytes that did not have to cross.
 func (r *Report) Saved() uint64 { return r.BytesUnchanged + r.BytesSavedByCompression }

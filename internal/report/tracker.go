@@ -19,10 +19,15 @@ type Tracker struct {
 	Direct, RDMA, Zero, Relayed, Unchanged, Saved atomic.Uint64
 	// DisksInClear keeps the report from saying that the migration was encrypted.
 	DisksInClear atomic.Bool
+	// Cancelled makes a failure a cancellation.
+	Cancelled atomic.Bool
 
 	mu      sync.Mutex // guards the fields below
 	report  Report
 	sources []func(*Report)
+	// sessions are those of the memory and of each disk, and disks count the bytes of those.
+	sessions []*session.Session
+	disks    []*atomic.Uint64
 	// samples are the latest, the oldest first. The rate is taken from that one to the present.
 	samples []sample
 	ticks   int
@@ -81,12 +86,33 @@ func (t *Tracker) FollowSession(s *session.Session) {
 		r.Transport, r.TransportReason, r.Reconnects = status.Transport, status.Reason, status.Reconnects
 		r.Encrypted = status.Encrypted && !t.DisksInClear.Load()
 		r.OutageMS = status.Outage.Milliseconds()
-		r.BytesWire = c.Sent.Load() + c.Received.Load()
 		r.WorkRequests, r.Completions, r.CgoCalls = c.WorkRequests.Load(), c.Completions.Load(), c.CgoCalls.Load()
 	})
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.timer = time.AfterFunc(sampleInterval, func() { t.tick(s.Log) })
+	t.Update(func(r *Report) {
+		if r.Phase == PhaseDisks {
+			r.Phase = handover.Opening.String()
+		}
+		t.addSession(s)
+	})
+}
+
+// FollowDisk counts the copy of a disk, which has a session of its own.
+func (t *Tracker) FollowDisk(s *session.Session, bytes *atomic.Uint64) {
+	t.Update(func(r *Report) {
+		if r.Phase == PhaseDisks {
+			r.Encrypted = s.Status().Encrypted
+		}
+		t.disks = append(t.disks, bytes)
+		t.addSession(s)
+	})
+}
+
+// addSession starts the samples at the first. The caller holds the mutex.
+func (t *Tracker) addSession(s *session.Session) {
+	t.sessions = append(t.sessions, s)
+	if t.timer == nil {
+		t.timer = time.AfterFunc(sampleInterval, func() { t.tick(s.Log) })
+	}
 }
 
 // tick takes a sample, so that the rate is a recent one however seldom the report is read.
@@ -99,7 +125,7 @@ func (t *Tracker) tick(log *slog.Logger) {
 	}
 	t.timer.Reset(sampleInterval)
 	t.refresh()
-	t.samples = append(t.samples[max(0, len(t.samples)+1-keptSamples):], sample{time.Now(), r.BytesDirect + r.BytesRelayed})
+	t.samples = append(t.samples[max(0, len(t.samples)+1-keptSamples):], sample{time.Now(), r.Moved()})
 	t.ticks++
 	if r.NotConverging && !t.warned {
 		log.Warn("the migration is not converging", append(r.progress(), "advice", r.Advice)...)
@@ -135,9 +161,21 @@ func (t *Tracker) SetOutlook(o rdmaproto.Outlook) {
 	t.Update(func(r *Report) {
 		if r.Status == Running {
 			r.RemainingBytes, r.EtaMS, r.LimitedBy, r.NotConverging = o.RemainingBytes, o.EtaMS, o.LimitedBy, o.NotConverging
+			r.DowntimeLimitMS, r.DowntimeNeededMS, r.DowntimeRaised = o.DowntimeLimitMS, o.DowntimeNeededMS, o.DowntimeRaised
 			r.Advice = session.Printable(o.Advice)
 		}
 	})
+}
+
+// SetDisksOutlook is SetOutlook until the memory follows the disks, and says whether that is still to come.
+func (t *Tracker) SetDisksOutlook(o rdmaproto.Outlook) (copying bool) {
+	t.Update(func(r *Report) {
+		r.TotalBytes = o.TotalBytes
+		if copying = r.Phase == PhaseDisks; copying {
+			r.RemainingBytes, r.EtaMS = o.RemainingBytes, o.EtaMS
+		}
+	})
+	return copying
 }
 
 // FollowPhases returns what a [handover.Loop] is to call at each move.
@@ -185,9 +223,16 @@ func (t *Tracker) refresh() {
 	}
 	r.BytesDirect, r.BytesRDMA, r.BytesZero, r.BytesRelayed = t.Direct.Load(), t.RDMA.Load(), t.Zero.Load(), t.Relayed.Load()
 	r.BytesUnchanged, r.BytesSavedByCompression = t.Unchanged.Load(), t.Saved.Load()
+	r.BytesWire, r.BytesDisk = 0, 0
+	for _, s := range t.sessions {
+		r.BytesWire += s.Counters.Sent.Load() + s.Counters.Received.Load()
+	}
+	for _, bytes := range t.disks {
+		r.BytesDisk += bytes.Load()
+	}
 	r.TotalMS = time.Since(r.Started).Milliseconds()
 	if elapsed := time.Since(t.samples[0].at); elapsed > 0 {
-		r.Rate = uint64(float64(r.BytesDirect+r.BytesRelayed-t.samples[0].moved) / elapsed.Seconds())
+		r.Rate = uint64(float64(r.Moved()-t.samples[0].moved) / elapsed.Seconds())
 	}
 	if r.OutageMS > 0 { // the destination hears nothing from the source meanwhile
 		r.LimitedBy, r.EtaMS = ByOutage, nil
@@ -201,12 +246,15 @@ func (t *Tracker) End(err error) {
 	r := &t.report
 	if r.Status == Running {
 		t.refresh()
-		t.sources = nil
+		t.sources, t.sessions = nil, nil
 		if t.timer != nil {
 			t.timer.Stop()
 		}
 		r.PinnedBytes = 0
-		r.Rate = (r.BytesDirect + r.BytesRelayed) * 1000 / uint64(max(r.TotalMS, 1))
+		r.Rate = r.Moved() * 1000 / uint64(max(r.TotalMS, 1))
 	}
 	r.SetResult(err)
+	if t.Cancelled.Load() {
+		r.Cancel()
+	}
 }

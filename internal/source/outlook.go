@@ -2,11 +2,11 @@ package source
 
 import (
 	"cmp"
-	"fmt"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -31,7 +31,8 @@ func (m *Migration) lookAhead(o *outlook) {
 	now := flow.Sample{
 		At: time.Now(), Pass: cmp.Or(int(m.notices.pass.Load()), status.Pass),
 		Sent: m.Tracker.Direct.Load() + m.Tracker.Relayed.Load(), Zeros: m.Tracker.Zero.Load(),
-		Settled: m.loop.Is((*handover.Source).Decided), Outage: m.session.Broken(),
+		Downtime: status.Limits.Downtime,
+		Settled:  m.loop.Is((*handover.Source).Decided), Outage: m.session.Broken(),
 	}
 	if now.Sent == 0 && !now.Outage {
 		o.at = now.At
@@ -42,7 +43,7 @@ func (m *Migration) lookAhead(o *outlook) {
 	if now.At.Sub(o.at) < outlookInterval {
 		return
 	}
-	next := &rdmaproto.Outlook{LimitedBy: m.limitedBy(o, now), NotConverging: !o.forecast.Converging()}
+	next := &rdmaproto.Outlook{LimitedBy: m.limitedBy(o, now, status), DowntimeLimitMS: now.Downtime.Milliseconds(), DowntimeRaised: m.downtime.WasRaised()}
 	switch left := m.leftOfFirstPass(); {
 	case status.Pass > 0:
 		next.RemainingBytes = &status.Remaining
@@ -56,8 +57,9 @@ func (m *Migration) lookAhead(o *outlook) {
 			next.EtaMS = new(left.Milliseconds())
 		}
 	}
-	if next.NotConverging {
-		next.Advice = convergenceAdvice(next.LimitedBy, o.forecast.PassTime())
+	if needed := o.forecast.NeededDowntime(); !o.forecast.Converging() && !m.downtime.Raise(m.Host, needed, m.log, m.spawn) {
+		next.NotConverging, next.DowntimeNeededMS = true, needed.Milliseconds()
+		next.Advice = report.Remedies{AutoConverge: status.AutoConverge, Postcopy: status.MayPostcopy}.Advise(*next)
 	}
 	o.latest, o.at, o.sent = next, now.At, now.Sent
 	m.Tracker.SetOutlook(*next)
@@ -65,7 +67,7 @@ func (m *Migration) lookAhead(o *outlook) {
 
 // limitedBy names what has held the migration back since the last outlook. Each stage makes those
 // before it wait, so the last one that was busy for most of the time is the limit.
-func (m *Migration) limitedBy(o *outlook, now flow.Sample) string {
+func (m *Migration) limitedBy(o *outlook, now flow.Sample, status host.Status) string {
 	elapsed := now.At.Sub(o.at)
 	var busiest time.Duration
 	worked := map[*channel]time.Duration{}
@@ -75,7 +77,6 @@ func (m *Migration) limitedBy(o *outlook, now flow.Sample) string {
 	}
 	o.worked = worked
 	// QEMU keeps to its own cap in bursts of 100 ms, so one more or less falls into an interval.
-	status := m.Host.Status()
 	qemuCap := float64(cmp.Or(status.QEMUBandwidth, status.Limits.Bandwidth))
 	atQEMUCap := qemuCap > 0 && !now.Settled && float64(now.Sent-o.sent) > 0.7*qemuCap*elapsed.Seconds()
 	switch limit := m.session.Link.LimitedBy(); {
@@ -91,14 +92,4 @@ func (m *Migration) limitedBy(o *outlook, now flow.Sample) string {
 		return report.BySource
 	}
 	return report.ByQEMU
-}
-
-// convergenceAdvice takes how long a pass takes, which is the downtime that would end the migration.
-func convergenceAdvice(limitedBy string, pass time.Duration) string {
-	const step = 100 * time.Millisecond
-	advice := fmt.Sprintf("allow a downtime of %d ms, or migrate with auto-converge or postcopy", (pass + pass/4 + step).Truncate(step).Milliseconds())
-	if limitedBy == report.ByCap {
-		return "raise the bandwidth cap, " + advice
-	}
-	return advice
 }

@@ -40,6 +40,8 @@ type Options struct {
 	// Peer is the HOST:PORT of the destination proxy.
 	Peer string
 	Host host.Outgoing
+	// MaxDowntime, if set, is as far as the downtime limit of a guest that does not converge is raised.
+	MaxDowntime time.Duration
 	// GuestUUID names the domain to the peer, in place of QEMU's -uuid.
 	GuestUUID string
 	// Listener is what QEMU has dialled, if its connections were redirected.
@@ -76,13 +78,14 @@ type Migration struct {
 	senders    atomic.Int32
 	inPostcopy atomic.Bool
 
-	replies replies
-	notices notices
+	replies  replies
+	notices  notices
+	downtime host.Downtime
 }
 
 // New returns a migration that has no connections yet.
 func New(options Options) *Migration {
-	m := &Migration{Options: options, log: options.Log.With("migration", options.Tracker.Report().ID)}
+	m := &Migration{Options: options, log: options.Log.With("migration", options.Tracker.Report().ID), downtime: host.Downtime{Max: options.MaxDowntime}}
 	m.loop = handover.NewLoop(handover.NewSource(m.Host.Control()), m.Tracker.FollowPhases(m.log))
 	m.work, m.stop = context.WithCancel(context.Background())
 	m.replies.note, m.notices.urgent = m.loop.Note, make(chan struct{}, 1)

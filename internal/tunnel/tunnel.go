@@ -12,6 +12,7 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -80,9 +81,17 @@ func Dial(ctx context.Context, config session.Config, address string, hello rdma
 	return Source{s}, err
 }
 
+// Announce tells the peer how far all disks are. While the link is down, it does nothing.
+func (t Source) Announce(ctx context.Context, outlook rdmaproto.Outlook) {
+	if t.session.Idle() {
+		_ = t.session.Notify(ctx, rdmaproto.Progress{Outlook: &outlook}) // Run reports a session that has ended
+	}
+}
+
 // Run returns once QEMU has closed conn, or the session has failed. It closes conn.
-func (t Source) Run(ctx context.Context, conn Conn, bytes *atomic.Uint64) error {
+func (t Source) Run(ctx context.Context, conn Conn, tracker *report.Tracker, bytes *atomic.Uint64) error {
 	s := t.session
+	tracker.FollowDisk(&s.Session, bytes)
 	defer s.Close()
 	defer conn.Close() // first, since it may be blocking the sink
 	ctx, cancel := notify.Join(ctx, s.Context())
@@ -105,6 +114,7 @@ func (t Source) Run(ctx context.Context, conn Conn, bytes *atomic.Uint64) error 
 type Destination struct {
 	end
 	session *session.Destination
+	tracker *report.Tracker
 	ended   func(error)
 
 	life   context.Context
@@ -114,8 +124,8 @@ type Destination struct {
 var errDone = errors.New("the source is done")
 
 // New takes over conn. ended is called once everything is released.
-func New(s *session.Destination, conn Conn, bytes *atomic.Uint64, ended func(error)) *Destination {
-	t := &Destination{end: end{conn, bytes}, session: s, ended: ended}
+func New(s *session.Destination, conn Conn, tracker *report.Tracker, bytes *atomic.Uint64, ended func(error)) *Destination {
+	t := &Destination{end: end{conn, bytes}, session: s, tracker: tracker, ended: ended}
 	t.life, t.finish = context.WithCancelCause(s.Context())
 	return t
 }
@@ -136,14 +146,21 @@ func (t *Destination) Stream(channel int) lane.Sink {
 
 // Handle implements [session.Handler].
 func (t *Destination) Handle(in session.Incoming) {
-	if in.Type == (rdmaproto.Done{}).Type() {
+	var progress rdmaproto.Progress
+	switch in.Type {
+	case rdmaproto.Done{}.Type():
 		t.session.ExpectEnd()
 		t.finish(errDone)
+	case progress.Type():
+		if in.Decode(&progress) == nil && progress.Outlook != nil {
+			t.tracker.SetDisksOutlook(*progress.Outlook)
+		}
 	}
 }
 
 // Run implements [session.Handler].
 func (t *Destination) Run(ctx context.Context) {
+	t.tracker.FollowDisk(&t.session.Session, t.bytes)
 	ctx, cancel := notify.Join(ctx, t.life)
 	defer cancel(nil)
 	if err := t.pump(ctx, t.session.Replies(0)); err != nil {

@@ -29,6 +29,8 @@ func BenchmarkMigration(b *testing.B) {
 			switch {
 			case s.guest.copies > 0:
 				results = s.drain(b)
+			case s.guest.disk > 0:
+				results = s.copyDisk(b)
 			case s.link.rdma && os.Getenv("RDMA_ADDR") == "":
 				results = s.runInVM(b)
 			default:

@@ -17,7 +17,7 @@ import (
 // The ways to empty a host.
 var evacuate, virshLoop = contender{name: "evacuate"}, contender{name: "virsh-loop"}
 
-// fleet is the two hosts of tests/lab/two-hosts, and the paused real guests on the first of them.
+// fleet is the two hosts of tests/lab/hosts, and the paused real guests on the first of them.
 type fleet struct {
 	testing.TB
 	dir     string
@@ -51,22 +51,24 @@ func (s scene) drain(b *testing.B) results {
 func newFleet(t testing.TB, kind linkKind) *fleet {
 	lab.NeedRoot(t)
 	f := &fleet{TB: t, dir: lab.TempDir(t, ""), hosts: [2]string{"a", "b"}}
-	lab.Run(t, f.twoHosts("up")...)
-	t.Cleanup(func() { lab.Run(t, f.twoHosts("down")...) })
+	lab.Run(t, f.script("up")...)
+	t.Cleanup(func() { lab.Run(t, f.script("down")...) })
 	lab.Run(t, lab.Binary, "certs", "--out", f.dir+"/pki", "hosta", "hostb")
 	for _, host := range f.hosts {
-		kind.shape(t, f.twoHosts("exec", host))
+		if kind != loopback {
+			kind.shape(t, f.script("exec", host))
+		}
 	}
 	return f
 }
 
-func (f *fleet) twoHosts(arguments ...string) []string {
-	return append([]string{"env", "TWO_HOSTS_DIR=" + f.dir + "/hosts", lab.Script("two-hosts")}, arguments...)
+func (f *fleet) script(arguments ...string) []string {
+	return append([]string{"env", "LAB_HOSTS_DIR=" + f.dir + "/hosts", lab.Script("hosts")}, arguments...)
 }
 
 // command runs a command line on a host.
 func (f *fleet) command(host, format string, arguments ...any) []string {
-	return append(f.twoHosts("exec", host), strings.Fields(fmt.Sprintf(format, arguments...))...)
+	return append(f.script("exec", host), strings.Fields(fmt.Sprintf(format, arguments...))...)
 }
 
 // path leads from outside to a file of the host that has the guests.
@@ -145,21 +147,31 @@ func (f *fleet) loopOverVirsh() time.Duration {
 	return time.Since(began)
 }
 
-// evacuate has daemons as the README sets them up, which run only meanwhile.
-// Their guard goes with them, since it would reset the other contender's migrations.
 func (f *fleet) evacuate() time.Duration {
-	settings := func(host string) string { return fmt.Sprintf("%s/%s.yaml", f.dir, host) }
+	from, to := f.hosts[0], f.hosts[1]
+	return f.throughDaemons(f.command(from, "%s evacuate host%s --only * --config %s --destination-uri qemu+tcp://host%[2]s/system", lab.Binary, to, f.settings(from)))
+}
+
+func (f *fleet) settings(host string) string { return fmt.Sprintf("%s/%s.yaml", f.dir, host) }
+
+func (f *fleet) timed(command []string) time.Duration {
+	began := time.Now()
+	lab.Run(f, command...)
+	return time.Since(began)
+}
+
+// throughDaemons times a command under daemons as the README sets them up, which run only meanwhile.
+// Their guard goes with them, since it would reset the other contender's migrations.
+func (f *fleet) throughDaemons(command []string) time.Duration {
 	for _, host := range f.hosts {
 		text := fmt.Sprintf("tls-dir: %s/pki/host%s\npeers: [hosta, hostb]\nredirect: true\n", f.dir, host)
-		lab.Check(f, os.WriteFile(settings(host), []byte(text), 0o644))
-		serve := "echo $$ >/run/daemon.pid; exec " + lab.Binary + " serve --config " + settings(host)
+		lab.Check(f, os.WriteFile(f.settings(host), []byte(text), 0o644))
+		serve := "echo $$ >/run/daemon.pid; exec " + lab.Binary + " serve --config " + f.settings(host)
 		daemon := lab.Start(f, append(f.command(host, "sh -c"), serve)...)
 		daemon.AwaitLog("listening")
-		defer lab.Run(f, f.command(host, "%s guard --lift --config %s", lab.Binary, settings(host))...)
+		defer lab.Run(f, f.command(host, "%s guard --lift --config %s", lab.Binary, f.settings(host))...)
 		defer daemon.Expect(0, "migration completed")
 		defer lab.Run(f, append(f.command(host, "sh -c"), "kill $(cat /run/daemon.pid)")...)
 	}
-	began := time.Now()
-	lab.Run(f, f.command(f.hosts[0], "%s evacuate host%s --config %s --destination-uri qemu+tcp://host%[2]s/system", lab.Binary, f.hosts[1], settings(f.hosts[0]))...)
-	return time.Since(began)
+	return f.timed(command)
 }

@@ -26,6 +26,8 @@ type guest struct {
 	busy bool
 	// copies makes it that many libvirt domains, which leave their host together.
 	copies int
+	// disk makes it a libvirt domain that has only a disk of that size.
+	disk int
 	// readsOnArrival makes it the guest of readerImage.
 	readsOnArrival bool
 	// downtimeLimit is in milliseconds.

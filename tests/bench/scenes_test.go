@@ -136,6 +136,10 @@ func switchover(name string, size int, link linkKind) scene {
 	})
 }
 
+func diskCopy(name, title string, size int, link linkKind) scene {
+	return slow(name, guest{disk: size}, link, []contender{disksByDaemons, disksWithTLS}, []row{ratio(title, totalTime, "encrypted", "qemu-tls", 1)})
+}
+
 func faults(name, title string, link linkKind) scene {
 	return quick(name, guest{size: 512 * mib, data: 512 * mib, private: true}, link,
 		[]contender{proxies(1).inPostcopy(), qemuTCP(1).inPostcopy(), proxies(1).inPostcopyWithPreempt(), qemuTCP(1).inPostcopyWithPreempt()}, []row{
@@ -164,6 +168,8 @@ var scenes = []scene{
 	slow("drain", guest{size: gib, work: "redis", copies: 6}, shaped(1000), []contender{evacuate, virshLoop}, []row{
 		ratio("six real guests under libvirt, 1 Gbit/s", totalTime, "evacuate", "virsh-loop", 0.5),
 	}),
+	diskCopy("disk-1000", "a disk of noise, 512 MiB, 1 Gbit/s", 512*mib, shaped(1000)),
+	diskCopy("disk-loopback", "a disk of noise, 2 GiB, no limit on the link", 2*gib, loopback),
 	quick("memory", realGuest("redis", false), shaped(2500), []contender{encrypted(8, "--delta-memory", "0")}, []row{
 		bounded("real guest, 2.5 Gbit/s, 8 channels, no digests", ownMemory, "encrypted", 128),
 	}),

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
@@ -124,6 +125,25 @@ func TestListeningMeansThatConnectionsAreTaken(t *testing.T) {
 	}
 }
 
+func TestVirshsOtherFlagsAreExplained(t *testing.T) {
+	start(t, lab.TempDir(t, ""), "migrate vm1 hostb --tls").Expect(2, "unknown flag: --tls", "the daemons encrypt")
+	start(t, lab.TempDir(t, ""), "send --from stdio --peer hostb --max-downtime 1s").Expect(2, "--max-downtime needs --qmp")
+}
+
+// A remedy such as "set transport: tcp" is followed by adding a line.
+func TestAnyKeyMayBeAppendedToTheShippedConfig(t *testing.T) {
+	shipped, err := os.ReadFile(lab.Root() + "/configs/qrdma.yaml")
+	lab.Check(t, err)
+	if set := regexp.MustCompile(`(?m)^[^#\n].*`).Find(shipped); set != nil {
+		t.Errorf("it sets %q, which could then not be added", set)
+	}
+	dir := lab.TempDir(t, "")
+	lab.Check(t, os.WriteFile(dir+"/qrdma.yaml", append(shipped, "transport: tcp\n"...), 0o644))
+	doctor := start(t, dir, "doctor --config qrdma.yaml --insecure --socket-dir {dir}/run --libvirt-socket {dir}/none")
+	doctor.Expect(1)
+	lab.Contains(t, doctor.Output(), "the transport is tcp")
+}
+
 func TestLogFormatAndLevel(t *testing.T) {
 	const receive = "receive --insecure --listen 127.0.0.1:0 --to unix:none "
 	start(t, lab.TempDir(t, ""), receive+"--log-format json").AwaitLog(`^\{"time":".*","level":"INFO","msg":"listening.*\}\n`)
@@ -156,9 +176,20 @@ func TestCertsAddsAndRenewsHosts(t *testing.T) {
 		t.Errorf("the second run says %s", text)
 	}
 	run("certs hosta", 1, "--renew")
-	run("certs hosta --renew", 0)
+	run("certs hosta --renew --days 5", 0)
 
-	authority, _, err := certs.OpenAuthority(dir + "/pki")
+	t.Log("doctor's remedy is followed to the letter: first in the wrong folder, which makes no CA")
+	doctor := run("doctor --name hosta --tls-dir pki/hosta --socket-dir {dir}/run --libvirt-socket {dir}/none", 1)
+	remedy := regexp.MustCompile("`qrdma-proxy (certs --renew [^`]*)`").FindStringSubmatch(doctor.Output())[1]
+	run(strings.Replace(remedy, "CA-FOLDER", "elsewhere", 1), 1, "elsewhere has no CA")
+	run(strings.Replace(remedy, "CA-FOLDER", "pki", 1), 0)
+	renewed, err := certs.Load(dir+"/pki/hosta", certs.Server)
+	lab.Check(t, err)
+	if _, err := os.Stat(dir + "/elsewhere"); err == nil || !certs.IsFor(renewed.Leaf(), "192.0.2.1") || time.Until(renewed.Expiry()) < 1000*24*time.Hour {
+		t.Errorf("a second CA is made, or the certificate is for %v until %v", certs.Names(renewed.Leaf()), renewed.Expiry())
+	}
+
+	authority, _, err := certs.OpenAuthority(dir+"/pki", true)
 	lab.Check(t, err)
 	identity, err := certs.Load(dir+"/pki/hostb", certs.Server)
 	lab.Check(t, err)

@@ -36,11 +36,14 @@ const (
 func (h *host) configure(settings ...string) {
 	h.t.Helper()
 	h.redirects = h.redirects || slices.Contains(settings, redirectOn)
+	var peers []string
+	for _, p := range h.cluster {
+		peers = append(peers, fmt.Sprintf("{name: %s, address: '%[1]s:49300', libvirt-uri: '%s'}", p.name, p.libvirtURI()))
+	}
 	lines := map[string]string{}
 	for _, line := range append([]string{
 		"listen: " + h.address(), "metrics-listen: " + h.metricsAddress(), "tls-dir: " + h.tlsDir(), "transport: tcp",
-		"peers: [{name: hosta, address: 'hosta:49300', libvirt-uri: 'qemu+tcp://hosta/system'}, " +
-			"{name: hostb, address: 'hostb:49300', libvirt-uri: 'qemu+tcp://hostb/system'}]",
+		"peers: [" + strings.Join(peers, ", ") + "]",
 	}, settings...) {
 		key, value, _ := strings.Cut(line, ":")
 		if lines[key] = line; value == "" {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/digitalocean/go-libvirt"
 
+	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
@@ -124,4 +125,46 @@ func TestTheCheckOfAWritableDiskGoesByTheReleaseAndByWhetherTheGuestHasRun(t *te
 			t.Errorf("want that %s, but the checks say:\n%s", c.name, command.Log())
 		}
 	}
+}
+
+func TestDisksArePartOfTheMigration(t *testing.T) {
+	a, b := hosts(t, redirectOn)
+	first, second := a.newDisk("vda"), a.newDisk("vdb")
+	g := a.boot(spec{devices: first.xml + second.xml})
+	copying := func() (id string) {
+		t.Helper()
+		for h, role := range map[*host]string{a: report.Source, b: report.Destination} {
+			lab.Eventually(t, h.name+" to show the copy", func() bool {
+				r := h.latest(g)
+				id = r.ID
+				return r.Status == report.Running && r.Phase == report.PhaseDisks && r.BytesDisk > 0 && r.Rate > 0 && r.EtaMS != nil &&
+					r.TotalBytes == 2*diskSize+ramSize && *r.RemainingBytes < r.TotalBytes && r.Encrypted && h.metrics()[`qrdma_migrations_active{role="`+role+`"}`] == 1
+			})
+		}
+		return id
+	}
+
+	t.Log("a job that ends among the disks has one row")
+	a.reload("reloaded", redirectOn, "max-bandwidth: 1MiB")
+	virsh := g.startMigration("--copy-storage-all")
+	copying()
+	lab.Contains(t, a.run(lab.Binary, "status"), "copying disks", "to go")
+	a.reload("reloaded", redirectOn)
+	a.run("virsh", "domjobabort", g.name)
+	if r := g.stays(virsh); r.BytesDisk == 0 || len(a.status().Migrations) != 1 {
+		t.Errorf("the rows: %+v", a.status().Migrations)
+	}
+
+	a.reload("reloaded", redirectOn, "max-bandwidth: 1MiB")
+	g.hurry()
+	virsh = g.startMigration("--copy-storage-all")
+	id := copying()
+	began := a.latest(g).Started
+	a.reload("reloaded", redirectOn)
+	r := g.arrives(virsh)
+	if r.ID != id || r.Started != began || r.BytesDisk < 2*diskSize || r.BytesWire < 2*diskSize+noiseSize || b.ended(g).BytesDisk < 2*diskSize {
+		t.Errorf("the report: %+v", r)
+	}
+	first.isOn(b)
+	second.isOn(b)
 }

@@ -10,7 +10,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/digitalocean/go-libvirt"
 	"golang.org/x/sys/unix"
@@ -33,16 +32,14 @@ const (
 // emulator adds lab.OddSize to the RAM, which libvirt rounds to whole mebibytes.
 var emulator = fmt.Sprintf(`#!/bin/bash
 for argument; do
-	[[ ${previous:-} != -m ]] || argument=%[2]dB
+	[[ ${previous:-} != -m || $argument != %[3]d ]] || argument=%[2]dB
 	arguments+=("${argument/'"size":%[1]d'/'"size":%[2]d'}") previous=$argument
 done
 exec qemu-system-x86_64 "${arguments[@]}"
-`, ramSize, ramSize+lab.OddSize)
+`, ramSize, ramSize+lab.OddSize, ramSize/MiB)
 
 // libvirt probes each new emulator, which is slow, so all tests use one.
 const emulatorPath = "/var/lib/libvirt/qemu-odd-size"
-
-var installEmulator sync.Once
 
 // The ways to back a guest's memory.
 const (
@@ -77,11 +74,6 @@ var guestCount int
 func (h *host) boot(s spec) *guest {
 	t := h.t
 	t.Helper()
-	installEmulator.Do(func() {
-		for _, h := range []*host{h, h.peer} {
-			lab.Check(t, os.WriteFile(h.path(emulatorPath), []byte(emulator), 0o755))
-		}
-	})
 	guestCount++
 	g := &guest{on: h, name: fmt.Sprintf("vm%04d", guestCount)} // so that names sort in the order of booting
 	bios := filepath.Join(h.dir, g.name+".bios")
@@ -125,12 +117,12 @@ func (g *guest) log(h *host) string {
 var commandLine = regexp.MustCompile(`(?m)^.*( \\|timestamp=on)\n`)
 
 func (g *guest) destroy() {
-	for _, h := range []*host{g.on, g.on.peer} {
+	for _, h := range g.on.cluster {
 		if h.t.Failed() {
 			h.t.Logf("%s on %s:\n%s", g.name, h.name, commandLine.ReplaceAllString(g.log(h), ""))
 		}
 		_ = h.libvirt.DomainDestroy(g.domain()) // it is on one host at most
-		_ = h.libvirt.DomainUndefine(g.domain())
+		_ = h.libvirt.DomainUndefineFlags(g.domain(), libvirt.DomainUndefineSnapshotsMetadata|libvirt.DomainUndefineCheckpointsMetadata)
 	}
 }
 
@@ -219,7 +211,9 @@ func (g *guest) runsOn(h *host) {
 	t := h.t
 	t.Helper()
 	g.on = h
-	lab.Eventually(t, g.name+" to run on "+h.name+" alone", func() bool { return g.is(h, libvirt.DomainRunning) && g.is(h.peer, libvirt.DomainShutoff) })
+	lab.Eventually(t, g.name+" to run on "+h.name+" alone", func() bool {
+		return g.is(h, libvirt.DomainRunning) && !slices.ContainsFunc(h.cluster, func(other *host) bool { return other != h && !g.is(other, libvirt.DomainShutoff) })
+	})
 	lab.AwaitGuest(t, h.path(g.serial()))
 	g.holds(h, noiseAt, g.still)
 	if logs := g.log(h) + g.log(h.peer); strings.Contains(logs, "tainted") || !strings.Contains(logs, "starting up") {

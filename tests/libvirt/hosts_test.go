@@ -1,4 +1,4 @@
-// Package libvirt_test runs virsh between two hosts, each with a real libvirtd and
+// Package libvirt_test runs virsh between two or three hosts, each with a real libvirtd and
 // a daemon. The tests share the hosts, so they run one at a time.
 package libvirt_test
 
@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -37,40 +38,44 @@ func TestMain(m *testing.M) {
 // lifeline keeps the hosts up until this process ends.
 var lifeline *os.File
 
-// hostsUp returns the pid of each host's init.
-var hostsUp = sync.OnceValues(func() (inits [2]int, err error) {
-	dir, err := os.MkdirTemp("", "qrdma-hosts-")
-	if err != nil {
-		return inits, err
+// hostsUp starts two hosts, and returns their folder.
+var hostsUp = sync.OnceValues(func() (dir string, err error) {
+	if dir, err = os.MkdirTemp("", "qrdma-hosts-"); err != nil {
+		return "", err
 	}
-	hold := exec.Command(lab.Script("two-hosts"), "hold")
-	hold.Env, hold.Stderr = append(os.Environ(), "TWO_HOSTS_DIR="+dir), os.Stderr
+	hold := hostsScript(dir, "hold")
 	hold.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // it cleans up after a Ctrl-C too
 	if hold.Stdin, lifeline, err = os.Pipe(); err != nil {
-		return inits, err
+		return "", err
 	}
 	output, err := hold.StdoutPipe()
 	if err = errors.Join(err, hold.Start()); err != nil {
-		return inits, err
+		return "", err
 	}
 	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
-		return inits, fmt.Errorf("two-hosts: %w", hold.Wait())
+		return "", fmt.Errorf("hosts: %w", hold.Wait())
 	}
-	for i, name := range []string{"hosta", "hostb"} {
-		text, _ := os.ReadFile(filepath.Join(dir, name, "pid"))
-		if _, err := fmt.Sscan(string(text), &inits[i]); err != nil {
-			return inits, err
-		}
-	}
-	return inits, nil
+	return dir, nil
 })
 
-// host is one of the two, as one test uses it.
+var thirdUp = sync.OnceValue(func() error {
+	dir, _ := hostsUp()
+	return hostsScript(dir, "third").Run()
+})
+
+func hostsScript(dir string, arguments ...string) *exec.Cmd {
+	cmd := exec.Command(lab.Script("hosts"), arguments...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), "LAB_HOSTS_DIR="+dir), os.Stderr
+	return cmd
+}
+
+// host is one of them, as one test uses it.
 type host struct {
 	t       *testing.T
 	name    string
 	init    int
 	peer    *host
+	cluster []*host
 	libvirt *libvirt.Libvirt
 	// dir is for the test's files. Both hosts see it, and it has their certificates.
 	dir    string
@@ -79,33 +84,64 @@ type host struct {
 	redirects bool
 }
 
-// idleHosts returns the hosts with certificates, and without daemons.
+// idleHosts returns two hosts with certificates, and without daemons.
 func idleHosts(t *testing.T) (a, b *host) {
+	t.Helper()
+	all := idleCluster(t, "hosta", "hostb")
+	return all[0], all[1]
+}
+
+// idleCluster makes each host the peer of the one before it.
+func idleCluster(t *testing.T, names ...string) (all []*host) {
 	t.Helper()
 	lab.NeedRoot(t)
 	for _, program := range []string{"libvirtd", "virsh", "qemu-system-x86_64", "ip", "nft"} {
 		lab.NeedProgram(t, program)
 	}
-	inits, err := hostsUp()
-	lab.Check(t, err)
-	dir := lab.TempDir(t, "")
-	a, b = &host{t: t, name: "hosta", init: inits[0], dir: dir}, &host{t: t, name: "hostb", init: inits[1], dir: dir}
-	a.peer, b.peer = b, a
-	lab.Run(t, lab.Binary, "certs", "--out", dir+"/pki", a.name, b.name)
-	for _, h := range []*host{a, b} {
-		h.connect()
-		t.Cleanup(func() {
-			_ = h.libvirt.Disconnect()
-			_ = os.RemoveAll(h.path("/run/qrdma"))
-			if h.redirects { // a killed daemon leaves its rules and its routes
-				h.run("ss", "--kill", "--tcp", "state", "fin-wait-1") // what the guard has stalled must not cross in the next test
-				h.run(lab.Binary, "guard", "--lift")
-				h.run("nft", "flush", "ruleset")
-			}
-		})
-		h.configure()
+	labDir, err := hostsUp()
+	if lab.Check(t, err); len(names) > 2 {
+		lab.Check(t, thirdUp())
 	}
-	return a, b
+	dir := lab.TempDir(t, "")
+	lab.Run(t, append([]string{lab.Binary, "certs", "--out", dir + "/pki"}, names...)...)
+	for _, name := range names {
+		h := &host{t: t, name: name, dir: dir}
+		pid, _ := os.ReadFile(filepath.Join(labDir, name, "pid"))
+		_, err := fmt.Sscan(string(pid), &h.init)
+		lab.Check(t, err)
+		all = append(all, h)
+	}
+	for i, h := range all {
+		h.peer, h.cluster = all[(i+1)%len(all)], all
+		h.connect()
+		t.Cleanup(h.tidy)
+		h.configure()
+		if _, err := os.Stat(h.path(emulatorPath)); err != nil {
+			lab.Check(t, os.WriteFile(h.path(emulatorPath), []byte(emulator), 0o755))
+		}
+	}
+	return all
+}
+
+func (h *host) tidy() {
+	_ = h.libvirt.Disconnect()
+	_ = os.RemoveAll(h.path("/run/qrdma"))
+	if h.redirects { // a killed daemon leaves its rules and its routes
+		h.run("ss", "--kill", "--tcp", "state", "fin-wait-1") // what the guard has stalled must not cross in the next test
+		h.run(lab.Binary, "guard", "--lift")
+		h.run("nft", "flush", "ruleset")
+	}
+}
+
+// reboot ends all that runs on the host, and starts it as the packaged units would.
+func (h *host) reboot() {
+	h.t.Helper()
+	h.daemon.Kill()
+	dir, _ := hostsUp()
+	lab.Check(h.t, hostsScript(dir, "reboot", strings.TrimPrefix(h.name, "host")).Run())
+	h.connect()
+	h.run(lab.Binary, "guard")
+	h.restart()
 }
 
 func (h *host) connect() {
@@ -197,7 +233,7 @@ func (h *host) dial(address string) (conn net.Conn, err error) {
 }
 
 func (h *host) ip() string {
-	return map[string]string{"hosta": "192.0.2.1", "hostb": "192.0.2.2"}[h.name]
+	return map[string]string{"hosta": "192.0.2.1", "hostb": "192.0.2.2", "hostc": "192.0.2.67"}[h.name]
 }
 
 // address is where the host's daemon takes peers.

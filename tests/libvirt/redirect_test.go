@@ -44,7 +44,7 @@ func TestDisksGoThroughTheDaemonsUnderTheCap(t *testing.T) {
 	if got := b.metrics()[arrived]; got > time.Since(began).Seconds()*(64<<10)+256<<10 {
 		t.Errorf("%v bytes have crossed in %v", got, time.Since(began))
 	}
-	lab.Contains(t, a.run(lab.Binary, "status"), g.name+": copying a disk to hostb")
+	lab.Contains(t, a.run(lab.Binary, "status"), g.name, "to hostb", "running")
 
 	t.Log("a peer reaches nothing but what the domain's QEMU has opened for it")
 	nbd, migration := b.listenersOf(g)

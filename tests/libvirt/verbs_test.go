@@ -11,14 +11,14 @@ import (
 
 // The test runs itself again inside a virtual machine that has Soft-RoCE.
 func TestVirshMigratesOverVerbs(t *testing.T) {
-	if os.Getenv("TWO_HOSTS_IN_VM") == "" {
+	if os.Getenv("LAB_HOSTS_IN_VM") == "" {
 		lab.Long(t)
 		lab.NeedRoot(t)
 		lab.NeedProgram(t, "libvirtd")
 		self, err := os.Executable()
 		lab.Check(t, err)
 		vm := lab.Start(t, lab.Script("rdma-vm"), "--kernel", lab.Item(t, "kernel-odp"), "--timeout", "1800", "--",
-			"env", "CI=true", "TWO_HOSTS_IN_VM=1", "QRDMA_TEST_BINARY="+lab.Binary, self, "-test.v", "-test.timeout=0", "-test.run=^"+t.Name()+"$")
+			"env", "CI=true", "LAB_HOSTS_IN_VM=1", "QRDMA_TEST_BINARY="+lab.Binary, self, "-test.v", "-test.timeout=0", "-test.run=^"+t.Name()+"$")
 		code := vm.WaitFor(time.Hour)
 		if t.Log(vm.Output()); code != 0 {
 			t.Fatalf("the machine exited with %d", code)

@@ -56,7 +56,7 @@ func startHosts(t *testing.T) hosts {
 }
 
 func (h hosts) script(arguments ...string) []string {
-	return append([]string{"env", "TWO_HOSTS_DIR=" + h.dir + "/hosts", lab.Script("two-hosts")}, arguments...)
+	return append([]string{"env", "LAB_HOSTS_DIR=" + h.dir + "/hosts", lab.Script("hosts")}, arguments...)
 }
 
 func (h hosts) on(host string, command ...string) []string {

@@ -33,7 +33,7 @@ func (a authority) host(name string) string {
 }
 
 func (a authority) expiredHost(name string) string {
-	ca, _, err := certs.OpenAuthority(a.dir)
+	ca, _, err := certs.OpenAuthority(a.dir, true)
 	lab.Check(a.t, err)
 	dir, err := ca.Issue([]string{name, "127.0.0.1"}, time.Now().Add(-time.Hour), false)
 	lab.Check(a.t, err)

@@ -265,6 +265,10 @@ func (l libvirt) AwaitSettled(ctx context.Context, _ virt.Domain) (d virt.Domain
 	return d, errors.Join(ended, err)
 }
 
+func (libvirt) RaiseDowntime(context.Context, string, time.Duration) (bool, error) {
+	return false, errors.ErrUnsupported
+}
+
 func (libvirt) DestroyIncoming(context.Context, virt.Domain) (bool, error) { return false, nil }
 
 // check holds the hand-over to the rules, whatever has befallen the migration.

@@ -2,7 +2,6 @@ package verbs_test
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"net"
 	"os"
@@ -58,21 +57,14 @@ type hold struct {
 
 var regionLine = regexp.MustCompile(` mrlen (\d+) pdn (\d+) pid (\d+) `)
 
-// isRing knows a lane's ring for staged pages, whose size follows the round trip. The guests
-// that are watched have smaller chunks, and a size that is no multiple of 64 KiB.
-func isRing(size uint64) bool { return size >= 4*MiB && size%(64<<10) == 0 }
-
-// watchHold returns a function that gives a proxy's hold. Its first call must come while
-// the lanes are connected, since their message buffers, which may go a little after the
-// seal, are told from guest memory by their size. So are the rings, where pages are staged.
-func (d device) watchHold(t *testing.T, proxy *lab.Process, stages bool) func() hold {
-	var bufferSize uint64
+// watchHold returns a function that gives a proxy's hold. A lane's message buffers may go a little after the
+// seal. They are told from guest memory by their size, which has an odd number of cache lines, and so is no whole pages.
+func (d device) watchHold(t *testing.T, proxy *lab.Process) func() hold {
 	domains := map[string]bool{}
 	return func() (h hold) {
-		var rings uint64
+		var buffers uint64
 		for _, region := range regionLine.FindAllStringSubmatch(sh(t, "rdma resource show mr dev %s", d.name), -1) {
 			size, _ := strconv.ParseUint(region[1], 10, 64)
-			bufferSize = cmp.Or(bufferSize, size) // a lane connects before anything else is registered
 
 			// The kernel names the thread that has registered a region, and that may have
 			// ended. So the proxy's regions are known by their protection domain.
@@ -81,23 +73,20 @@ func (d device) watchHold(t *testing.T, proxy *lab.Process, stages bool) func() 
 				domains[domain] = true
 			}
 			switch {
-			case !domains[domain] || size == bufferSize:
-			case stages && isRing(size):
-				rings += size
+			case !domains[domain]:
+			case size%page != 0:
+				buffers += (size/page + 1) * page
 			default:
 				h.regions++
 			}
 		}
-		if bufferSize == 0 {
+		if len(domains) == 0 {
 			t.Fatal("the kernel lists no region")
 		}
 		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", proxy.PID()))
 		lab.Check(t, err)
 		h.mappings = uint64(bytes.Count(maps, []byte("memory-backend-memfd")))
-
-		// No number of this guest's chunks makes a whole number of buffers.
-		bufferPages := (bufferSize + page - 1) / page
-		h.pinned = (proxy.Memory("VmPin")-rings)%(bufferPages*page) != 0
+		h.pinned = proxy.Memory("VmPin") != buffers
 		return h
 	}
 }
@@ -140,7 +129,7 @@ func TestVerbsPostcopyLetsGoOfTheGuestBeforeTheFirstDiscard(t *testing.T) {
 			from.Do("migrate-start-postcopy", nil)
 
 			var before, after hold
-			look := d.watchHold(t, receiver, c.placement != rdmaproto.Pinned)
+			look := d.watchHold(t, receiver)
 			seal.Do(t, func() { before = look() })
 			sealed.Do(t, func() {
 				// The proxy gets no time to make up for what it has left until after its answer.

@@ -86,8 +86,10 @@ func TestVerbsRegistration(t *testing.T) {
 			between(t, "bytes written", o.BytesRDMA, c.written, 8*c.written)
 			between(t, "bytes pinned", o.PeakPinnedBytes, min(c.pinned, c.written), c.pinned)
 			between(t, "bytes resident", o.resident, dataSize, c.resident)
-			if c.written > 0 { // adjacent pages merge, and a call into C takes many
-				between(t, "work requests", o.WorkRequests, 1, dataSize/page/4)
+			// Adjacent pages merge. Each message from the peer answers one of the source's and takes a
+			// receive, and how many of those there are depends on the machine's speed alone.
+			if c.written > 0 {
+				between(t, "work requests that are WRITEs", o.WorkRequests-min(o.WorkRequests, 2*o.Completions), 0, dataSize/page/4)
 			}
 		})
 	}

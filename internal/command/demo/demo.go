@@ -148,7 +148,7 @@ func (d *Demo) makeSample(program string) error {
 }
 
 func (d *Demo) makeCertificates() error {
-	authority, _, err := certs.OpenAuthority(d.dir)
+	authority, _, err := certs.OpenAuthority(d.dir, true)
 	if err == nil && !d.Config.Insecure {
 		d.Config.TLSDir, err = authority.Issue([]string{"127.0.0.1"}, time.Now().Add(time.Hour), false)
 	}

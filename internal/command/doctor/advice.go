@@ -10,7 +10,8 @@ import (
 
 const pathRemedy = "look for a slower hop or PCIe slot, a small MTU, a cap at the peer, or lost packets; on RoCE, set tos to the lossless class"
 
-// advise says what would limit a migration. Rates that differ by less than a fifth count as equal.
+// advise says what would limit a migration. Rates that differ by less than a fifth count as equal, and one
+// way is faster than another only if all of its samples are, so that noise does not change the verdict.
 func (f *Findings) advise(c *config.Config, link *Link) {
 	const check = "limit"
 	below := func(a, b uint64) bool { return a < b-b/5 }
@@ -33,15 +34,15 @@ func (f *Findings) advise(c *config.Config, link *Link) {
 	}
 	rate := max(own.AllLanes, own.OneLane)
 
-	if below(own.AllLanes, other.AllLanes) {
+	if below(own.AllLanes, other.worst) {
 		f.add(check, Warn, fmt.Sprintf("the other ordering gives %s, and this one %s", perSecond(other.AllLanes), perSecond(own.AllLanes)),
 			fmt.Sprintf("set strict-ordering: %t on both hosts", other.Strict))
 	}
 	inFlight := uint64(float64(link.PortRate) * (time.Duration(link.RoundTripUS) * time.Microsecond).Seconds())
 	switch {
-	case !below(rate, link.PortRate):
 	case c.MaxBandwidth > 0 && !below(rate, c.MaxBandwidth):
 		f.add(check, Warn, "max-bandwidth keeps it to "+perSecond(rate), "raise max-bandwidth, unless that is meant")
+	case !below(rate, link.PortRate):
 	case link.Window < 2*inFlight:
 		f.add(check, Warn, fmt.Sprintf("the window is too small for %s at this round trip", perSecond(link.PortRate)),
 			fmt.Sprintf("set max-window: %dMiB on both hosts", 2*inFlight>>20+1))
@@ -52,11 +53,7 @@ func (f *Findings) advise(c *config.Config, link *Link) {
 	default:
 		f.add(check, Warn, fmt.Sprintf("the lanes carry %s of the port's %s", perSecond(rate), perSecond(link.PortRate)), pathRemedy)
 	}
-	if below(own.OneLane, own.AllLanes) {
-		f.add(check, Warn, fmt.Sprintf("one lane carries %s, and several %s", perSecond(own.OneLane), perSecond(own.AllLanes)),
-			"migrate with --parallel, which also gives QEMU more threads")
-	}
-	if !own.Staged && staged.Staged && below(staged.AllLanes, own.AllLanes) {
+	if !own.Staged && staged.Staged && below(staged.AllLanes, own.worst) {
 		f.add(check, Warn, "the peer's CPUs keep a guest in private memory to "+perSecond(staged.AllLanes), "give large guests shared memory, which the NIC writes")
 	}
 	// Half of the cores are left to the guests.

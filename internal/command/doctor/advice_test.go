@@ -13,26 +13,29 @@ func TestEachLimitHasItsOwnAdvice(t *testing.T) {
 	const written, writtenStrictly, staged = 0, 1, 2
 	all := func(l *Link, rate uint64) {
 		for i := range l.Rates {
-			l.Rates[i].OneLane, l.Rates[i].AllLanes = rate, rate
+			l.Rates[i].OneLane, l.Rates[i].AllLanes, l.Rates[i].worst = rate, rate, rate
 		}
 	}
 	for want, change := range map[string]func(*config.Config, *Link){
 		"no setting would help": func(*config.Config, *Link) {},
 		"strict-ordering: true": func(_ *config.Config, l *Link) {
 			all(l, 85*gbit)
-			l.Rates[writtenStrictly].AllLanes = 120 * gbit
+			l.Rates[writtenStrictly].AllLanes, l.Rates[writtenStrictly].worst = 120*gbit, 110*gbit
 		},
 		"strict-ordering: false": func(c *config.Config, l *Link) {
 			all(l, 85*gbit)
-			c.StrictOrdering, l.Rates[written].AllLanes = true, 120*gbit
+			c.StrictOrdering, l.Rates[written].AllLanes, l.Rates[written].worst = true, 120*gbit, 110*gbit
 		},
 		"raise max-bandwidth": func(c *config.Config, l *Link) { all(l, gbit); c.MaxBandwidth = gbit },
 		"max-window: 1193MiB": func(_ *config.Config, l *Link) { all(l, 30*gbit); l.RoundTripUS = 50_000 },
 		"lossless class":      func(_ *config.Config, l *Link) { all(l, 30*gbit) },
-		"--parallel":          func(_ *config.Config, l *Link) { l.Rates[written].OneLane = 30 * gbit },
-		"shared memory":       func(_ *config.Config, l *Link) { l.Rates[staged].AllLanes = 40 * gbit },
-		"preallocate":         func(_ *config.Config, l *Link) { l.Cores = 8 },
-		"give guests huge":    func(_ *config.Config, l *Link) { l.Cores = 2 },
+		// One lucky sample decides nothing, and a migration has several lanes however many channels it has.
+		"the link itself": func(_ *config.Config, l *Link) {
+			l.Rates[writtenStrictly].AllLanes, l.Rates[written].OneLane = 130*gbit, 30*gbit
+		},
+		"shared memory":    func(_ *config.Config, l *Link) { l.Rates[staged].AllLanes = 40 * gbit },
+		"preallocate":      func(_ *config.Config, l *Link) { l.Cores = 8 },
+		"give guests huge": func(_ *config.Config, l *Link) { l.Cores = 2 },
 	} {
 		c := new(config.Config)
 		link := &Link{Transport: session.RDMA, Cores: 64, PortRate: 100 * gbit, Window: 256 << 20, RoundTripUS: 100, PinResident: 50 * gbit, PinHoles: 7 * gbit,

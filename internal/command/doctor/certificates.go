@@ -41,7 +41,7 @@ func (f *Findings) certificates(ctx context.Context, c *config.Config) {
 			f.add(check, Warn, fmt.Sprintf("it is for %v, which is not this host, so peers log and allow it under that name", certs.Names(cert)),
 				"copy this host's own folder to tls-dir")
 		case time.Until(cert.NotAfter) < notice:
-			f.add(check, Warn, "it expires on "+cert.NotAfter.Format(time.DateOnly), "renew it with `qrdma-proxy certs --renew`, copy it to tls-dir, and reload")
+			f.add(check, Warn, "it expires on "+cert.NotAfter.Format(time.DateOnly), certs.Renewal(cert))
 		default:
 			f.ok(check, "for %v, until %s", certs.Names(cert), cert.NotAfter.Format(time.DateOnly))
 		}

@@ -52,6 +52,16 @@ func (f *Findings) fail(check string, err error, fallback string) {
 	f.add(check, Fail, cause, cmp.Or(remedy, fallback))
 }
 
+// Judge adds what another package has found: a fault, if err is not nil, and warnings.
+func (f *Findings) Judge(check string, err error, warnings []string) {
+	if err != nil {
+		f.fail(check, err, "")
+	}
+	for _, warning := range warnings {
+		f.add(check, Warn, warning, "")
+	}
+}
+
 // Failed says whether any check has failed.
 func (f Findings) Failed() bool {
 	return slices.ContainsFunc(f, func(one Finding) bool { return one.Result == Fail })
@@ -89,6 +99,9 @@ func Migration(ctx context.Context, c *config.Config, domain string, peer config
 	}
 	f = slices.Concat(Domain(ctx, c, memory), Daemon(ctx, c))
 	link, reached := f.reach(ctx, c, peer)
+	if reached {
+		f.takesGuests(ctx, c, peer, Fail)
+	}
 	if reached && memory.Shared && link.Transport == session.RDMA && !link.Encrypted && link.MaxPinned < memory.Size {
 		f.add("peer "+peer.Name, Warn, fmt.Sprintf("it pins at most %s of the guest's %s at a time", humanize.IBytes(link.MaxPinned), humanize.IBytes(memory.Size)),
 			"raise max-pinned or LimitMEMLOCK there, unless that is meant")
@@ -111,9 +124,11 @@ func Daemon(ctx context.Context, c *config.Config) (f Findings) {
 	return f
 }
 
-// Destination checks the way to a peer.
+// Destination checks the way to a peer's daemon and libvirt.
 func Destination(ctx context.Context, c *config.Config, peer config.Peer) (f Findings) {
-	f.reach(ctx, c, peer)
+	if _, reached := f.reach(ctx, c, peer); reached {
+		f.takesGuests(ctx, c, peer, Fail)
+	}
 	return f
 }
 
@@ -168,6 +183,8 @@ func (f *Findings) daemon(ctx context.Context, c *config.Config) *daemon.Status 
 		return nil
 	case status.Draining:
 		f.add("daemon", Fail, "it is shutting down", "wait for it to come back")
+	case status.Cordoned:
+		f.ok("daemon", "version %s, named %s; it is cordoned, and takes no guests", status.Version, status.Name)
 	default:
 		f.ok("daemon", "version %s, named %s", status.Version, status.Name)
 	}

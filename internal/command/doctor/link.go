@@ -44,10 +44,12 @@ type Rate struct {
 	OneLane uint64 `json:"one_lane"`
 	// AllLanes is on [source.CheckLanes] lanes.
 	AllLanes uint64 `json:"all_lanes"`
+	// worst is the slowest of the samples on all lanes. The other two are the fastest.
+	worst uint64
 }
 
-// rateTime is how long each rate is taken.
-const rateTime = 750 * time.Millisecond
+// Each rate is taken several times, since other work on either host only ever lowers one.
+const rateSamples, rateTime = 3, 250 * time.Millisecond
 
 // reach checks the way to a peer.
 func (f *Findings) reach(ctx context.Context, c *config.Config, peer config.Peer) (link source.Link, reached bool) {
@@ -106,6 +108,7 @@ func (f *Findings) Peer(ctx context.Context, c *config.Config, peer config.Peer)
 	if !reached {
 		return nil
 	}
+	f.takesGuests(ctx, c, peer, Warn)
 	client, _ := c.Client() // it has worked just now
 	settings := client(peer.Address)
 	if !f.conformance(ctx, settings, peer.Address) {
@@ -161,18 +164,32 @@ func (link *Link) measure(ctx context.Context, settings session.Config, address 
 	}
 	for _, r := range ways {
 		settings.StrictOrdering = r.Strict
-		for lanes, rate := range map[int]*uint64{1: &r.OneLane, source.CheckLanes: &r.AllLanes} {
-			err := source.WithCheck(ctx, settings, address, func(c *source.Check) (err error) {
-				*rate, err = c.Rate(lanes, r.Staged, rateTime)
-				return err
-			})
-			if err != nil {
-				return err
-			}
+		one, err := sample(ctx, settings, address, 1, r.Staged)
+		if err != nil {
+			return err
 		}
+		all, err := sample(ctx, settings, address, source.CheckLanes, r.Staged)
+		if err != nil {
+			return err
+		}
+		r.OneLane, r.AllLanes, r.worst = slices.Max(one), slices.Max(all), slices.Min(all)
 		link.Rates = append(link.Rates, r)
 	}
 	return nil
+}
+
+func sample(ctx context.Context, settings session.Config, address string, lanes int, staged bool) (rates []uint64, err error) {
+	err = source.WithCheck(ctx, settings, address, func(c *source.Check) error {
+		for range rateSamples {
+			rate, err := c.Rate(lanes, staged, rateTime)
+			if err != nil {
+				return err
+			}
+			rates = append(rates, rate)
+		}
+		return nil
+	})
+	return rates, err
 }
 
 func (link *Link) describe(r Rate) string {

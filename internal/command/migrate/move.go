@@ -1,4 +1,4 @@
-// Package migrate has libvirt move domains through the daemon: one, or all of a host's.
+// Package migrate has libvirt move domains through the daemon: one, all of a host's, or those back again.
 package migrate
 
 import (
@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/url"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,11 +39,8 @@ func CheckOptions(c *config.Config) error {
 
 // Move is one try to migrate a domain.
 type Move struct {
-	config  config.Config
-	libvirt virt.Host
-	domain  string
-	peer    config.Peer
-	log     *slog.Logger
+	*passage
+	log *slog.Logger
 	// stopsIfStuck aborts a migration that is not converging.
 	stopsIfStuck bool
 	// atOnce is how many migrations share this host's cores.
@@ -53,12 +48,18 @@ type Move struct {
 
 	own    *report.Tracker // stands in until the daemon has a report
 	latest atomic.Pointer[report.Report]
+	// missedDaemon means that this host's daemon has not answered at some time, and raised that the move has raised the downtime limit.
+	missedDaemon, raised bool
 }
 
-// NewMove returns a move that begins now, with the options in c.
-func NewMove(c *config.Config, domain string, peer config.Peer, log *slog.Logger) *Move {
-	m := &Move{config: *c, libvirt: c.Libvirt(), domain: domain, peer: peer, atOnce: 1, log: log.With("domain", domain)}
-	m.own = report.NewTracker("", report.Source, peer.Name, domain)
+// newMove returns a move that begins now.
+func newMove(p *passage, log *slog.Logger) *Move {
+	role := report.Source
+	if p.to.isLocal {
+		role = report.Destination
+	}
+	m := &Move{passage: p, atOnce: 1, log: log.With("domain", p.domain.Name)}
+	m.own = report.NewTracker("", role, p.peer().Name, p.domain.Name)
 	m.latest.Store(new(m.own.Report()))
 	return m
 }
@@ -66,13 +67,14 @@ func NewMove(c *config.Config, domain string, peer config.Peer, log *slog.Logger
 // Report returns how the move stands. Any goroutine may call it.
 func (m *Move) Report() report.Report { return *m.latest.Load() }
 
-// Refuse ends a move that has not been run.
-func (m *Move) Refuse(cause error) {
+// refuse ends a move that has not been run.
+func (m *Move) refuse(cause error) {
 	m.own.End(cause)
 	m.latest.Store(new(m.own.Report()))
 }
 
-// Run returns when libvirt has ended the job, which the end of ctx aborts.
+// Run returns when libvirt has ended the job, which the end of ctx aborts. The error matches errPassing
+// if the migration has broken or a host has not answered, and not if libvirt has refused to begin it.
 func (m *Move) Run(ctx context.Context) error {
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
@@ -81,13 +83,14 @@ func (m *Move) Run(ctx context.Context) error {
 	watcher.Go(func() { m.watch(watching, abort) })
 	migration, err := m.describe(ctx)
 	if err == nil {
-		err = m.libvirt.Migrate(ctx, migration)
+		err = m.from.libvirt.Migrate(ctx, migration)
 	}
 	stop()
 	watcher.Wait()
 
 	m.own.End(err)
 	final := m.lastWord()
+	mayPass := virt.IsUnanswered(err) || !virt.IsAborted(err) && (final.ID != "" || m.missedDaemon)
 	switch {
 	case err == nil && (final.ID == "" || final.Status == report.Bypassed):
 		m.log.Warn("the daemon has not carried this migration, so it has crossed in the clear", "cause", cmp.Or(final.Error, "see the daemon's log"))
@@ -98,10 +101,16 @@ func (m *Move) Run(ctx context.Context) error {
 		err = fmt.Errorf("%w; the daemon says: %s", err, final.Error)
 	}
 	if errors.Is(err, virt.ErrUnsettled) {
-		err = handover.Verdict{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain here only if the peer does not have it"}
+		err = handover.Verdict{Cause: err, Advice: "run `virsh domstate --reason` on both hosts, and resume the domain at the source only if the destination does not have it"}
 	}
 	final.SetResult(err) // libvirt has the last word
+	if errors.Is(err, errNotConverging) {
+		final.Cancel()
+	}
 	m.latest.Store(&final)
+	if err != nil && mayPass {
+		return passing{err}
+	}
 	return err
 }
 
@@ -124,51 +133,39 @@ func channelsFor(migrations int) int {
 	return max(1, min(runtime.NumCPU()/2/migrations, host.DefaultChannels()))
 }
 
+// describe adds the way to the passage's migration.
 func (m *Move) describe(ctx context.Context) (virt.Migration, error) {
-	c := &m.config
-	d := virt.Migration{
-		Domain: m.domain, Destination: cmp.Or(c.DestinationURI, m.peer.LibvirtURI, uri("qemu+ssh", m.peer.Host(), "/system")),
-		Channels: cmp.Or(c.Channels, channelsFor(m.atOnce)), Bandwidth: c.Bandwidth, Downtime: c.Downtime,
-		AutoConverge: c.AutoConverge, Postcopy: c.Postcopy || c.TimeoutPostcopy, Persistent: c.Persistent, UndefineSource: c.UndefineSource,
-		CopyStorageAll: c.CopyStorageAll, CopyStorageInc: c.CopyStorageInc, Unsafe: c.Unsafe,
-	}
+	d := m.migration()
+	d.Channels = cmp.Or(m.options.Channels, channelsFor(m.atOnce))
 	if d.Postcopy { // most QEMUs do not have both postcopy and multifd
-		d.Channels = cmp.Or(c.Channels, 1)
+		d.Channels = cmp.Or(m.options.Channels, 1)
 	}
-	// The redirect keeps to the network that the peer's libvirt has been given, and a confined QEMU needs no rule for it.
-	if status, _ := daemon.ReadStatus(ctx, c.SocketDir); len(status.Redirect) > 0 {
-		answer, err := ask(ctx, c, m.peer)
-		d.URI = uri("tcp", cmp.Or(answer.MigrationHost, m.peer.Host()), "")
+	to, redirects, err := m.destination(ctx)
+	d.Destination = to.LibvirtURI
+	if err != nil {
 		return d, err
 	}
-	d.URI = uri("unix", "", daemon.SocketPath(c, m.peer.Name))
-	if c.CopyStorageAll || c.CopyStorageInc {
-		d.DisksURI = uri("unix", "", daemon.DisksPath(c, m.peer.Name))
+	// The redirect keeps to the network that the peer's libvirt has been given, and a confined QEMU needs no rule for it.
+	if redirects {
+		answer, err := m.to.standing(ctx)
+		d.URI = config.URI("tcp", cmp.Or(answer.MigrationHost, to.Host()), "")
+		return d, err
+	}
+	d.URI = config.URI("unix", "", daemon.SocketPath(&m.options, to.Name))
+	if len(d.Disks) > 0 {
+		d.DisksURI = config.URI("unix", "", daemon.DisksPath(&m.options, to.Name))
 	}
 	return d, nil
 }
 
-func ask(ctx context.Context, c *config.Config, peer config.Peer) (rdmaproto.Answer, error) {
-	client, err := c.Client()
-	if err != nil {
-		return rdmaproto.Answer{}, err
-	}
-	return daemon.AskPeer(ctx, client(peer.Address), peer)
-}
-
-func uri(scheme, host, path string) string {
-	if strings.Contains(host, ":") {
-		host = "[" + host + "]"
-	}
-	return (&url.URL{Scheme: scheme, Host: host, Path: path}).String()
-}
-
-// look returns the daemon's report of this migration, or the move's own if there is none.
+// look returns the report of this migration that this host's daemon has, or else the move's own.
 func (m *Move) look() report.Report {
 	own := m.own.Report()
-	status, _ := daemon.ReadStatus(context.Background(), m.config.SocketDir)
+	status, err := daemon.ReadStatus(context.Background(), m.options.SocketDir)
+	m.missedDaemon = m.missedDaemon || err != nil
 	for _, r := range status.Migrations {
 		if r.Role == own.Role && r.Guest == own.Guest && r.Started.After(own.Started) {
+			r.DowntimeRaised = r.DowntimeRaised || m.raised
 			return r
 		}
 	}
@@ -178,37 +175,51 @@ func (m *Move) look() report.Report {
 // watch keeps the report up to date, and steps in as the options say. The timeout stands still while
 // the migration waits its turn, since to suspend the guest would not shorten that wait.
 func (m *Move) watch(ctx context.Context, abort context.CancelCauseFunc) {
-	c, began, steppedIn := &m.config, time.Now(), false
+	c, libvirt, began, steppedIn := &m.options, m.from.libvirt, time.Now(), false
 	for looked := began; notify.Sleep(ctx, pollInterval) == nil; looked = time.Now() {
 		r := m.look()
 		if r.Waiting {
 			began = began.Add(time.Since(looked))
-		}
-		if r.ID == "" && (c.CopyStorageAll || c.CopyStorageInc) { // libvirt copies the disks first
-			if job, err := m.libvirt.Job(ctx, m.domain); err == nil && job.DiskRemaining > 0 {
-				r.RemainingBytes = &job.DiskRemaining
-			}
 		}
 		m.latest.Store(&r)
 		// A step that fails, as it does before the job has begun, is tried again.
 		switch late := c.Timeout > 0 && time.Since(began) > c.Timeout; {
 		case steppedIn || r.Waiting:
 		case late && c.TimeoutPostcopy:
-			steppedIn = r.ID != "" && m.step(ctx, m.libvirt.StartPostcopy, "the timeout has passed, so the migration switches to postcopy")
+			steppedIn = r.ID != "" && m.step(ctx, libvirt.StartPostcopy, "the timeout has passed, so the migration switches to postcopy")
+		case !late && r.NotConverging && m.raisesDowntime(ctx, r):
 		case r.NotConverging && c.Postcopy && !c.TimeoutPostcopy:
-			steppedIn = m.step(ctx, m.libvirt.StartPostcopy, "the migration is not converging, so it switches to postcopy")
+			steppedIn = m.step(ctx, libvirt.StartPostcopy, "the migration is not converging, so it switches to postcopy")
 		case late:
 			// Suspended before its job has begun, a domain would stay so.
-			job, _ := m.libvirt.Job(ctx, m.domain)
-			steppedIn = job.Active && m.step(ctx, m.libvirt.Suspend, "the timeout has passed, so the guest is suspended until it has arrived")
+			job, _ := libvirt.Job(ctx, m.domain.Name)
+			steppedIn = job.Active && m.step(ctx, libvirt.Suspend, "the timeout has passed, so the guest is suspended until it has arrived")
 		case r.NotConverging && m.stopsIfStuck:
+			steppedIn = true
+			for _, end := range []*site{m.from, m.to} { // a daemon that is not told records a failure, which harms no guest
+				_, _ = end.ask(ctx, rdmaproto.Hello{ID: r.ID, Cancels: true})
+			}
 			abort(errNotConverging)
 		}
 	}
 }
 
+// raisesDowntime says whether the report was made under a lower limit than max-downtime allows, and raises that.
+func (m *Move) raisesDowntime(ctx context.Context, r report.Report) bool {
+	limit := min(time.Duration(r.DowntimeNeededMS)*time.Millisecond, m.options.MaxDowntime)
+	if limit.Milliseconds() <= r.DowntimeLimitMS {
+		return false
+	}
+	raised, err := m.from.libvirt.RaiseDowntime(ctx, m.domain.Name, limit)
+	if raised {
+		m.raised = true
+		m.log.Warn(host.RaisedMessage, "downtime_limit_ms", limit.Milliseconds(), "downtime_needed_ms", r.DowntimeNeededMS)
+	}
+	return err == nil || virt.IsUnanswered(err)
+}
+
 func (m *Move) step(ctx context.Context, do func(context.Context, string) error, news string) (done bool) {
-	if do(ctx, m.domain) != nil {
+	if do(ctx, m.domain.Name) != nil {
 		return false
 	}
 	m.log.Warn(news)

@@ -1,70 +1,121 @@
 package migrate
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// pool is one kind of a peer's memory, and the guests that are planned for it.
-type pool struct {
-	free uint64 // before the evacuation
-	// A guest needs what it has now in order to arrive, and may grow to its size.
-	resident, size uint64
-}
-
-func (p *pool) fits(m virt.Memory) bool { return p.resident+m.Resident <= p.free }
-func (p *pool) spare() float64          { return float64(p.free) - float64(p.size) }
-
-// target is a peer that takes guests.
+// target is a site that takes guests.
 type target struct {
-	config.Peer
-	ordinary, huge pool
+	*site
+	// These are what is left for the batch's guests, in bytes. Unpromised is below zero where the host is overcommitted.
+	available, unpromised, huge int64
 
-	// What it has last said, and since when it has taken nothing.
-	askedAt   time.Time
-	room      int
-	trouble   error
-	downSince time.Time
+	// What it has last said.
+	askedAt time.Time
+	room    int
+	trouble error
 }
 
-func newTarget(peer config.Peer, answer rdmaproto.Answer) *target {
-	return &target{Peer: peer, ordinary: pool{free: answer.FreeMemory}, huge: pool{free: answer.FreeHugeMemory}}
+func newTarget(s *site, survey rdmaproto.Answer) *target {
+	return &target{site: s, available: int64(survey.FreeMemory), unpromised: int64(survey.UnpromisedMemory), huge: int64(survey.FreeHugeMemory)}
 }
 
-func (t *target) poolFor(m virt.Memory) *pool {
+// book takes a guest's memory off what is left, or with a count of -1 gives it back.
+func (t *target) book(m virt.Memory, count int64) {
 	if m.HugePages {
-		return &t.huge
+		t.huge -= count * int64(m.Size)
+		return
 	}
-	return &t.ordinary
+	t.available -= count * int64(m.Resident)
+	t.unpromised -= count * int64(m.Size)
 }
 
-func (t *target) reserve(m virt.Memory) {
-	p := t.poolFor(m)
-	p.resident, p.size = p.resident+m.Resident, p.size+m.Size
+func (t *target) spareFor(m virt.Memory) int64 {
+	if m.HugePages {
+		return t.huge
+	}
+	return t.unpromised
 }
 
-func (t *target) release(m virt.Memory) {
-	p := t.poolFor(m)
-	p.resident, p.size = p.resident-m.Resident, p.size-m.Size
+// holds says why a guest does not fit. It needs what it has now in order to arrive, and may grow to its size.
+func (t *target) holds(m virt.Memory, overcommit bool) error {
+	lacks := func(need uint64, left int64, what, remedy string) error {
+		return advice.With(fmt.Errorf("%s has %s of %s, and it needs %s", t.Name, humanize.IBytes(uint64(max(0, left))), what, humanize.IBytes(need)), "%s", remedy)
+	}
+	switch {
+	case m.HugePages && t.huge < int64(m.Size):
+		return lacks(m.Size, t.huge, "huge pages left", "free some")
+	case m.HugePages:
+	case t.available < int64(m.Resident):
+		return lacks(m.Resident, t.available, "memory left", "free some")
+	case t.unpromised < int64(m.Size) && !overcommit:
+		return lacks(m.Size, t.unpromised, "memory that no guest may use yet", "free some, or give --overcommit")
+	}
+	return nil
 }
 
-// choose returns the eligible target with the most memory to spare that a guest fits on, or nil.
-func choose(targets []*target, m virt.Memory, eligible func(*target) bool) (best *target) {
+// ranked returns the targets with the most memory to spare first.
+func ranked(targets []*target, m virt.Memory) []*target {
+	return slices.SortedStableFunc(slices.Values(targets), func(a, b *target) int { return cmp.Compare(b.spareFor(m), a.spareFor(m)) })
+}
+
+// assign gives a guest the best target that it passes the checks for, or says why each is out. The
+// target that has last failed it comes last. The error matches errPassing if one may yet take it.
+func (b *Batch) assign(ctx context.Context, g *guest) error {
+	g.release()
+	targets := ranked(b.targets, g.memory)
+	if i := slices.Index(targets, g.failedAt); i >= 0 {
+		targets = append(slices.Delete(targets, i, i+1), g.failedAt)
+	}
+	var faults []error
 	for _, t := range targets {
-		if eligible(t) && t.poolFor(m).fits(m) && (best == nil || t.poolFor(m).spare() > best.poolFor(m).spare()) {
-			best = t
+		err := cmp.Or(g.refusedBy[t], b.refresh(ctx, t), t.holds(g.memory, b.Config.Overcommit))
+		if err == nil {
+			g.passage, err = route{g.from, t.site}.check(ctx, g.options, g.memory.UUID)
 		}
+		if errors.As(err, new(refusal)) || errors.Is(err, virt.ErrNoDomain) {
+			return err
+		} else if err != nil {
+			faults = append(faults, err)
+			continue
+		}
+		t.book(g.memory, 1)
+		g.target, g.checkedAt = t, time.Now()
+		g.Peer, g.Disks, g.Warnings = g.passage.peer().Name, g.passage.disks, g.passage.warnings
+		g.Autostart = g.Autostart || g.passage.domain.Autostart
+		return nil
 	}
-	return best
+	if errors.Is(errors.Join(faults...), errPassing) {
+		return passing{together(faults)}
+	}
+	return together(faults)
 }
 
-func noRoom(m virt.Memory) string {
-	kind := map[bool]string{false: "memory", true: "huge pages"}[m.HugePages]
-	return fmt.Sprintf("no peer has %s of %s left for it; name another peer, or free some", humanize.IBytes(m.Resident), kind)
+// refresh says why a target takes no guest now.
+func (b *Batch) refresh(ctx context.Context, t *target) error {
+	if time.Since(t.askedAt) < lookInterval {
+		return t.trouble
+	}
+	answer, err := t.standing(ctx)
+	switch {
+	case err != nil:
+		err = passing{err}
+	case answer.Draining:
+		err = passing{fmt.Errorf("the daemon of %s is shutting down", t.Name)}
+	case answer.Cordoned && !(t.isLocal && b.Config.DryRun): // a real restore lifts this host's cordon first
+		err = advice.With(fmt.Errorf("%s is cordoned", t.Name), "run `qrdma-proxy uncordon` or `restore` there")
+	}
+	t.askedAt, t.room, t.trouble = time.Now(), answer.Room, err
+	return err
 }

@@ -12,29 +12,46 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-func TestGuestsAreSpreadByFreeMemory(t *testing.T) {
-	with := func(name string, free, huge uint64) *target {
-		return newTarget(config.Peer{Name: name}, rdmaproto.Answer{FreeMemory: free, FreeHugeMemory: huge})
+func TestGuestsAreSpreadByTheMemoryThatTheyMayUse(t *testing.T) {
+	with := func(name string, available, unpromised, huge uint64) *target {
+		return newTarget(&site{Peer: config.Peer{Name: name}}, rdmaproto.Answer{FreeMemory: available, UnpromisedMemory: unpromised, FreeHugeMemory: huge})
 	}
 	full, sparse, huge := virt.Memory{Size: 4, Resident: 4}, virt.Memory{Size: 16, Resident: 1}, virt.Memory{Size: 4, Resident: 4, HugePages: true}
 	for name, c := range map[string]struct {
-		targets []*target
-		guests  []virt.Memory
-		want    []string
+		targets    []*target
+		overcommit bool
+		guests     []virt.Memory
+		want       []string
 	}{
-		"the most room first, and none beyond it": {[]*target{with("b", 5, 0), with("c", 10, 0)}, []virt.Memory{full, full, full, full}, []string{"c", "c", "b", ""}},
-		"a sparse guest fits, and may grow":       {[]*target{with("b", 8, 0), with("c", 7, 0)}, []virt.Memory{sparse, full, full}, []string{"b", "c", "b"}},
-		"huge pages are apart":                    {[]*target{with("b", 99, 0), with("c", 0, 4)}, []virt.Memory{huge, huge, full}, []string{"c", "", "b"}},
+		"the most room first, and none beyond it":  {[]*target{with("b", 5, 5, 0), with("c", 10, 10, 0)}, false, []virt.Memory{full, full, full, full}, []string{"c", "c", "b", ""}},
+		"a peer's untouched guest takes its room":  {[]*target{with("b", 23, 3, 0), with("c", 5, 5, 0)}, false, []virt.Memory{full, full}, []string{"c", ""}},
+		"a sparse guest needs all that it may use": {[]*target{with("b", 8, 8, 0), with("c", 17, 17, 0)}, false, []virt.Memory{sparse, sparse, full}, []string{"c", "", "b"}},
+		"overcommitted, it needs what it has":      {[]*target{with("b", 8, 8, 0), with("c", 7, 7, 0)}, true, []virt.Memory{sparse, full, full, full}, []string{"b", "c", "b", ""}},
+		"huge pages are apart":                     {[]*target{with("b", 99, 99, 0), with("c", 0, 0, 4)}, true, []virt.Memory{huge, huge, full}, []string{"c", "", "b"}},
 	} {
-		e := Evacuation{targets: c.targets}
 		var got []string
 		for _, m := range c.guests {
-			g := &guest{memory: m}
-			e.assign(g, func(*target) bool { return true })
-			got = append(got, g.Peer)
+			fitting := slices.DeleteFunc(ranked(c.targets, m), func(t *target) bool { return t.holds(m, c.overcommit) != nil })
+			if len(fitting) == 0 {
+				got = append(got, "")
+				continue
+			}
+			fitting[0].book(m, 1)
+			got = append(got, fitting[0].Name)
 		}
 		if !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+func TestTheWayBackIsLikeTheWayOut(t *testing.T) {
+	for _, c := range [][3]string{
+		{"qemu+ssh://root@hostb:2222/system?keyfile=/k", "hosta", "qemu+ssh://root@hosta:2222/system?keyfile=/k"},
+		{"qemu+tls://[2001:db8::2]/system", "2001:db8::1", "qemu+tls://[2001:db8::1]/system"},
+	} {
+		if got := withHost(c[0], c[1]); got != c[2] {
+			t.Errorf("%s gives %s", c[0], got)
 		}
 	}
 }

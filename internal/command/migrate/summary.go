@@ -1,6 +1,7 @@
 package migrate
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -8,23 +9,27 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
-// How a domain stands in an evacuation.
+// How a domain stands in a batch.
 const (
 	Queued  = "queued"
 	Running = "running"
 	Moved   = "moved"
 	Gone    = "gone" // it has been stopped or moved by somebody else
 	Left    = "left"
+	Home    = "home" // it was to be restored, and is on this host already
 	Unknown = "unknown"
 )
 
-// Domain is one domain's part in an evacuation. The JSON names are a promise to users.
+// Domain is one domain's part in a batch. The JSON names are a promise to users.
 type Domain struct {
 	Name         string         `json:"name"`
 	Size         uint64         `json:"size"`
 	Peer         string         `json:"peer,omitempty"`
 	Status       string         `json:"status"`
 	Reason       string         `json:"reason,omitempty"`
+	Autostart    bool           `json:"autostart,omitempty"`
+	Disks        []string       `json:"disks,omitempty"`
+	Warnings     []string       `json:"warnings,omitempty"`
 	Tries        int            `json:"tries"`
 	AutoConverge bool           `json:"auto_converge,omitempty"`
 	Report       *report.Report `json:"report,omitempty"`
@@ -32,10 +37,24 @@ type Domain struct {
 	resident uint64
 }
 
-// Summary is how an evacuation stands.
+// Summary is how a batch stands.
 type Summary struct {
 	Domains []Domain `json:"domains"`
-	TotalMS int64    `json:"total_ms"`
+	// ShutOff are the domains that an evacuation leaves because they do not run.
+	ShutOff  []ShutOff `json:"shut_off,omitempty"`
+	Cordoned bool      `json:"cordoned"`
+	TotalMS  int64     `json:"total_ms"`
+
+	// Restores means that the domains are to come to this host.
+	Restores bool `json:"-"`
+	// incomplete means that a domain has moved without its definition or its autostart.
+	incomplete bool
+}
+
+// ShutOff is a domain that is defined and does not run. The JSON names are a promise to users.
+type ShutOff struct {
+	Name      string `json:"name"`
+	Autostart bool   `json:"autostart"`
 }
 
 // Count returns how many domains have a status.
@@ -72,7 +91,7 @@ func (s Summary) TimeLeft() (time.Duration, bool) {
 	return max(longest, time.Duration(min((running+queued)/rate, 1e9)*float64(time.Second))), true
 }
 
-// Err returns nil if the host is empty, or would be by the plan of a dry run.
+// Err returns nil if no domain is left, or would be by the plan of a dry run.
 func (s Summary) Err() error {
 	if n := s.Count(Unknown); n > 0 {
 		return handover.Verdict{
@@ -80,8 +99,13 @@ func (s Summary) Err() error {
 			Advice: "run `virsh domstate --reason` for those on both hosts",
 		}
 	}
-	if n := s.Count(Left); n > 0 {
+	if n := s.Count(Left); n > 0 && s.Restores {
+		return fmt.Errorf("%d of %d domains are not back; remove the causes, and run restore again", n, len(s.Domains))
+	} else if n > 0 {
 		return fmt.Errorf("%d of %d domains are left on this host; remove the causes, and run evacuate again", n, len(s.Domains))
+	}
+	if s.incomplete && s.Restores {
+		return errors.New("a domain is back without its definition or its autostart; see its warning")
 	}
 	return nil
 }

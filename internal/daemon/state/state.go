@@ -31,6 +31,15 @@ type content[T any] struct {
 // Load returns the zero value if there is no file. One that cannot be loaded is moved aside,
 // since the next Save would replace it. No file costs much more to load than the largest that a daemon saves.
 func (f File[T]) Load() (data T, err error) {
+	data, err = f.Read()
+	if err != nil && !errors.Is(err, ErrLater) {
+		err = f.moveAside(errors.Unwrap(err))
+	}
+	return data, err
+}
+
+// Read is Load, but leaves a damaged file where it is.
+func (f File[T]) Read() (data T, err error) {
 	var stored content[T]
 	text, err := read(f.Path)
 	if err == nil {
@@ -41,10 +50,8 @@ func (f File[T]) Load() (data T, err error) {
 		return data, nil
 	case stored.Version > f.Version:
 		return data, fmt.Errorf("%s has version %d: %w", f.Path, stored.Version, ErrLater)
-	case err != nil:
-		return data, f.moveAside(err)
-	case stored.Version <= 0:
-		return data, f.moveAside(errors.New("it has no version"))
+	case err != nil || stored.Version <= 0:
+		return data, fmt.Errorf("%s is damaged: %w", f.Path, cmp.Or(err, errors.New("it has no version")))
 	}
 	return stored.Data, nil
 }
@@ -100,8 +107,38 @@ func (f File[T]) Save(data T) error {
 	if err := cmp.Or(checkSize(int64(len(text))), checkCounts(text)); err != nil {
 		return fmt.Errorf("save %s: %w", f.Path, err)
 	}
-	if err := os.MkdirAll(filepath.Dir(f.Path), 0o700); err != nil {
+	return write(f.Path, text)
+}
+
+// Mark makes or removes an empty file.
+func Mark(path string, set bool) error {
+	if set {
+		return write(path, nil)
+	}
+	if err := os.Remove(path); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
 		return err
 	}
-	return renameio.WriteFile(f.Path, text, 0o600, renameio.WithTempDir(filepath.Dir(f.Path)))
+	return syncFolder(filepath.Dir(path))
+}
+
+// write returns once a file would outlive a power cut.
+func write(path string, text []byte) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	if err := renameio.WriteFile(path, text, 0o600, renameio.WithTempDir(dir)); err != nil {
+		return err
+	}
+	return syncFolder(dir)
+}
+
+func syncFolder(dir string) error {
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
 }

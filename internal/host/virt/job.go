@@ -1,7 +1,9 @@
 package virt
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"github.com/digitalocean/go-libvirt"
@@ -16,6 +18,8 @@ const jobInterval = 500 * time.Millisecond
 type Job struct {
 	// Active means that the domain has a job, such as a migration or a backup.
 	Active bool
+	// Kind names that job, in a word or two.
+	Kind string
 	// Pass is 0 until memory is being sent.
 	Pass                     int
 	Remaining, DiskRemaining uint64
@@ -31,8 +35,11 @@ type stats map[string]uint64
 func statsOf(params []libvirt.TypedParam) stats {
 	s := stats{}
 	for _, p := range params {
-		if value, isNumber := p.Value.I.(uint64); isNumber {
+		switch value := p.Value.I.(type) {
+		case uint64:
 			s[p.Field] = value
+		case int32:
+			s[p.Field] = uint64(value)
 		}
 	}
 	return s
@@ -48,10 +55,23 @@ func (s stats) downtime() *int64 {
 	return nil
 }
 
+// KindMigration is the Kind of a job that moves a domain to or from its host.
+const KindMigration = "migration"
+
+var jobKinds = map[libvirt.DomainJobOperation]string{
+	libvirt.DomainJobOperationStrMigrationIn: KindMigration, libvirt.DomainJobOperationStrMigrationOut: KindMigration,
+	libvirt.DomainJobOperationStrBackup: "backup", libvirt.DomainJobOperationStrSnapshot: "snapshot",
+	libvirt.DomainJobOperationStrSave: "save", libvirt.DomainJobOperationStrDump: "dump",
+}
+
 func jobOf(l *libvirt.Libvirt, domain libvirt.Domain) (Job, error) {
 	kind, params, err := l.DomainGetJobStats(domain, 0)
+	if hasCode(err, libvirt.ErrOperationUnsupported) { // libvirt has no figures of an incoming migration
+		return Job{Active: true, Kind: KindMigration}, nil
+	}
 	s := statsOf(params)
 	return Job{
+		Kind:   cmp.Or(jobKinds[libvirt.DomainJobOperation(s[libvirt.DomainJobOperationStr])], "job"),
 		Active: libvirt.DomainJobType(kind) != libvirt.DomainJobNone, Pass: int(s[libvirt.DomainJobMemoryIteration]),
 		Remaining: s[libvirt.DomainJobMemoryRemaining], DiskRemaining: s[libvirt.DomainJobDiskRemaining],
 		Sent: s[libvirt.DomainJobMemoryProcessed], DiskSent: s[libvirt.DomainJobDiskProcessed],
@@ -97,11 +117,25 @@ func (h Host) FollowJob(ctx context.Context, d Domain, report func(Job)) {
 }
 
 // ArrivalDowntime returns for how many milliseconds a domain that has come to this host stood still, or nil.
+// libvirt runs the guest before it ends the job and keeps its figures, which on a busy host is long before.
 func (h Host) ArrivalDowntime(ctx context.Context, d Domain) (downtime *int64) {
-	_ = h.ask(ctx, func(l *libvirt.Libvirt) error {
-		_, params, err := l.DomainGetJobStats(d.handle, libvirt.DomainJobStatsCompleted|libvirt.DomainJobStatsKeepCompleted)
-		downtime = statsOf(params).downtime()
-		return err
-	})
+	const patience, interval = 30 * time.Second, 20 * time.Millisecond
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for ended := false; !ended && ctx.Err() == nil; {
+		err := h.call(ctx, func(l *libvirt.Libvirt) error {
+			job, err := jobOf(l, d.handle)
+			if err != nil {
+				return err
+			}
+			kind, params, err := l.DomainGetJobStats(d.handle, libvirt.DomainJobStatsCompleted|libvirt.DomainJobStatsKeepCompleted)
+			downtime = statsOf(params).downtime()
+			ended = err == nil && (!job.Active || libvirt.DomainJobType(kind) != libvirt.DomainJobNone)
+			return err
+		})
+		if ended = ended || errors.Is(err, ErrNoDomain) || hasCode(err, libvirt.ErrOperationInvalid); !ended {
+			_ = notify.Sleep(ctx, interval)
+		}
+	}
 	return downtime
 }

@@ -11,12 +11,10 @@ import (
 
 // Memory is how an active domain's RAM is set up.
 type Memory struct {
-	Domain string
-	Size   uint64
+	Domain, UUID string
+	Size         uint64
 	// Resident is how much of that the host has given it.
 	Resident uint64
-	// Defined means that the domain outlives its QEMU.
-	Defined bool
 	// Shared means that some of it is shared memory, which a NIC can write.
 	Shared bool
 	// PrivateFile means that some of it is a private mapping of a file, which is relayed.
@@ -68,12 +66,11 @@ func (h Host) describe(l *libvirt.Libvirt, domain libvirt.Domain) (Memory, error
 		return Memory{}, ErrNoDomain
 	}
 	m := memoryOf(d)
-	defined, err := l.DomainIsPersistent(domain)
-	m.Defined, m.Resident = defined == 1, m.Size
+	m.Resident = m.Size
 	if !m.Immediate && !m.Shared {
 		m.Resident = min(m.Size, cmp.Or(h.pidOf(d.Name).Resident(), m.Size))
 	}
-	return m, err
+	return m, nil
 }
 
 // memoryOf follows libvirt's choice of a backend for each NUMA cell.
@@ -87,6 +84,7 @@ func memoryOf(d libvirtxml.Domain) Memory {
 	}
 	m := Memory{
 		Domain:      d.Name,
+		UUID:        d.UUID,
 		Size:        uint64(d.Memory.Value) << 10, // libvirt always reports KiB
 		HugePages:   backing.MemoryHugePages != nil,
 		Constrained: d.MemoryTune != nil || d.NUMATune != nil,

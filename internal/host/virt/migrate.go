@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/digitalocean/go-libvirt"
@@ -26,7 +25,10 @@ type Migration struct {
 	Downtime  time.Duration
 
 	AutoConverge, Postcopy, Persistent, UndefineSource bool
-	CopyStorageAll, CopyStorageInc, Unsafe             bool
+	Unsafe                                             bool
+	// Disks are the targets of those to copy, and Incremental leaves out their base images.
+	Disks       []string
+	Incremental bool
 }
 
 func (m Migration) flags() libvirt.DomainMigrateFlags {
@@ -34,7 +36,8 @@ func (m Migration) flags() libvirt.DomainMigrateFlags {
 	for flag, wanted := range map[libvirt.DomainMigrateFlags]bool{
 		libvirt.MigrateParallel: m.Channels > 1, libvirt.MigrateAutoConverge: m.AutoConverge, libvirt.MigratePostcopy: m.Postcopy,
 		libvirt.MigratePersistDest: m.Persistent, libvirt.MigrateUndefineSource: m.UndefineSource,
-		libvirt.MigrateNonSharedDisk: m.CopyStorageAll, libvirt.MigrateNonSharedInc: m.CopyStorageInc, libvirt.MigrateUnsafe: m.Unsafe,
+		libvirt.MigrateNonSharedDisk: len(m.Disks) > 0 && !m.Incremental, libvirt.MigrateNonSharedInc: len(m.Disks) > 0 && m.Incremental,
+		libvirt.MigrateUnsafe: m.Unsafe,
 	} {
 		if wanted {
 			flags |= flag
@@ -53,11 +56,17 @@ func (m Migration) params() (params []libvirt.TypedParam) {
 	add(m.DisksURI != "", libvirt.MigrateParamDisksURI, libvirt.NewTypedParamValueString(m.DisksURI))
 	add(m.Channels > 1, libvirt.MigrateParamParallelConnections, libvirt.NewTypedParamValueInt(int32(m.Channels)))
 	add(m.Bandwidth > 0, libvirt.MigrateParamBandwidth, libvirt.NewTypedParamValueUllong(m.Bandwidth>>20))
+	for _, disk := range m.Disks {
+		add(true, libvirt.MigrateParamMigrateDisks, libvirt.NewTypedParamValueString(disk))
+	}
 	return params
 }
 
 // Migrate returns when libvirt has ended the job. The end of ctx aborts the job, unless that is in postcopy.
 func (h Host) Migrate(ctx context.Context, m Migration) error {
+	if _, err := h.Version(ctx); err != nil { // the connection of the job must outlast ctx, and a wait for one must not
+		return err
+	}
 	return h.call(context.WithoutCancel(ctx), func(l *libvirt.Libvirt) error {
 		domain, err := l.DomainLookupByName(m.Domain)
 		if err != nil || ctx.Err() != nil {
@@ -101,21 +110,29 @@ func isBack(l *libvirt.Libvirt, domain libvirt.Domain) bool {
 	return err == nil && libvirt.DomainState(state) != libvirt.DomainShutoff && phaseOf(state, reason) == Settled
 }
 
-// MayPass says whether another try of a migration could end otherwise: the error is of a connection, a
-// process or a time limit, and neither libvirt's judgement of the domain nor somebody's abort.
-func MayPass(err error) bool {
-	var failure libvirt.Error
-	if !errors.As(err, &failure) {
-		return !errors.Is(err, ErrUnsettled) && !errors.Is(err, ErrNoDomain)
-	}
-	return slices.Contains([]libvirt.ErrorNumber{
-		libvirt.ErrOperationFailed, libvirt.ErrOperationTimeout, libvirt.ErrSystemError, libvirt.ErrRPC, libvirt.ErrInternalError, libvirt.ErrNoConnect,
-	}, libvirt.ErrorNumber(failure.Code))
-}
+// IsAborted says whether somebody has ended a migration on purpose.
+func IsAborted(err error) bool { return hasCode(err, libvirt.ErrOperationAborted) }
 
 // Suspend stops a domain that is migrating. libvirt runs it again on whichever host it ends up.
 func (h Host) Suspend(ctx context.Context, name string) error {
 	return h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error { return l.DomainSuspend(domain) })
+}
+
+// RaiseDowntime sets a migration's downtime limit, unless that is as high already, and says whether it has.
+// If the guest stays, libvirt itself puts back the limit with which the job began.
+func (h Host) RaiseDowntime(ctx context.Context, name string, limit time.Duration) (raised bool, err error) {
+	err = h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error {
+		job, err := jobOf(l, domain)
+		if err != nil || !job.Active {
+			return err
+		}
+		now, err := l.DomainMigrateGetMaxDowntime(domain, 0)
+		if raised = err == nil && now < uint64(limit.Milliseconds()); raised {
+			err = l.DomainMigrateSetMaxDowntime(domain, uint64(limit.Milliseconds()), 0)
+		}
+		return err
+	})
+	return raised && err == nil, err
 }
 
 // StartPostcopy switches a migration that allows it.

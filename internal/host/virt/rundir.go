@@ -45,6 +45,8 @@ type Stage struct {
 	// TLS means that QEMU encrypts the guest and its disks, and Tunnelled that libvirt's own connection carries them.
 	TLS, Tunnelled bool
 	CopiesDisks    bool
+	// AutoConverge and Postcopy mean that the migration has that means of ending.
+	AutoConverge, Postcopy bool
 }
 
 // Activity is what a host's domains are doing.
@@ -142,11 +144,13 @@ func parseStatus(name string, text []byte) (file statusFile) {
 		Incoming: job.Kind == "migration in", Recovers: strings.HasSuffix(job.Phase, "_resume"),
 	}
 	file.stage = Stage{
-		Known:       job.Phase != "",
-		Performing:  job.Phase != "" && !strings.HasPrefix(job.Phase, "begin") && !strings.HasPrefix(job.Phase, "prepare"),
-		TLS:         has(libvirt.MigrateTLS),
-		Tunnelled:   has(libvirt.MigrateTunnelled),
-		CopiesDisks: has(libvirt.MigrateNonSharedDisk | libvirt.MigrateNonSharedInc),
+		Known:        job.Phase != "",
+		Performing:   job.Phase != "" && !strings.HasPrefix(job.Phase, "begin") && !strings.HasPrefix(job.Phase, "prepare"),
+		TLS:          has(libvirt.MigrateTLS),
+		Tunnelled:    has(libvirt.MigrateTunnelled),
+		AutoConverge: has(libvirt.MigrateAutoConverge),
+		Postcopy:     has(libvirt.MigratePostcopy),
+		CopiesDisks:  has(libvirt.MigrateNonSharedDisk | libvirt.MigrateNonSharedInc),
 	}
 	return file
 }

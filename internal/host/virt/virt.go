@@ -25,7 +25,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
 
-const callTimeout = 5 * time.Second
+// remoteTimeout leaves time for ssh.
+const callTimeout, remoteTimeout = 5 * time.Second, 45 * time.Second
 
 // ErrNoDomain means that libvirt does not know the domain, or does not run it.
 var ErrNoDomain = errors.New("no such domain is active")
@@ -33,12 +34,44 @@ var ErrNoDomain = errors.New("no such domain is active")
 // ErrSlow means that libvirt may answer another try.
 var ErrSlow = errors.New("libvirt did not answer")
 
-// Host is the local libvirt. Each call makes a connection of its own, so a
-// restart of libvirt goes unnoticed.
+// Host is the local libvirt, or a [Remote] one. Each call to the local one makes a
+// connection of its own, so a restart of libvirt goes unnoticed.
 type Host struct {
 	// Socket is "" for the usual ones.
 	Socket string
 	RunDir string
+
+	remote *remote
+}
+
+// client is an open connection.
+type client struct {
+	*libvirt.Libvirt
+	conn net.Conn
+}
+
+func (c *client) close() { _ = c.conn.Close() }
+
+// open closes conn if it fails.
+func open(ctx context.Context, conn net.Conn, driver libvirt.ConnectURI) (*client, error) {
+	c := &client{libvirt.NewWithDialer(dialers.NewAlreadyConnected(conn)), conn}
+	defer context.AfterFunc(ctx, c.close)()
+	if err := c.ConnectToURI(driver); err != nil {
+		c.close()
+		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	return c, nil
+}
+
+func (h Host) connect(ctx context.Context) (*client, error) {
+	if h.remote != nil {
+		return h.remote.connect(ctx)
+	}
+	conn, err := h.dial(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("connect to libvirt: %w", err)
+	}
+	return open(ctx, conn, libvirt.QEMUSystem)
 }
 
 func (h Host) dial(ctx context.Context) (net.Conn, error) {
@@ -57,16 +90,19 @@ func (h Host) dial(ctx context.Context) (net.Conn, error) {
 
 // call runs do on a connection, which the end of ctx breaks: go-libvirt has no timeouts.
 func (h Host) call(ctx context.Context, do func(*libvirt.Libvirt) error) error {
-	conn, err := h.dial(ctx)
+	c, err := h.connect(ctx)
 	if err != nil {
-		return fmt.Errorf("connect to libvirt: %w", err)
+		return err
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	client := libvirt.NewWithDialer(dialers.NewAlreadyConnected(conn))
-	if err = client.ConnectToURI(libvirt.QEMUSystem); err == nil {
-		err = do(client)
-		_ = client.Disconnect()
+	stop := context.AfterFunc(ctx, c.close)
+	err = do(c.Libvirt)
+	if h.remote == nil {
+		_ = c.Disconnect()
+	}
+	if stop() && h.remote != nil {
+		h.remote.release(c)
+	} else {
+		c.close()
 	}
 	switch {
 	case libvirt.IsNotFound(err):
@@ -78,7 +114,14 @@ func (h Host) call(ctx context.Context, do func(*libvirt.Libvirt) error) error {
 }
 
 func (h Host) ask(ctx context.Context, do func(*libvirt.Libvirt) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, advice.With(fmt.Errorf("%w within %v", ErrSlow, callTimeout),
+	if h.remote != nil {
+		return h.askWithin(ctx, remoteTimeout, do)
+	}
+	return h.askWithin(ctx, callTimeout, do)
+}
+
+func (h Host) askWithin(ctx context.Context, limit time.Duration, do func(*libvirt.Libvirt) error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, advice.With(fmt.Errorf("%w within %v", ErrSlow, limit),
 		"see whether `virsh list` hangs too, and libvirt's log"))
 	defer cancel()
 	return h.call(ctx, do)
@@ -146,7 +189,11 @@ func (h Host) DomainOf(ctx context.Context, pid proc.PID) (Domain, error) {
 	return Domain{}, ErrNoDomain
 }
 
+// pidOf returns 0 on another host.
 func (h Host) pidOf(name string) proc.PID {
+	if h.remote != nil {
+		return 0
+	}
 	text, _ := os.ReadFile(filepath.Join(h.RunDir, name+".pid"))
 	pid, _ := strconv.Atoi(strings.TrimSpace(string(text)))
 	return proc.PID(pid)

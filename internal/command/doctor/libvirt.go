@@ -1,0 +1,54 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/config"
+	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+)
+
+// takesGuests checks what migrate and evacuate need of a peer beyond the link. A platform may
+// reach the peer's libvirt in its own way, so the caller says what result a fault has.
+func (f *Findings) takesGuests(ctx context.Context, c *config.Config, peer config.Peer, result string) {
+	client, _ := c.Client() // it has worked just now
+	answer, err := daemon.AskPeer(ctx, client(peer.Address), peer)
+	if err != nil { // it is a `receive`, or the redirect's check tells of it
+		return
+	}
+	if answer.Cordoned {
+		f.add("peer "+peer.Name, result, "it is cordoned, and takes no guests", "run `qrdma-proxy uncordon` or `restore` there")
+	}
+	if _, err := c.Libvirt().Version(ctx); err != nil { // another check tells of that
+		return
+	}
+	check := "libvirt of " + peer.Name
+	err = c.Libvirt().IsApartFrom(ctx, virt.Remote(peer.Libvirt()))
+	if peer.LibvirtURI != "" {
+		result = Fail
+	}
+	switch {
+	case err == nil:
+		f.ok(check, "it answers at %s", peer.Libvirt())
+	case errors.Is(err, errors.ErrUnsupported):
+		f.add(check, Warn, fmt.Sprintf("%v, so migrate and evacuate check less and move no autostart, and restore does not work", err),
+			"give the peer a libvirt-uri by ssh, or by tls without SASL")
+	default:
+		cause, remedy := advice.Split(err)
+		f.add(check, result, cause, cmp.Or(remedy, ConnectionRemedy("this host", peer)))
+	}
+}
+
+// ConnectionRemedy is for a host that does not reach a peer's libvirt.
+func ConnectionRemedy(from string, to config.Peer) string {
+	how := "mend that"
+	if strings.Contains(to.Libvirt(), "ssh:") {
+		how = "mend root's ssh keys and known_hosts until that needs no input and no agent"
+	}
+	return fmt.Sprintf("run `virsh -c %s list` as root on %s and %s, or give %s another libvirt-uri in peers", to.Libvirt(), from, how, to.Name)
+}
