@@ -12,10 +12,11 @@ LAB := qemu-7.2 qemu-10.0 qemu-11.1 kernel-odp kernel-6.12 linux-guest prometheu
 LINK := -ldflags "$$(scripts/link-flags)"
 GO_TEST := QRDMA_TEST_BINARY='$(PROXY)' $(GO) test $(LINK) -count=1
 
-WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|qemusim|fabrictest|verbs)$$')
+SUITES := verbs-tests libvirt-tests guest-tests unit-tests
+WITH_GUESTS = $(shell $(GO) list ./tests/... | grep -vE '/(simulation|qemusim|fabrictest|verbs|libvirt)$$')
 WITHOUT_GUESTS = $(shell $(GO) list ./... | grep -vE '/tests/|/(handover|flow)$$') ./tests/simulation ./tests/qemusim ./tests/internal/fabrictest
 
-.PHONY: build demo demo-rdma lab unpack test unit-tests guest-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
+.PHONY: build demo demo-rdma lab unpack test unit-tests guest-tests libvirt-tests verbs-tests test-long test-hardware iwarp soak bench lint package clean
 
 build:
 	@scripts/install-deps build
@@ -42,14 +43,15 @@ unpack:
 	@tests/lab/prepare $(LAB) >/dev/null
 
 test: lab
-	@$(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests
+	@$(MAKE) --no-print-directory -k -j3 $(SUITES)
 
+# The long VMs need a core each, or the proxies in them time out. So only the suite of libvirt, which mostly waits, runs beside them.
 test-long: lab
 	@scripts/install-deps long
 	@tests/lab/prepare siw firewalld-1.3 firewalld-2.3 >/dev/null
-	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j3 verbs-tests guest-tests unit-tests TIMEOUT=3h RACE_SEEDS=0-1999
+	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j2 $(SUITES) TIMEOUT=3h RACE_SEEDS=0-1999
 
-# These three are the parts of test, and count on lab.
+# The suites are the parts of test, and count on lab.
 # The race detector would take minutes over the search of the hand-over, the model of the link and the
 # largest state files, which have one goroutine, over all of the simulation's seeds, and over its large guests.
 unit-tests:
@@ -59,6 +61,9 @@ unit-tests:
 # One package at a time, since two of them change the host's allowance of huge pages.
 guest-tests:
 	@$(GO_TEST) -p 1 -parallel 4 -timeout $(TIMEOUT) $(WITH_GUESTS)
+
+libvirt-tests:
+	@$(GO_TEST) -timeout $(TIMEOUT) ./tests/libvirt
 
 verbs-tests:
 	@$(GO_TEST) -timeout $(TIMEOUT) ./tests/verbs

@@ -84,13 +84,18 @@ func followDisks(ctx context.Context, libvirt virt.Host, domain virt.Domain, tra
 	defer stop()
 	memory, _ := libvirt.Memory(ctx, domain.Name)
 	var forecast flow.Forecast
+	var sent uint64
 	libvirt.FollowJob(ctx, domain, func(job virt.Job) {
-		if job.DiskSent+job.DiskRemaining == 0 {
+		total := job.DiskSent + job.DiskRemaining
+		if total == 0 {
 			return
 		}
-		outlook := rdmaproto.Outlook{TotalBytes: job.DiskSent + job.DiskRemaining + memory.Size, RemainingBytes: new(job.DiskRemaining + memory.Size)}
-		forecast.Note(flow.Sample{At: time.Now(), Pass: 1, Sent: job.DiskSent})
-		if left, known := forecast.TimeLeft(job.DiskRemaining + memory.Resident); known {
+		// QEMU counts in steps of many megabytes, and the daemon does not see the holes that it skips.
+		sent = max(sent, job.DiskSent, min(tracker.Report().BytesDisk, total))
+		remaining := total - min(total, sent)
+		outlook := rdmaproto.Outlook{TotalBytes: total + memory.Size, RemainingBytes: new(remaining + memory.Size)}
+		forecast.Note(flow.Sample{At: time.Now(), Pass: 1, Sent: sent})
+		if left, known := forecast.TimeLeft(remaining + memory.Resident); known {
 			outlook.EtaMS = new(left.Milliseconds())
 		}
 		peer.Announce(ctx, outlook)

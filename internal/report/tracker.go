@@ -57,11 +57,13 @@ func NewTracker(id, role, peer, guest string) *Tracker {
 		Started: now, Status: Running, Phase: handover.Opening.String(), Transport: session.TCP, Blocks: []Block{}}}
 }
 
-// Restart says that the migration begins only now.
+// Restart says that the migration begins only now, unless its disks have begun it.
 func (t *Tracker) Restart(id, peer string) {
 	t.Update(func(r *Report) {
-		r.ID, r.Peer, r.Started = id, peer, time.Now()
-		t.samples = []sample{{at: r.Started}}
+		if len(t.disks) == 0 {
+			r.ID, r.Peer, r.Started = id, peer, time.Now()
+			t.samples = []sample{{at: r.Started}}
+		}
 	})
 }
 
