@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash/crc32"
 )
 
 // Sizes within a frame, which is a header, its operations, and their payloads.
@@ -175,4 +176,14 @@ func (f *Frame) Decode(b []byte) error {
 	}
 	f.Payload = b
 	return nil
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// Sum adds the data of an operation that is [OpKind.Summed] to the frame's checksum.
+func (f *Frame) Sum(pieces ...[]byte) {
+	f.HasChecksum = true
+	for _, piece := range pieces {
+		f.Checksum = crc32.Update(f.Checksum, castagnoli, piece)
+	}
 }

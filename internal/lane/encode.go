@@ -2,7 +2,6 @@ package lane
 
 import (
 	"context"
-	"hash/crc32"
 	"math/bits"
 	"sync"
 
@@ -195,10 +194,7 @@ func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec) (saved int) {
 			p.payload = append(p.payload, pieces...)
 		}
 		if o.Kind.Summed() && b.pool.Verify {
-			p.frame.HasChecksum = true
-			for _, piece := range pieces {
-				p.frame.Checksum = crc32.Update(p.frame.Checksum, castagnoli, piece)
-			}
+			p.frame.Sum(pieces...)
 		}
 	}
 	p.header = p.frame.AppendHeader(p.header[:0])

@@ -2,13 +2,10 @@ package lane
 
 import (
 	"context"
-	"hash/crc32"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
-
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // sender turns batches into frames and WRITEs. Its slices are reused.
 type sender struct {
@@ -212,7 +209,7 @@ func (s *sender) takeData(dst [][]byte, op rdmaproto.Op) [][]byte {
 			dst = append(dst, data)
 		}
 		if summed {
-			s.frame.Checksum, s.frame.HasChecksum = crc32.Update(s.frame.Checksum, castagnoli, data), true
+			s.frame.Sum(data)
 		}
 	}
 	return dst

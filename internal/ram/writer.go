@@ -3,12 +3,9 @@ package ram
 import (
 	"errors"
 	"fmt"
-	"hash/crc32"
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
-
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // Writer applies the frames of one lane. The zero value is ready.
 type Writer struct {
@@ -107,8 +104,8 @@ func (op operation) apply() error {
 
 // verify takes the checksum from guest memory, so that it covers the whole way.
 func (w *Writer) verify(want uint32) error {
-	var sum uint32
-	add := func(_ uint64, page []byte) { sum = crc32.Update(sum, castagnoli, page) }
+	var stored rdmaproto.Frame
+	add := func(_ uint64, page []byte) { stored.Sum(page) }
 	for _, op := range w.ops {
 		if !op.Kind.Summed() {
 			continue
@@ -117,7 +114,7 @@ func (w *Writer) verify(want uint32) error {
 			return err
 		}
 	}
-	if sum != want {
+	if stored.Checksum != want {
 		return errors.New("verify: guest memory differs from what was sent; do not trust this link or device until that is explained")
 	}
 	return nil

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
-	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -30,8 +29,10 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	for _, b := range pro.parser.Blocks() {
 		request.Blocks = append(request.Blocks, rdmaproto.Block{Name: b.Name, Size: b.Size})
 	}
+	// The destination QEMU may be waiting for a channel of a source that has given up, and would keep the
+	// table back for ever. With a return path, a QEMU that hangs up cannot have completed.
 	if facts.ReturnPath {
-		m.spawn(m.watchUntilAgreed)
+		defer m.failAtHangUp(ctx, io.EOF)()
 	}
 	// The pool connects while the peer looks for the blocks.
 	var table rdmaproto.Table
@@ -106,24 +107,6 @@ func (m *Migration) useDigests(blocks []rdmaproto.Block) {
 		m.log.Warn("pages that come again are sent whole", "cause", err)
 	}
 	m.session.Link.UseTable(table)
-}
-
-// watchUntilAgreed notices a QEMU that gives up while nobody reads its stream. The destination
-// QEMU may be waiting for one of its channels, and would keep the table back for ever. With a
-// return path, QEMU cannot have completed.
-func (m *Migration) watchUntilAgreed(ctx context.Context) error {
-	for notify.Sleep(ctx, noticeInterval) == nil {
-		m.state.Lock()
-		agreed := m.agreed
-		m.state.Unlock()
-		if agreed {
-			break
-		}
-		if m.main.HungUp() {
-			return io.EOF
-		}
-	}
-	return nil
 }
 
 // whyRelay returns what is known up front to rule out direct placement.

@@ -38,8 +38,6 @@ func (c *channel) readPrologue(ctx context.Context) (*prologue, error) {
 	case stream.ChannelRecovery:
 		p.opaque, p.answered = "the stream resumes a postcopy migration", true
 	case stream.ChannelMain:
-		ctx, cancel := context.WithTimeoutCause(ctx, prologueTimeout, fmt.Errorf("the source QEMU sent no block list within %v", prologueTimeout))
-		defer cancel()
 		defer context.AfterFunc(ctx, c.interrupt)()
 		if err := p.read(c); ctx.Err() != nil {
 			return nil, context.Cause(ctx)

@@ -89,17 +89,22 @@ func (m *Migration) dial(ctx context.Context, hello rdmaproto.Hello) error {
 	if m.InTurn == nil {
 		return dial()
 	}
-	waiting, stop := context.WithCancel(ctx)
-	defer stop()
+	defer m.failAtHangUp(ctx, ErrGivenUp)()
+	return m.InTurn(ctx, dial)
+}
+
+// failAtHangUp notices a QEMU that gives up while nobody reads its stream, until stop is called.
+func (m *Migration) failAtHangUp(ctx context.Context, cause error) (stop func()) {
+	ctx, stop = context.WithCancel(ctx)
 	m.spawn(func(context.Context) error {
-		for notify.Sleep(waiting, noticeInterval) == nil {
+		for notify.Sleep(ctx, noticeInterval) == nil {
 			if m.channels()[0].HungUp() {
-				return ErrGivenUp
+				return cause
 			}
 		}
 		return nil
 	})
-	return m.InTurn(ctx, dial)
+	return stop
 }
 
 // prepare readies the destination, and tells it which files the guest runs on.
@@ -116,9 +121,9 @@ func (m *Migration) prepare(ctx context.Context, request rdmaproto.Prepare, repl
 }
 
 func (m *Migration) awaitPrologue(ctx context.Context) (*prologue, error) {
-	waiting, cancel := context.WithTimeoutCause(ctx, prologueTimeout, fmt.Errorf("the source QEMU's main channel said nothing for %v", prologueTimeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, prologueTimeout, fmt.Errorf("the source QEMU sent no block list within %v", prologueTimeout))
 	defer cancel()
-	if err := m.state.Wait(waiting, func() bool { return m.main != nil }); err != nil {
+	if err := m.state.Wait(ctx, func() bool { return m.main != nil }); err != nil {
 		return nil, err
 	}
 	pro, err := m.main.readPrologue(ctx)
