@@ -105,7 +105,7 @@ func TestAFileOfVersion1KeepsItsMeaning(t *testing.T) {
 		SocketDir: "/run/migration", SocketOwner: "qemu:kvm", SocketMode: 0o660, MaxMigrations: 8, MetricsListen: "127.0.0.1:9493",
 		LibvirtSocket: "/run/libvirt/libvirt-sock", LibvirtRunDir: "/var/run/libvirt/qemu",
 		Compress: "auto", Watch: true, DestinationURI: "qemu+ssh://hostb/system", AutoConverge: true, Persistent: true, UndefineSource: true,
-		RedirectPorts: Ports{49152, 49215}, Concurrency: 2, MaxWait: 2 * time.Minute, DefinitionIsDefault: true,
+		RedirectPorts: Ports{49152, 49215}, Concurrency: 2, MaxWait: 2 * time.Minute,
 	})
 }
 

@@ -81,7 +81,7 @@ func TestTheManualHasEveryKeyWithItsDefaultAndItsCommands(t *testing.T) {
 		}
 	}
 	for key := range link {
-		if got := strings.Join(slices.DeleteFunc(takers[key], func(name string) bool { return name == "migrate" || name == "evacuate" }), ", "); got != "demo, doctor, receive, send, serve" {
+		if got := strings.Join(slices.DeleteFunc(takers[key], func(name string) bool { return name == "migrate" || name == "evacuate" || name == "restore" }), ", "); got != "demo, doctor, receive, send, serve" {
 			t.Errorf("%s is a flag of %s", key, got)
 		}
 	}

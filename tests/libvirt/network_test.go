@@ -92,6 +92,7 @@ func TestMigrateAndEvacuateKeepToThePeersMigrationNetwork(t *testing.T) {
 		if g.placedDirectly(g.arrives(client)); to.receivedOn("eth0")-management > MiB {
 			t.Errorf("%s has used the management network", command[0])
 		}
+		a.run(lab.Binary, "uncordon")
 	}
 	b.onlyByEth1(func() { g.migrate("--migrateuri", "tcp://198.51.100.2") })
 	a.onlyByEth1(func() { g.migrate() })

@@ -29,9 +29,10 @@ func TestSendRaisesTheDowntimeLimitAndPutsItBack(t *testing.T) {
 		t.Errorf("the limit is left at %d ms", downtimeLimit(t, from))
 	}
 
-	to, r := lab.Proxies{Send: []string{"--max-downtime", "10m"}}.Migrate(t, from)
-	if !r.DowntimeRaised || downtimeLimit(t, from) > 60_000 {
+	to := g.Await(t)
+	sender, receiver = lab.Proxies{Send: []string{"--max-downtime", "10m"}}.Start(t, from, to)
+	if r := lab.Completed(t, sender, receiver); !r.DowntimeRaised || downtimeLimit(t, from) > 60_000 {
 		t.Errorf("the limit was %d ms, and the report is %+v", downtimeLimit(t, from), r)
 	}
-	to.AwaitRunning()
+	lab.Arrived(t, from, to)
 }

@@ -112,7 +112,7 @@ func TestVerbsAGuestIsEncryptedUnlessBothHostsTrustTheNetwork(t *testing.T) {
 				return lab.Difference(t, from, to, []lab.Range{{Start: dataStart + 2*MiB, Size: page}}) == ""
 			})
 			var held hold
-			whileFrozen(from, func() { held = k.far.watchHold(t, receiver, true)() })
+			whileFrozen(from, func() { held = k.far.watchHold(t, receiver)() })
 			if held.mappings == 0 {
 				t.Fatal("the migration has ended early")
 			}

@@ -113,7 +113,7 @@ func (b *Batch) refresh(ctx context.Context, t *target) error {
 		err = passing{err}
 	case answer.Draining:
 		err = passing{fmt.Errorf("the daemon of %s is shutting down", t.Name)}
-	case answer.Cordoned && !(t.isLocal && b.Config.DryRun): // a real restore lifts this host's cordon first
+	case answer.Cordoned && (!t.isLocal || !b.Config.DryRun): // a real restore lifts this host's cordon first
 		err = advice.With(fmt.Errorf("%s is cordoned", t.Name), "run `qrdma-proxy uncordon` or `restore` there")
 	}
 	t.askedAt, t.room, t.trouble = time.Now(), answer.Room, err
