@@ -14,8 +14,10 @@ const RaisedMessage = "the guest does not converge, so its downtime limit is rai
 type Downtime struct {
 	// Max is the most that it may set.
 	Max time.Duration
+	// Raised is told of each limit that QEMU has taken. The migration may well complete right after.
+	Raised func(limit time.Duration)
 
-	raised, failed, busy atomic.Bool
+	failed, busy atomic.Bool
 }
 
 // Raise says whether the limit can go higher for a guest that needs that much, and if so has it
@@ -32,7 +34,7 @@ func (d *Downtime) Raise(qemu Outgoing, needed time.Duration, log *slog.Logger, 
 		defer d.busy.Store(false)
 		raised, err := qemu.RaiseDowntime(ctx, limit)
 		if raised {
-			d.raised.Store(true)
+			d.Raised(limit)
 			log.Warn(RaisedMessage, "downtime_limit_ms", limit.Milliseconds(), "downtime_needed_ms", needed.Milliseconds())
 		} else if err != nil && ctx.Err() == nil {
 			d.failed.Store(true)
@@ -42,6 +44,3 @@ func (d *Downtime) Raise(qemu Outgoing, needed time.Duration, log *slog.Logger, 
 	})
 	return true
 }
-
-// WasRaised says whether Raise has changed the limit.
-func (d *Downtime) WasRaised() bool { return d.raised.Load() }

@@ -163,10 +163,18 @@ func (t *Tracker) SetOutlook(o rdmaproto.Outlook) {
 	t.Update(func(r *Report) {
 		if r.Status == Running {
 			r.RemainingBytes, r.EtaMS, r.LimitedBy, r.NotConverging = o.RemainingBytes, o.EtaMS, o.LimitedBy, o.NotConverging
-			r.DowntimeLimitMS, r.DowntimeNeededMS, r.DowntimeRaised = o.DowntimeLimitMS, o.DowntimeNeededMS, o.DowntimeRaised
+			r.DowntimeNeededMS = o.DowntimeNeededMS
+			if o.DowntimeRaised || !r.DowntimeRaised { // or else the outlook is from before the limit was raised
+				r.DowntimeLimitMS, r.DowntimeRaised = o.DowntimeLimitMS, o.DowntimeRaised
+			}
 			r.Advice = session.Printable(o.Advice)
 		}
 	})
+}
+
+// RaisedDowntime notes that the proxy has set a higher downtime limit.
+func (t *Tracker) RaisedDowntime(limit time.Duration) {
+	t.Update(func(r *Report) { r.DowntimeLimitMS, r.DowntimeRaised = limit.Milliseconds(), true })
 }
 
 // SetDisksOutlook is SetOutlook until the memory follows the disks, and says whether that is still to come.

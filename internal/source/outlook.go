@@ -43,7 +43,7 @@ func (m *Migration) lookAhead(o *outlook) {
 	if now.At.Sub(o.at) < outlookInterval {
 		return
 	}
-	next := &rdmaproto.Outlook{LimitedBy: m.limitedBy(o, now, status), DowntimeLimitMS: now.Downtime.Milliseconds(), DowntimeRaised: m.downtime.WasRaised()}
+	next := &rdmaproto.Outlook{LimitedBy: m.limitedBy(o, now, status), DowntimeLimitMS: now.Downtime.Milliseconds(), DowntimeRaised: m.Tracker.Report().DowntimeRaised}
 	switch left := m.leftOfFirstPass(); {
 	case status.Pass > 0:
 		next.RemainingBytes = &status.Remaining

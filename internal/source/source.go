@@ -85,7 +85,7 @@ type Migration struct {
 
 // New returns a migration that has no connections yet.
 func New(options Options) *Migration {
-	m := &Migration{Options: options, log: options.Log.With("migration", options.Tracker.Report().ID), downtime: host.Downtime{Max: options.MaxDowntime}}
+	m := &Migration{Options: options, log: options.Log.With("migration", options.Tracker.Report().ID), downtime: host.Downtime{Max: options.MaxDowntime, Raised: options.Tracker.RaisedDowntime}}
 	m.loop = handover.NewLoop(handover.NewSource(m.Host.Control()), m.Tracker.FollowPhases(m.log))
 	m.work, m.stop = context.WithCancel(context.Background())
 	m.replies.note, m.notices.urgent = m.loop.Note, make(chan struct{}, 1)
