@@ -2,6 +2,8 @@ package lane
 
 import (
 	"encoding/binary"
+	"io"
+	"slices"
 	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
@@ -32,7 +34,7 @@ type Batch struct {
 
 	// These come about while it is filled.
 	contents
-	owned []byte // backs the pieces that AddCopy made
+	owned []byte // backs the pieces that AddCopy and AddRead made
 	size  int    // of its data
 	span  span   // of its pages
 
@@ -132,6 +134,16 @@ func (b *Batch) AddBytes(data []byte) {
 func (b *Batch) AddCopy(data []byte) {
 	b.owned = append(b.owned, data...)
 	b.AddBytes(b.owned[len(b.owned)-len(data):])
+}
+
+// AddRead adds to the lane's byte stream what one read of at most size bytes gives.
+func (b *Batch) AddRead(from io.Reader, size int) (int, error) {
+	start := len(b.owned)
+	b.owned = slices.Grow(b.owned, size)
+	n, err := from.Read(b.owned[start : start+size])
+	b.owned = b.owned[:start+n]
+	b.AddBytes(b.owned[start:])
+	return n, err
 }
 
 // AddReceived adds a range of pages that QEMU is to note as loaded, at this place in the byte stream.

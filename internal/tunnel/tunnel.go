@@ -17,7 +17,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-const maxRead = 256 << 10
+// maxReply is the most that one read takes of the NBD server, which only acknowledges.
+const maxReply = 16 << 10
 
 // Conn is a connection to a QEMU.
 type Conn interface {
@@ -46,19 +47,17 @@ func (e end) EOF() error {
 // pump returns once the peer has all that QEMU has sent, and its end.
 func (e end) pump(ctx context.Context, to *lane.Lane) error {
 	defer context.AfterFunc(ctx, func() { _ = e.conn.Close() })()
-	buffer := make([]byte, maxRead)
 	for {
-		size := maxRead
+		size := maxReply
 		if to.Link != nil {
-			size = min(size, to.Link.BatchSize())
+			size = min(lane.MaxBatch, to.Link.BatchSize())
 		}
-		n, ended := e.conn.Read(buffer[:size])
+		batch := lane.NewBatch()
+		n, ended := batch.AddRead(e.conn, size)
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 		e.bytes.Add(uint64(n))
-		batch := lane.NewBatch()
-		batch.AddCopy(buffer[:n])
 		if ended != nil {
 			batch.AddEOF()
 		}

@@ -33,7 +33,8 @@ func (s scene) copyDisk(b *testing.B) results {
 	for round := range *rounds {
 		for i := range s.contenders {
 			c := s.contenders[(round+i)%len(s.contenders)]
-			lab.Run(f, append(f.command("b", "sh -ec"), fmt.Sprintf("rm -f %s; truncate -s %d %[1]s", image, s.guest.disk))...)
+			// The image keeps its pages, or else the time is mostly what the kernel takes to find new ones.
+			lab.Run(f, f.command("b", "dd if=/dev/zero of=%s bs=1M count=%d conv=notrunc", image, s.guest.disk/mib)...)
 			lab.Run(f, f.command("a", "virsh create --paused %s/disk.xml", f.dir)...)
 			command := f.command("a", "virsh migrate --live --copy-storage-all disk qemu+tcp://hostb/system")
 			var took time.Duration
