@@ -245,13 +245,18 @@ func (h *host) configureLibvirt(lines string) {
 	lab.Check(h.t, err)
 	restart := func(text string) {
 		lab.Check(h.t, os.WriteFile(conf, []byte(text), 0o644))
-		h.run("sh", "-c", `kill "$(cat /run/libvirtd.pid)" && while test -e /run/libvirtd.pid; do sleep 0.05; done`)
-		// It outlives the test, and ends with the host.
-		h.run("sh", "-c", "setsid libvirtd --daemon --listen >/dev/null 2>&1 </dev/null")
+		h.restartLibvirtd()
 		h.connect()
 	}
 	restart(string(usual) + lines + "\n")
 	h.t.Cleanup(func() { restart(string(usual)) })
+}
+
+// restartLibvirtd starts one that outlives the test, and ends with the host.
+func (h *host) restartLibvirtd(environment ...string) {
+	h.t.Helper()
+	h.run("sh", "-c", `kill "$(cat /run/libvirtd.pid)" && while test -e /run/libvirtd.pid; do sleep 0.05; done`)
+	h.run(append([]string{"sh", "-c", `setsid env "$@" libvirtd --daemon --listen >/dev/null 2>&1 </dev/null`, "sh"}, environment...)...)
 }
 
 func TestThePortsComeFromQEMUConf(t *testing.T) {

@@ -156,6 +156,9 @@ func (f *Findings) libvirt(ctx context.Context, c *config.Config) {
 		return
 	}
 	f.ok("libvirt", "version %s, QEMU runs as %s", version, virt.QEMUUser())
+	if c.Libvirt().IsReadOnly() {
+		f.login(ctx, c.Libvirt())
+	}
 	for _, memory := range domains {
 		f.memory(c, memory)
 	}

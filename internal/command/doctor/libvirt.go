@@ -13,6 +13,16 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 )
 
+// login is for a libvirt that asks for one.
+func (f *Findings) login(ctx context.Context, libvirt virt.Host) {
+	const check = "libvirt's login"
+	if err := libvirt.CheckLogin(ctx); err != nil {
+		f.add(check, Warn, fmt.Sprintf("the daemon carries migrations, but can neither abort one that is tunnelled in the clear nor apply max-downtime: %v", err), virt.LoginRemedy)
+	} else {
+		f.ok(check, "virsh can make it, for what the daemon has to change")
+	}
+}
+
 // takesGuests checks what migrate and evacuate need of a peer beyond the link. A platform may
 // reach the peer's libvirt in its own way, so the caller says what result a fault has.
 func (f *Findings) takesGuests(ctx context.Context, c *config.Config, peer config.Peer, result string) {

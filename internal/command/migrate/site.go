@@ -28,7 +28,7 @@ type site struct {
 }
 
 func localSite(c *config.Config) *site {
-	return &site{Peer: config.Peer{Name: c.Name}, config: c, libvirt: c.Libvirt(), isLocal: true}
+	return &site{Peer: config.Peer{Name: c.Name}, config: c, libvirt: c.Libvirt().InFull(), isLocal: true}
 }
 
 // peerSite takes the URI of the peer's libvirt, or "" for that of the settings.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/digitalocean/go-libvirt"
@@ -127,8 +128,10 @@ func (h Host) RaiseDowntime(ctx context.Context, name string, limit time.Duratio
 			return err
 		}
 		now, err := l.DomainMigrateGetMaxDowntime(domain, 0)
-		if raised = err == nil && now < uint64(limit.Milliseconds()); raised {
-			err = l.DomainMigrateSetMaxDowntime(domain, uint64(limit.Milliseconds()), 0)
+		ms := uint64(limit.Milliseconds())
+		if raised = err == nil && now < ms; raised {
+			set := func(domain libvirt.Domain) error { return l.DomainMigrateSetMaxDowntime(domain, ms, 0) }
+			err = h.change(ctx, domain, set, "migrate-setmaxdowntime", "--downtime", strconv.FormatUint(ms, 10))
 		}
 		return err
 	})
@@ -142,5 +145,7 @@ func (h Host) StartPostcopy(ctx context.Context, name string) error {
 
 // Abort ends the named domain's migration, unless that is in postcopy. The guest runs on at the source.
 func (h Host) Abort(ctx context.Context, name string) error {
-	return h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error { return l.DomainAbortJob(domain) })
+	return h.askDomain(ctx, name, func(l *libvirt.Libvirt, domain libvirt.Domain) error {
+		return h.change(ctx, domain, l.DomainAbortJob, "domjobabort")
+	})
 }

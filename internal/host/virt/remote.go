@@ -55,8 +55,8 @@ func (r *remote) connect(ctx context.Context) (*client, error) {
 	if tunnel, bySSH := conn.(*sshConn); bySSH && err != nil {
 		err = cmp.Or(tunnel.failure(), err)
 	}
-	if hasCode(err, libvirt.ErrAuthFailed) {
-		err = fmt.Errorf("%w, and SASL is an %w", err, errors.ErrUnsupported)
+	if errors.Is(err, errLogin) {
+		err = fmt.Errorf("%w, which is an %w", err, errors.ErrUnsupported)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w to %s: %w", ErrUnreachable, r.uri, err)

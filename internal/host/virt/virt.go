@@ -34,6 +34,8 @@ var ErrNoDomain = errors.New("no such domain is active")
 // ErrSlow means that libvirt may answer another try.
 var ErrSlow = errors.New("libvirt did not answer")
 
+var errLogin = errors.New("libvirt asks for a login by SASL")
+
 // Host is the local libvirt, or a [Remote] one. Each call to the local one makes a
 // connection of its own, so a restart of libvirt goes unnoticed.
 type Host struct {
@@ -42,6 +44,7 @@ type Host struct {
 	RunDir string
 
 	remote *remote
+	inFull bool
 }
 
 // client is an open connection.
@@ -58,6 +61,9 @@ func open(ctx context.Context, conn net.Conn, driver libvirt.ConnectURI) (*clien
 	defer context.AfterFunc(ctx, c.close)()
 	if err := c.ConnectToURI(driver); err != nil {
 		c.close()
+		if hasCode(err, libvirt.ErrRPC) { // libvirt has no code of its own for a call that comes before the login
+			err = errLogin
+		}
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	return c, nil
@@ -67,25 +73,7 @@ func (h Host) connect(ctx context.Context) (*client, error) {
 	if h.remote != nil {
 		return h.remote.connect(ctx)
 	}
-	conn, err := h.dial(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("connect to libvirt: %w", err)
-	}
-	return open(ctx, conn, libvirt.QEMUSystem)
-}
-
-func (h Host) dial(ctx context.Context) (net.Conn, error) {
-	var dialer net.Dialer
-	conn, err := dialer.DialContext(ctx, "unix", cmp.Or(h.Socket, "/run/libvirt/virtqemud-sock"))
-	if err != nil && !errors.Is(err, os.ErrPermission) && h.Socket == "" {
-		conn, err = dialer.DialContext(ctx, "unix", "/run/libvirt/libvirt-sock")
-	}
-	if errors.Is(err, os.ErrPermission) {
-		return nil, advice.With(err, "run this as root")
-	} else if err != nil {
-		return nil, advice.With(err, "start libvirtd or virtqemud, or set libvirt-socket")
-	}
-	return conn, nil
+	return h.connectLocally(ctx)
 }
 
 // call runs do on a connection, which the end of ctx breaks: go-libvirt has no timeouts.
@@ -252,7 +240,7 @@ func (h Host) DestroyIncoming(ctx context.Context, d Domain) (bool, error) {
 	if err != nil || now.PID != d.PID || now.Phase != Migrating {
 		return false, err
 	}
-	err = h.ask(ctx, func(l *libvirt.Libvirt) error { return l.DomainDestroy(now.handle) })
+	err = h.ask(ctx, func(l *libvirt.Libvirt) error { return h.change(ctx, now.handle, l.DomainDestroy, "destroy") })
 	return err == nil, err
 }
 
