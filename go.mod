@@ -27,6 +27,7 @@ require (
 	golang.org/x/text v0.42.0
 	golang.org/x/time v0.16.0
 	gonum.org/v1/plot v0.17.0
+	gopkg.in/ini.v1 v1.67.0
 	libvirt.org/go/libvirtxml v1.12008.0
 )
 

@@ -155,7 +155,7 @@ func printStatus(out io.Writer, s daemon.Status) error {
 	for _, r := range s.Migrations {
 		row(r.Transport, timeOfDay(r.Started, time.Now()), r.ID, cmp.Or(r.Guest, "-"), peerOf(r), r.Status,
 			humanize.IBytes(r.Moved()), milliseconds(&r.TotalMS), milliseconds(r.DowntimeMS))
-		if r.Waiting {
+		if r.Waiting || r.Status == report.Completed && r.Advice != "" {
 			notes = append(notes, r.ID+": "+r.Advice)
 		} else if r.Status == report.Running {
 			notes = append(notes, r.ID+": "+details(r))

@@ -3,9 +3,11 @@ package daemon
 import (
 	"cmp"
 	"errors"
+	"os"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+	"github.com/qrdma/qrdma-proxy/internal/host/nova"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
@@ -39,6 +41,11 @@ func (d *Daemon) record(m *live, result error) {
 	if errors.As(result, new(refusal)) && !r.OutcomeUnknown {
 		r.Status = report.Refused
 	}
+	underQEMUsTLS := r.Status == report.Completed && d.transfers.stageOf(m.transfer).TLS
+	if underQEMUsTLS {
+		remedy, _ := nova.NativeTLS(os.DirFS("/"))
+		r.Advice = nova.Cost + "; " + cmp.Or(remedy, nova.AnyPlatform)
+	}
 	defer d.registry.end(m, r)
 	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)
 	if r.Status == report.Cancelled {
@@ -51,6 +58,9 @@ func (d *Daemon) record(m *live, result error) {
 	d.timings.observe(r)
 	if r.DowntimeMS != nil {
 		log = log.With("downtime_ms", *r.DowntimeMS)
+	}
+	if underQEMUsTLS {
+		log = log.With("advice", r.Advice)
 	}
 	log.Info("migration completed", "transport", r.Transport, "encrypted", r.Encrypted, "total_ms", r.TotalMS,
 		"bytes_direct", r.BytesDirect, "bytes_relayed", r.BytesRelayed, "bytes_disk", r.BytesDisk, "bytes_saved", r.Saved(), "reconnects", r.Reconnects)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/digitalocean/go-libvirt"
 
+	"github.com/qrdma/qrdma-proxy/internal/command/doctor"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -112,6 +113,13 @@ func withQEMUsTLS(t *testing.T, a, b *host) {
 		if g.logsSay(r, "QEMU's own TLS"); r.BytesDirect != 0 || r.BytesRelayed < noiseSize {
 			t.Errorf("the guest was not relayed: %+v", r)
 		}
+		lab.Contains(t, a.latest(g).Advice, "without --tls")
+		lab.Contains(t, b.latest(g).Advice, "without --tls")
+	}
+	lab.Contains(t, a.run(lab.Binary, "status"), "only relay")
+	finds(t, a.examine(0), "QEMU's own TLS", doctor.Warn, "without --tls")
+	if g.migrate(); a.latest(g).Advice != "" || strings.Contains(a.run(lab.Binary, "doctor"), "own TLS") {
+		t.Error("the advice outlasts its cause")
 	}
 }
 

@@ -73,7 +73,9 @@ func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.certificates(ctx, c)
 	f.cipher(gcm.Fastest())
 	f.libvirt(ctx, c)
-	f.redirect(ctx, c, f.daemon(ctx, c))
+	status := f.daemon(ctx, c)
+	f.redirect(ctx, c, status)
+	f.qemusTLS(status)
 	f.rightToWrite(c)
 	return f
 }

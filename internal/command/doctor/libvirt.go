@@ -5,13 +5,37 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/host/nova"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/report"
 )
+
+// qemusTLS goes by the settings, and where those tell nothing, by the latest guest that has moved.
+func (f *Findings) qemusTLS(status *daemon.Status) {
+	const check = "QEMU's own TLS"
+	var latest report.Report
+	if status != nil {
+		for _, r := range status.Migrations {
+			if r.Status == report.Completed && r.Started.After(latest.Started) {
+				latest = r
+			}
+		}
+	}
+	remedy, on := nova.NativeTLS(os.DirFS("/"))
+	remedy = cmp.Or(remedy, nova.AnyPlatform)
+	switch {
+	case virt.ForcesTLS():
+		f.add(check, Warn, nova.Cost, remedy+", and remove migrate_tls_force from qemu.conf")
+	case on || strings.HasPrefix(latest.Advice, nova.Cost):
+		f.add(check, Warn, nova.Cost, remedy)
+	}
+}
 
 // login is for a libvirt that asks for one.
 func (f *Findings) login(ctx context.Context, libvirt virt.Host) {

@@ -43,6 +43,9 @@ func QEMUUser() string {
 	return "root"
 }
 
+// ForcesTLS says whether libvirt refuses a migration that has neither QEMU's own TLS nor a tunnel.
+func ForcesTLS() bool { return setting("migrate_tls_force") == "1" }
+
 // These are libvirt's migration ports where qemu.conf sets none.
 const (
 	DefaultPortMin = "49152"
