@@ -18,7 +18,7 @@ import (
 func TestHazard01AnUnknownSectionHidesAllThatFollows(t *testing.T) {
 	wantOpaque(t, pc, named(start, 1, "block", 1), `"block"`)
 	wantOpaque(t, pc, named(full, 1, "future-device-early", 1), "future-device-early")
-	for _, name := range []string{"0000:00:03.0/not-vfio", "spapr/htab", "s390-storage_attributes"} {
+	for _, name := range []string{"0000:00:03.0/not-vfio", "spapr/other", "s390-storage_attributes"} {
 		wantOpaque(t, setUp, named(start, 5, name, 1), name)
 	}
 }

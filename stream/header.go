@@ -8,6 +8,14 @@ const maxMachineName = 256
 // it exceeds the target's minimum, and that minimum is not in the stream.
 var machinesWith4KiBPages = []string{"pc-", "isapc", "microvm", "pseries", "s390-ccw-virtio"}
 
+// Targets with pages of several sizes each have a machine of this name. That of RISC-V, whose
+// pages have 4 KiB, is known by its ROM in the block list.
+const ambiguousMachine, riscvROM = "virt", "riscv_virt_board.mrom"
+
+func (p *Parser) lacksPageSize() Record {
+	return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
+}
+
 // header reads the magic and the configuration as one record, because the
 // configuration's end shows only in the byte that follows it.
 func (p *Parser) header(c *cursor) Record {

@@ -48,7 +48,7 @@ type Block struct {
 // Facts is what a stream has told about itself so far.
 type Facts struct {
 	Machine      string
-	PageSize     int    // 0 if the stream does not tell
+	PageSize     int    // 0 if the stream does not tell; it may do so as late as in the block list
 	IgnoreShared bool   // x-ignore-shared: shared blocks are listed but not sent
 	ReturnPath   bool   // the source reads replies
 	Postcopy     bool   // the source may switch to postcopy, for RAM or for dirty bitmaps
@@ -68,6 +68,9 @@ const (
 	inBitmaps
 	inVFIO
 	inBackupState
+	inHashTable
+	inHashEntries
+	inAttributes
 	inData
 	atFooter
 	afterPackage
@@ -118,6 +121,12 @@ func (p *Parser) Next(buf []byte) (Record, error) {
 		r = p.vfioRecord(&c)
 	case inBackupState:
 		r = p.backupState(&c)
+	case inHashTable:
+		r = p.hashTableHeader(&c)
+	case inHashEntries:
+		r = p.hashEntries(&c)
+	case inAttributes:
+		r = p.attributesRecord(&c)
 	case inData:
 		r = p.data(&c)
 	case atFooter:
@@ -211,8 +220,8 @@ func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 	}
 	var body state
 	switch {
-	case p.facts.PageSize == 0:
-		return p.giveUp("the page size of machine type %q is not in the stream", p.facts.Machine)
+	case p.facts.PageSize == 0 && (p.facts.Machine != ambiguousMachine || string(name) != "ram"):
+		return p.lacksPageSize()
 	case typ == sectionFull && p.isSettingUp() && version == virtioMemVersion && bytes.HasSuffix(name, virtioMemEarly):
 		return p.virtioMem(c, id)
 	case typ == sectionFull:
@@ -225,6 +234,10 @@ func (p *Parser) firstSection(c *cursor, typ uint8) Record {
 		body = inBitmaps
 	case string(name) == backupStateName && version == backupStateVersion:
 		body = inBackupState
+	case string(name) == hashTableName && version == hashTableVersion:
+		body = inHashTable
+	case string(name) == attributesName && version == attributesVersion:
+		body = inAttributes
 	}
 	for known, kind := range p.bodies {
 		if known == id || kind == body && body != inVFIO { // only devices come several times

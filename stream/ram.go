@@ -1,5 +1,7 @@
 package stream
 
+import "cmp"
+
 // blockList is the stream's blocks, with an index by name.
 type blockList struct {
 	entries []Block
@@ -17,7 +19,8 @@ func (p *Parser) ramRecord(c *cursor) Record {
 	if c.short {
 		return Record{}
 	}
-	flags := word & uint64(p.facts.PageSize-1)
+	// The page size can be unknown only up to the block list, whose flag lies below any.
+	flags := word & uint64(cmp.Or(p.facts.PageSize, 1<<minPageBits)-1)
 	offset := word - flags
 	listed := p.blocks.entries != nil
 
@@ -71,7 +74,10 @@ func (p *Parser) blockList(c *cursor, total uint64) Record {
 	if list.entries == nil {
 		return p.giveUp("the guest has no RAM")
 	}
-	p.blocks = list
+	if _, isRISCV := list.byName[riscvROM]; p.facts.PageSize == 0 && !isRISCV {
+		return p.lacksPageSize()
+	}
+	p.blocks, p.facts.PageSize = list, cmp.Or(p.facts.PageSize, 4096)
 	return Record{Kind: BlockList}
 }
 

@@ -120,7 +120,11 @@ func (g Guest) Boot(t testing.TB) *VM {
 // Emulator returns the program of a QEMU release.
 func Emulator(t testing.TB, release, arch string) string {
 	t.Helper()
-	return filepath.Join(Item(t, "qemu-"+release), "bin/qemu-system-"+arch)
+	item := "qemu-" + release
+	if arch != "x86_64" && arch != "aarch64" {
+		item += "-more"
+	}
+	return filepath.Join(Item(t, item), "bin/qemu-system-"+arch)
 }
 
 // Path returns a path in the VM's folder.
