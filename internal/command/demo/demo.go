@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 
@@ -59,7 +60,8 @@ type Demo struct {
 	Say func(string)
 
 	scene
-	dir string
+	dir   string
+	accel string
 }
 
 // Run starts the guest, migrates it, and checks it.
@@ -87,7 +89,8 @@ func (d *Demo) Run(ctx context.Context) (err error) {
 	}()
 
 	d.Say(d.protection())
-	d.Say("Starting a guest that keeps rewriting and checking its memory, and a second QEMU to receive it.")
+	d.accel = d.chooseAccelerator(ctx, program)
+	d.Say(fmt.Sprintf("Starting a guest under %s that keeps rewriting and checking its memory, and a second QEMU to receive it.", strings.ToUpper(d.accel)))
 	loader := fmt.Sprint("loader,file=sample,force-raw=on,addr=", testguest.Base+d.load.Hot)
 	qemus.Go(func() error {
 		return d.runQEMU(ctx, stop, program, "source", "-device", loader, "-qmp", "unix:helper.qmp,server=on,wait=off")
@@ -137,6 +140,17 @@ func findQEMU() (string, error) {
 	return "", errors.New("the demo needs qemu-system-x86_64; install the package qemu-system-x86")
 }
 
+func (d *Demo) chooseAccelerator(ctx context.Context, program string) string {
+	const patience = 3 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	if err := testguest.TryKVM(ctx, program, "kvm", d.dir); err != nil {
+		d.Log.Debug("the demo does without KVM", "cause", err)
+		return "tcg"
+	}
+	return "kvm"
+}
+
 func (d *Demo) path(name string) string { return filepath.Join(d.dir, name) }
 
 func (d *Demo) makeSample(program string) error {
@@ -158,7 +172,7 @@ func (d *Demo) makeCertificates() error {
 func (d *Demo) runQEMU(ctx context.Context, stop context.CancelCauseFunc, program, name string, more ...string) error {
 	// The memory is shared, so that an RDMA device can write it on a trusted network.
 	qemu := exec.CommandContext(ctx, program, append([]string{
-		"-machine", "pc,memory-backend=ram", "-accel", "tcg", "-m", d.ramSize, "-nodefaults", "-display", "none",
+		"-machine", "pc,memory-backend=ram", "-accel", d.accel, "-m", d.ramSize, "-nodefaults", "-display", "none",
 		"-object", "memory-backend-memfd,id=ram,share=on,size=" + d.ramSize, "-bios", "bios",
 		"-serial", "file:" + name + ".serial", "-qmp", "unix:" + name + ".qmp,server=on,wait=off",
 	}, more...)...)

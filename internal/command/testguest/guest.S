@@ -128,7 +128,7 @@ look:	cmp ecx, [WATCHED]
 	inc ecx
 	jmp next
 
-tick:	iretd
+tick:	ret 8				# not iret, which a KVM that emulates the guest's kernel mode lacks
 
 	.balign 8
 gdt:	.quad 0, 0x00cf9b000000ffff, 0x00cf93000000ffff

@@ -26,6 +26,9 @@ var blockLine = regexp.MustCompile(`(?m)^\s*(\S+)\s+\d+ \S+\s+(0x[0-9a-f]+)\s+(0
 // dirty pages QEMU loses.
 func (vm *VM) refuseUntrackedWrites() {
 	vm.t.Helper()
+	if vm.Guest.accel != "" {
+		return
+	}
 	release := vm.Guest.release()
 	blocks := blockLine.FindAllStringSubmatch(vm.Human("info ramblock"), -1)
 	if len(blocks) == 0 {

@@ -48,6 +48,20 @@ type Guest struct {
 	Args []string
 	// Prefix is a command that runs QEMU.
 	Prefix []string
+
+	accel string // "" for TCG
+}
+
+// UnderKVM returns the guest with that value of -accel. Not every machine has KVM, so without it the test is skipped, in CI too.
+func (g Guest) UnderKVM(t testing.TB, accel string) Guest {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), Patience)
+	defer cancel()
+	if err := testguest.TryKVM(ctx, Emulator(t, g.release(), "x86_64"), accel, TempDir(t, "")); err != nil {
+		t.Skipf("needs -accel %s: %v", accel, err)
+	}
+	g.accel = accel
+	return g
 }
 
 func (g Guest) release() string { return cmp.Or(g.QEMU, "10.0") }
@@ -69,7 +83,7 @@ func (g Guest) Start(t testing.TB, more ...string) *VM {
 	vm := &VM{Guest: g, Dir: TempDir(t, "/dev/shm")}
 	vm.QMP = vm.Path("proxy.qmp")
 	size := cmp.Or(g.Size, 64*MiB+OddSize)
-	args := []string{"-machine", cmp.Or(g.Machine, "pc-i440fx-7.2"), "-accel", "tcg,tb-size=64", "-m", fmt.Sprint(size, "B"),
+	args := []string{"-machine", cmp.Or(g.Machine, "pc-i440fx-7.2"), "-accel", cmp.Or(g.accel, "tcg,tb-size=64"), "-m", fmt.Sprint(size, "B"),
 		"-nodefaults", "-display", "none", "-serial", "file:{dir}/serial",
 		"-qmp", "unix:{dir}/proxy.qmp,server=on,wait=off", "-qmp", "unix:{dir}/test.qmp,server=on,wait=off"}
 	if g.Backend != "none" {
@@ -223,7 +237,8 @@ type MigrationInfo struct {
 		Transferred uint64
 		Pass        int `json:"dirty-sync-count"`
 	}
-	XBZRLE struct{ Pages int } `json:"xbzrle-cache"`
+	XBZRLE   struct{ Pages int } `json:"xbzrle-cache"`
+	Throttle int                 `json:"cpu-throttle-percentage"`
 }
 
 // Ended says whether the migration is over, for better or worse.
