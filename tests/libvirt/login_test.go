@@ -35,17 +35,24 @@ func (h *host) askForLogin(setting, mechanism string) {
 	h.run("sh", "-ec", fmt.Sprintf(`mkdir -p %s; cd %[1]s
 		printf 'mech_list: %[2]s\nsasldb_path: %[1]s/passwords\n' >libvirt.conf
 		echo secret | saslpasswd2 -p -a libvirt -f %[1]s/passwords -u lab platform`, folder, mechanism))
+	t.Cleanup(func() { h.run("rm", "-rf", folder, "/etc/libvirt/auth.conf") })
+	h.configureLibvirtd(setting+` = "none"`, setting+` = "sasl"`, "SASL_CONF_PATH="+folder)
+}
+
+// configureLibvirtd replaces a line of libvirtd.conf until the test ends.
+func (h *host) configureLibvirtd(line, replacement string, environment ...string) {
+	t := h.t
+	t.Helper()
 	conf := h.path("/etc/libvirt/libvirtd.conf")
 	usual, err := os.ReadFile(conf)
 	lab.Check(t, err)
 	t.Cleanup(func() {
 		lab.Check(t, os.WriteFile(conf, usual, 0o644))
-		h.run("rm", "-rf", folder, "/etc/libvirt/auth.conf")
 		h.restartLibvirtd()
 		h.connect()
 	})
-	lab.Check(t, os.WriteFile(conf, []byte(strings.Replace(string(usual), setting+` = "none"`, setting+` = "sasl"`, 1)), 0o644))
-	h.restartLibvirtd("SASL_CONF_PATH=" + folder)
+	lab.Check(t, os.WriteFile(conf, []byte(strings.Replace(string(usual), line, replacement, 1)), 0o644))
+	h.restartLibvirtd(environment...)
 }
 
 func (h *host) connectByTCP() {

@@ -71,7 +71,7 @@ func (f *Findings) takesGuests(ctx context.Context, c *config.Config, peer confi
 		f.ok(check, "it answers at %s", peer.Libvirt())
 	case errors.Is(err, errors.ErrUnsupported):
 		f.add(check, Warn, fmt.Sprintf("%v, so migrate and evacuate check less and move no autostart, and restore does not work", err),
-			"give the peer a libvirt-uri by ssh, or by tls without SASL")
+			"give the peer a libvirt-uri by ssh, or by tls without SASL and with a subjectAltName in its certificate")
 	default:
 		cause, remedy := advice.Split(err)
 		f.add(check, result, cause, cmp.Or(remedy, ConnectionRemedy("this host", peer)))

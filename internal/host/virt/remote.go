@@ -3,6 +3,7 @@ package virt
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -55,7 +56,9 @@ func (r *remote) connect(ctx context.Context) (*client, error) {
 	if tunnel, bySSH := conn.(*sshConn); bySSH && err != nil {
 		err = cmp.Or(tunnel.failure(), err)
 	}
-	if errors.Is(err, errLogin) {
+	if name, is := errors.AsType[x509.HostnameError](err); is && len(name.Certificate.DNSNames)+len(name.Certificate.IPAddresses) == 0 {
+		err = fmt.Errorf("its certificate names the host only as its common name, which is an %w", errors.ErrUnsupported)
+	} else if errors.Is(err, errLogin) {
 		err = fmt.Errorf("%w, which is an %w", err, errors.ErrUnsupported)
 	}
 	if err != nil {
