@@ -6,8 +6,8 @@ import (
 	"os"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
-	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/nova"
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 

@@ -101,8 +101,8 @@ func askDowntime(ctx context.Context, config session.Config, address, id string)
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for {
-		answer, err := ask(ctx, config, address, rdmaproto.Hello{ID: id})
-		if slow := answer.Busy || errors.Is(err, session.ErrSlow); !slow || notify.Sleep(ctx, retryTime) != nil {
+		answer, _ := ask(ctx, config, address, rdmaproto.Hello{ID: id}) // a peer that has stopped must not keep the migration listed
+		if !answer.Busy || notify.Sleep(ctx, retryTime) != nil {
 			return answer.DowntimeMS
 		}
 	}

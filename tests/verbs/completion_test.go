@@ -94,7 +94,8 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	}
 
 	from := slow(t, guestSize)
-	to, p := from.Guest.Await(t), d.proxies("--registration", "chunk")
+	// The ring would otherwise follow the round trip, which in an emulated host is anything.
+	to, p := from.Guest.Await(t), d.proxies("--registration", "chunk", "--max-window", "32MiB")
 	p.Send = []string{"--channels", "1"}
 	sender, receiver := p.Start(t, from, to)
 	const lanes = 2 // one for each processor

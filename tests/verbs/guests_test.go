@@ -143,8 +143,16 @@ func TestVerbsTextIsCompressedAndNoiseIsStillWritten(t *testing.T) {
 	const textSize = 4 * MiB
 	p, from := labDevice(t).proxies("--verify", "--compress", "fast", "--registration", "whole"), running(t, lab.Guest{})
 	lab.FillWithText(t, from, dataStart+dataSize, textSize)
-	from.Set(lab.Args{"downtime-limit": 300})
-	_, r := p.Migrate(t, from)
+	// Until the proxy knows that the guest is stopped, it may send pages whole, to probe the link. So the hot
+	// pages come again only in the last pass, and on the channel that tells of the stop.
+	p.Send = []string{"--channels", "1"}
+	from.Set(lab.Args{"downtime-limit": 1, "max-bandwidth": MiB})
+	to := from.Guest.Await(t)
+	sender, receiver := p.Start(t, from, to)
+	lab.Eventually(t, "the noise to be sent", func() bool { return from.Migration().RAM.Transferred > dataSize })
+	from.Set(lab.Args{"downtime-limit": 1_000_000, "max-bandwidth": 1024 * MiB})
+	r := lab.Completed(t, sender, receiver)
+	lab.Arrived(t, from, to)
 	between(t, "bytes written", r.BytesRDMA, dataSize/2, r.BytesDirect-textSize/2)
 	between(t, "bytes saved", r.BytesSavedByCompression, textSize/2, r.BytesDirect)
 	between(t, "bytes left out", r.BytesUnchanged, 1, r.BytesDirect)

@@ -51,6 +51,9 @@ type Rate struct {
 // Each rate is taken several times, since other work on either host only ever lowers one.
 const rateSamples, rateTime = 3, 250 * time.Millisecond
 
+// samplingTime ends the samples on a link so slow that each takes seconds, since the peer limits a check's time.
+const samplingTime = 5 * time.Second
+
 // reach checks the way to a peer.
 func (f *Findings) reach(ctx context.Context, c *config.Config, peer config.Peer) (link source.Link, reached bool) {
 	check := "peer " + peer.Name
@@ -180,7 +183,7 @@ func (link *Link) measure(ctx context.Context, settings session.Config, address 
 
 func sample(ctx context.Context, settings session.Config, address string, lanes int, staged bool) (rates []uint64, err error) {
 	err = source.WithCheck(ctx, settings, address, func(c *source.Check) error {
-		for range rateSamples {
+		for began := time.Now(); len(rates) < rateSamples && time.Since(began) < samplingTime; {
 			rate, err := c.Rate(lanes, staged, rateTime)
 			if err != nil {
 				return err
