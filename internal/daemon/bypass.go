@@ -237,7 +237,8 @@ func (d *Daemon) recordBypassed(t *transfer, encrypted, stopped bool) {
 	if stopped {
 		outcome = "it was stopped, since it was crossing in the clear"
 	}
-	if m := d.rowFor(t, now.peer); m != nil {
+	// Memory that has come since the look accounts for the migration, and this row must not follow that one's.
+	if m := d.rowFor(t, now.peer); m != nil && (stopped || !d.transfers.snapshot(t).memory) {
 		d.recordBypass(m, encrypted, fmt.Errorf("%s: %w", outcome, cause))
 	}
 }

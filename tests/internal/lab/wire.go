@@ -3,6 +3,7 @@ package lab
 import (
 	"bytes"
 	"net"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -24,6 +25,7 @@ type Wire struct {
 	epoch   int // connections of an earlier one carry nothing more
 	carried int
 	cues    []cue
+	holding []cue // the holds that have been reached
 	tamper  func([]byte)
 }
 
@@ -47,6 +49,8 @@ type cue struct {
 	when Cue
 	do   func()
 	back bool // it is about the bytes towards the source
+	// reached, if set, has a token from the moment until the test takes that up.
+	reached chan struct{}
 }
 
 // HoldLoaded is HoldAt for the destination QEMU's word that it has loaded the
@@ -127,16 +131,16 @@ func (w *Wire) HoldWelcome() Hold {
 }
 
 func (w *Wire) hold(when Cue, back bool) Hold {
-	h := Hold{make(chan struct{}), make(chan struct{})}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.cues = append(w.cues, cue{when, func() {
-		close(h.reached)
+	h := Hold{make(chan struct{}, 1), make(chan struct{})}
+	keepBack := func() {
 		select {
 		case <-h.released:
 		case <-w.ended:
 		}
-	}, back})
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.cues = append(w.cues, cue{when, keepBack, back, h.reached})
 	return h
 }
 
@@ -159,7 +163,8 @@ func (w *Wire) Tamper(change func([]byte)) {
 	w.tamper = change
 }
 
-// Reset breaks all connections, and tells both ends.
+// Reset breaks all connections, and tells both ends. A hold that the test has yet to take up loses
+// its bytes with them, so it waits for those to come again.
 func (w *Wire) Reset() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -167,6 +172,14 @@ func (w *Wire) Reset() {
 		reset(conn)
 	}
 	w.conns = nil
+	for _, c := range slices.Backward(w.holding) {
+		select {
+		case <-c.reached:
+			w.cues = slices.Insert(w.cues, 0, c)
+		default:
+		}
+	}
+	w.holding = nil
 }
 
 func reset(conn net.Conn) {
@@ -229,7 +242,7 @@ func (w *Wire) carry(s *strand, epoch int, forward bool) {
 	}
 	committed := false
 	pass := func(data []byte, err error) error {
-		w.watch(data, forward, committed)
+		w.watch(s, data, forward, committed)
 		w.mu.Lock()
 		if forward {
 			s.carried += len(data)
@@ -260,10 +273,15 @@ func (w *Wire) carry(s *strand, epoch int, forward bool) {
 	}
 }
 
-func (w *Wire) watch(next []byte, forward, committed bool) {
+func (w *Wire) watch(s *strand, next []byte, forward, committed bool) {
 	w.mu.Lock()
 	var due func()
-	if len(w.cues) > 0 && w.cues[0].back != forward && w.cues[0].when(next, Place{w.carried, committed}) {
+	isOpen := slices.Contains(w.conns, s.near)
+	if isOpen && len(w.cues) > 0 && w.cues[0].back != forward && w.cues[0].when(next, Place{w.carried, committed}) {
+		if c := w.cues[0]; c.reached != nil {
+			c.reached <- struct{}{}
+			w.holding = append(w.holding, c)
+		}
 		due, w.cues = w.cues[0].do, w.cues[1:]
 	}
 	if forward {
