@@ -2,10 +2,12 @@ package verbs_test
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -28,13 +30,17 @@ func inVM(t *testing.T, kernel string, options []string, tests ...string) {
 	if len(tests) > 0 {
 		pattern += "(" + strings.Join(tests, "|") + ")$"
 	}
-	vm := lab.Start(t, slices.Concat([]string{lab.Script("rdma-vm"), "--kernel", kernel, "--out", out, "--cpus", "1", "--timeout", "3000",
+	command := exec.Command(lab.Script("rdma-vm"), slices.Concat([]string{"--kernel", kernel, "--out", out, "--cpus", "1", "--timeout", "3000",
 		// Emulation is slow at a second processor, "rep movsb", five-level page tables,
 		// and translating a program again for each address that it is loaded at.
 		"--qemu", "-cpu", "--qemu", "max,erms=off,la57=off", "--append", "init_on_alloc=0 norandmaps transparent_hugepage=never memmap=128M!1G",
 		"--module", "nd_e820", "--module", "nd_pmem", "--module", "ext4"}, options,
 		[]string{"--", "env", "CI=true", "QRDMA_TEST_BINARY=" + lab.Binary, "QRDMA_LAB=" + filepath.Dir(kernel),
 			"QRDMA_TEST_LONG=" + os.Getenv("QRDMA_TEST_LONG"), self, "-test.v", "-test.run", pattern})...)
+	// Linux shares the CPUs among sessions first. In that of make, the machine would get so small a
+	// part beside the other suites that the proxies in it time out.
+	command.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	vm := lab.StartCmd(t, command)
 	code := vm.WaitFor(time.Hour)
 	t.Log("\n" + vm.Output())
 	if code != 0 {

@@ -52,7 +52,9 @@ func StartCmd(t testing.TB, cmd *exec.Cmd) *Process {
 	t.Helper()
 	p := &Process{t: t, Cmd: cmd, done: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &p.stdout, &p.stderr, time.Second
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if cmd.SysProcAttr == nil || !cmd.SysProcAttr.Setsid { // a session is a group too
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	}
 	Check(t, cmd.Start())
 	go func() {
 		_ = cmd.Wait() // Wait gives the code
