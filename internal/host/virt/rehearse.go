@@ -84,7 +84,10 @@ func (h Host) Reaches(ctx context.Context, m Migration) error {
 		}
 		return err
 	})
-	if hasCode(err, libvirt.ErrArgumentUnsupported) && strings.Contains(err.Error(), scheme) {
+	// On a busy host, libvirt may tell of the end of its ssh in place of the refusal. It quotes ssh
+	// between two colons, and an ssh that could not connect has said why.
+	endedWithoutAWord := hasCode(err, libvirt.ErrSystemError) && strings.Contains(err.Error(), ": : ")
+	if endedWithoutAWord || hasCode(err, libvirt.ErrArgumentUnsupported) && strings.Contains(err.Error(), scheme) {
 		return nil
 	}
 	return err

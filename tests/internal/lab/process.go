@@ -62,7 +62,7 @@ func StartCmd(t testing.TB, cmd *exec.Cmd) *Process {
 	}()
 	t.Cleanup(func() {
 		if p.Kill(); t.Failed() && p.Log() != "" {
-			t.Logf("%.200s:\n%s", strings.Join(cmd.Args, " "), p.Log())
+			t.Logf("%.200s:\n%s%.2000s", strings.Join(cmd.Args, " "), p.Log(), p.Output())
 		}
 	})
 	return p
