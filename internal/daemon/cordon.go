@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"fmt"
-	"os"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/state"
@@ -11,10 +10,7 @@ import (
 // cordon is the path of an empty file that exists while the host takes no guests.
 type cordon string
 
-func (c cordon) isSet() bool {
-	_, err := os.Stat(string(c))
-	return err == nil
-}
+func (c cordon) isSet() bool { return state.IsMarked(string(c)) }
 
 func errCordoned(host string) error {
 	return advice.With(fmt.Errorf("%s is cordoned, and takes no guests", host), "choose another host, or run `qrdma-proxy uncordon` or `restore` there")

@@ -26,10 +26,7 @@ func guardMark(c *config.Config) string {
 	return stateFile(c, "guard")
 }
 
-func wasGuarded(c *config.Config) bool {
-	_, err := os.Stat(guardMark(c))
-	return err == nil
-}
+func wasGuarded(c *config.Config) bool { return state.IsMarked(guardMark(c)) }
 
 func setGuardMark(c *config.Config, guarded bool) error { return state.Mark(guardMark(c), guarded) }
 

@@ -44,7 +44,7 @@ func (d *Daemon) record(m *live, result error) {
 	underQEMUsTLS := r.Status == report.Completed && d.transfers.stageOf(m.transfer).TLS
 	if underQEMUsTLS {
 		remedy, _ := nova.NativeTLS(os.DirFS("/"))
-		r.Advice = nova.Cost + "; " + cmp.Or(remedy, nova.AnyPlatform)
+		r.Advice = nova.Cost + "; " + remedy
 	}
 	defer d.registry.end(m, r)
 	log := d.log.With("migration", r.ID, "domain", r.Guest, "role", r.Role, "peer", r.Peer)

@@ -28,7 +28,6 @@ func (f *Findings) qemusTLS(status *daemon.Status) {
 		}
 	}
 	remedy, on := nova.NativeTLS(os.DirFS("/"))
-	remedy = cmp.Or(remedy, nova.AnyPlatform)
 	switch {
 	case virt.ForcesTLS():
 		f.add(check, Warn, nova.Cost, remedy+", and remove migrate_tls_force from qemu.conf")

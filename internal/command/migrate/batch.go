@@ -230,8 +230,11 @@ func (b *Batch) isReady(ctx context.Context, g *guest) bool {
 
 // isOnItsWay says whether a guest that has been waiting is in a migration that will end, as one may be that an interrupted run has left.
 func (b *Batch) isOnItsWay(ctx context.Context, g *guest) bool {
+	if g.waitsSince.IsZero() {
+		return false
+	}
 	status, _ := daemon.ReadStatus(ctx, b.Config.SocketDir)
-	return !g.waitsSince.IsZero() && slices.ContainsFunc(status.Migrations, func(r report.Report) bool {
+	return slices.ContainsFunc(status.Migrations, func(r report.Report) bool {
 		return r.Guest == g.Name && r.Status == report.Running && r.EtaMS != nil
 	})
 }

@@ -66,11 +66,14 @@ func (r route) check(ctx context.Context, options config.Config, uuid string) (*
 }
 
 // unanswered marks an error of libvirt's that is not its judgement.
-func unanswered(err error) error {
+func unanswered(err error) error { return unansweredOr(err, err) }
+
+// unansweredOr is unanswered with another error in place of a judgement.
+func unansweredOr(err, judgement error) error {
 	if virt.IsUnanswered(err) {
 		return passing{err}
 	}
-	return err
+	return judgement
 }
 
 func (p *passage) checkAttachments(ctx context.Context, _ string) error {
@@ -262,13 +265,6 @@ func (p *passage) checkFitness(ctx context.Context, description string) error {
 		}
 	}
 	return nil
-}
-
-func unansweredOr(err, judgement error) error {
-	if virt.IsUnanswered(err) {
-		return passing{err}
-	}
-	return judgement
 }
 
 // migration returns what libvirt is to do, but not the way.

@@ -110,6 +110,12 @@ func (f File[T]) Save(data T) error {
 	return write(f.Path, text)
 }
 
+// IsMarked says whether [Mark] has made a file.
+func IsMarked(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
 // Mark makes or removes an empty file.
 func Mark(path string, set bool) error {
 	if set {

@@ -13,8 +13,6 @@ const (
 	Cost = "QEMU encrypts the guest itself, so the daemons can only relay it, which is slower than QEMU alone"
 	// precondition goes before each remedy, since a host without the daemon would send guests in the clear.
 	precondition = "once all hosts run the daemon with redirect: true, "
-	// AnyPlatform is the remedy where no deployer is known.
-	AnyPlatform = precondition + "migrate without --tls, or turn the platform's TLS for migrations off"
 )
 
 // deployer is one way in which Nova is installed.
@@ -53,14 +51,15 @@ var deployers = []deployer{
 	},
 }
 
-// NativeTLS says whether the Nova of a host has QEMU encrypt migrations, and if so how to turn that off.
+// NativeTLS says whether the Nova of a host has QEMU encrypt migrations. The remedy is its
+// deployer's, or else one for any platform.
 func NativeTLS(root fs.FS) (remedy string, on bool) {
 	for _, d := range deployers {
 		if marked, _ := fs.Glob(root, d.marker); len(marked) > 0 && d.hasNativeTLS(root) {
 			return precondition + d.remedy, true
 		}
 	}
-	return "", false
+	return precondition + "migrate without --tls, or turn the platform's TLS for migrations off", false
 }
 
 // hasNativeTLS passes over a file that it cannot read or parse.

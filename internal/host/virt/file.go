@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -44,8 +45,7 @@ func (h Host) fileSupply(path string) (supply rdmaproto.Supply) {
 		supply.Storage, supply.Inode = rdmaproto.SharedStorage, info.Ino
 		supply.Size, supply.VirtualSize = uint64(info.Size), virtualSize(fmt.Sprintf("/proc/self/fd/%d", file))
 		if slices.Contains(localFileSystems, system.Type) {
-			boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-			supply.Storage = fmt.Sprintf("%s:%d", bytes.TrimSpace(boot), info.Dev)
+			supply.Storage = fmt.Sprintf("%s:%d", proc.BootID(), info.Dev)
 		}
 	}
 	return supply
