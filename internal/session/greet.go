@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"syscall"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
@@ -51,7 +52,8 @@ func (c *Config) greet(parent context.Context, address string, hello rdmaproto.H
 	ctx, cancel := context.WithTimeoutCause(parent, handshakeTimeout, timeout)
 	defer cancel()
 	socket, err := c.connect(ctx, address)
-	if errors.Is(err, context.DeadlineExceeded) { // the dialler can be a moment ahead of ctx
+	// The dialler keeps the deadline by a timer of its own, which can be a moment ahead of ctx.
+	if deadline, _ := ctx.Deadline(); err != nil && !time.Now().Before(deadline) {
 		<-ctx.Done()
 	}
 	if closedByPeer(err) { // a reset can come before the dialler has seen the connection made
