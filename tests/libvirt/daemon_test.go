@@ -175,7 +175,13 @@ func (h *host) holdings() (held holdings) {
 		}
 	}
 	samples := h.metrics()
-	held.Descriptors, held.Goroutines = len(descriptors), int(samples["go_goroutines"])
+	// A scrape counts its own goroutines, which now and then are fewer. So this takes the median.
+	goroutines := []float64{samples["go_goroutines"]}
+	for len(goroutines) < 5 {
+		goroutines = append(goroutines, h.metrics()["go_goroutines"])
+	}
+	slices.Sort(goroutines)
+	held.Descriptors, held.Goroutines = len(descriptors), int(goroutines[len(goroutines)/2])
 	held.Pinned = int(samples["qrdma_pinned_bytes"]) + int(h.daemon.Memory("VmPin")+h.daemon.Memory("VmLck"))
 	return held
 }

@@ -269,7 +269,8 @@ func (vm *VM) AwaitMigration(status string) {
 func (vm *VM) AwaitRunning() {
 	vm.t.Helper()
 	patience := Patience
-	if vm.Guest.Linux || vm.Guest.Work != "" { // it needs seconds of a processor that others may be using
+	// These need many seconds of a processor that others may be using. A nested KVM emulates each instruction of the BIOS.
+	if vm.Guest.Linux || vm.Guest.Work != "" || vm.Guest.accel != "" {
 		patience *= 5
 	}
 	awaitGuest(vm.t, vm.Path("serial"), patience)
