@@ -63,6 +63,7 @@ func TestUnderKVMAGuestThatAutoConvergeSlowsArrivesIntact(t *testing.T) {
 		from := small(g).Boot(t)
 		to := from.Guest.Await(t)
 		from.Prolong()
+		from.Set(lab.Args{"max-bandwidth": MiB}) // a guest that a nested KVM emulates on a busy host must outrun it too
 		from.Enable("auto-converge")
 		sender, receiver := lab.Proxies{}.Start(t, from, to)
 		lab.Eventually(t, "the guest to be slowed down", func() bool { return from.Migration().Throttle > 0 })
