@@ -195,6 +195,18 @@ type Outlook struct {
 	DowntimeRaised   bool  `json:"downtime_raised,omitempty"`
 }
 
+// Arrival asks the destination to confirm that its QEMU has loaded the main channel so far. It comes
+// from a source whose QEMU has no return path, and which sends nothing more until it has the reply.
+type Arrival struct {
+	// After is the number of the last batch on the main channel's lane.
+	After uint64 `json:"after"`
+	// Last is the channel's next bytes, at most [MaxArrival]. They do not count in the lane's offsets.
+	Last []byte `json:"last"`
+}
+
+// MaxArrival bounds the bytes of an [Arrival].
+const MaxArrival = 64
+
 // Finish says that the source QEMU has completed. The reply comes when the
 // destination QEMU has too, and runs the guest unless Paused or told not to.
 type Finish struct {
@@ -244,6 +256,9 @@ func (Seal) Type() string { return "seal" }
 
 // Type implements [Message].
 func (Progress) Type() string { return "progress" }
+
+// Type implements [Message].
+func (Arrival) Type() string { return "arrival" }
 
 // Type implements [Message].
 func (Finish) Type() string { return "finish" }

@@ -70,7 +70,7 @@ func send(ctx context.Context, in invocation) error {
 			return fmt.Errorf("--from: %w", err)
 		}
 		in.log.Info("listening for QEMU", "uri", in.From.Network+":"+listener.Addr().String())
-		options.Port = &intake.Port{Listener: listener, Keeper: k}
+		options.Port = &intake.Port{Listener: listener, Keeper: k, Narrow: in.From.Network == "tcp"}
 		return source.FromPort(ctx, options, 0)
 	})
 }
@@ -80,5 +80,9 @@ func listenForQEMU(from config.Endpoint) (net.Listener, error) {
 		intake.RemoveStale(from.Address)
 		return intake.ListenUnix(from.Address)
 	}
-	return net.Listen(from.Network, from.Address)
+	listener, err := net.Listen(from.Network, from.Address)
+	if err == nil {
+		intake.Narrow(listener.(*net.TCPListener))
+	}
+	return listener, err
 }

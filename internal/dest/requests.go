@@ -74,6 +74,8 @@ func (m *Migration) handle(ctx context.Context, in session.Incoming) error {
 		return answer(ctx, in, m.noteProgress)
 	case rdmaproto.Seal{}.Type():
 		return answer(ctx, in, m.seal)
+	case rdmaproto.Arrival{}.Type():
+		return answer(ctx, in, m.confirmArrival)
 	case rdmaproto.Finish{}.Type():
 		return answer(ctx, in, m.finish)
 	case rdmaproto.Done{}.Type():
@@ -97,7 +99,7 @@ func answer[Request any](ctx context.Context, in session.Incoming, step func(con
 }
 
 func (m *Migration) noteProgress(_ context.Context, p rdmaproto.Progress) (any, error) {
-	m.session.SetSwitchover(p.Switchover)
+	m.setSwitchover(p.Switchover)
 	m.Tracker.Update(func(r *report.Report) { r.Pass, r.DirtyRate = p.Pass, p.DirtyRate })
 	if p.Outlook != nil {
 		m.Tracker.SetOutlook(*p.Outlook)

@@ -53,6 +53,9 @@ func (m *Destination) Committed() bool { return m.committed() }
 // Loaded says whether QEMU has all of the stream that it needs.
 func (m *Destination) Loaded() bool { return m.loaded }
 
+// Arrived says whether the source has been told that QEMU has loaded what it has sent.
+func (m *Destination) Arrived() bool { return m.arrived }
+
 // MayPostcopy says whether a switch to postcopy cannot be ruled out.
 func (m *Destination) MayPostcopy() bool { return m.setup.MayPostcopy }
 
@@ -97,6 +100,8 @@ func (m *Destination) Step(e Event) ([]Effect, error) {
 		m.died = true
 	case SourceDied:
 		m.sourceDied = true
+	case Arrived:
+		m.arrived = true
 	case FinishAsked:
 		m.finish, m.paused = max(m.finish, asked), e.Paused
 	case Checked:
@@ -130,7 +135,7 @@ func (m *Destination) allows(kind Kind) bool {
 	switch kind {
 	case PrepareAsked, StreamOpened, TableAsked:
 		return m.setUp == slices.Index(setUpOrder, kind) && m.phase <= Prepared
-	case FinishAsked:
+	case Arrived, FinishAsked:
 		return m.committed()
 	case DoneHeard:
 		return m.finish == finished
@@ -218,7 +223,7 @@ func (m *Destination) waits() bool {
 		return false // whoever controls QEMU may have run the guest, unseen
 	}
 	// A QEMU that is held stays so until the source has heard that it has loaded.
-	return m.loadFailed || m.setup.Held && !m.loaded
+	return m.loadFailed || m.setup.Held && !m.loaded && !m.arrived
 }
 
 // claim tells the peer what this side knows.

@@ -2,8 +2,8 @@
 // machine, [Source] or [Destination], which takes events and answers with effects.
 // The machines have no I/O, locks or clock, so a test can search all their states.
 //
-// An event is a parsed command, QEMU's own status, or a message of the peer. It is
-// never derived from bytes that the guest can write.
+// An event is a parsed command, QEMU's own status, or a message of the peer. No
+// machine gains a certainty from bytes that the guest can write.
 package handover
 
 // Phase is how far a migration has come. It only moves forward:
@@ -103,6 +103,9 @@ const (
 
 	PrepareAsked
 	TableAsked
+	// Arrived means that the destination QEMU has loaded the stream up to what looks like its end, and the source
+	// QEMU may now be let complete. A guest can forge that look, so this only ever makes a machine less sure.
+	Arrived
 	FinishAsked
 	FinishAnswered
 	DoneHeard
@@ -186,6 +189,7 @@ type common struct {
 	stage      stage
 	postcopy   postcopyStage
 	sourceDied bool
+	arrived    bool
 	verdict    Verdict
 }
 

@@ -15,6 +15,7 @@ type scene struct {
 	dashS      bool // the destination QEMU has -S
 	returnPath bool
 	stream     visibility
+	restricted bool    // the source QEMU's last write waits for the proxy's read
 	postcopy   release // of the source QEMU; none if postcopy is off
 }
 
@@ -37,6 +38,9 @@ const (
 )
 
 func (s scene) held() bool { return s.dashS || s.to != Bare }
+
+// confirms says whether the source proxy stands in for a return path.
+func (s scene) confirms() bool { return s.from == Bare && !s.returnPath && s.stream == parsed }
 
 // The stream has up to three parts that matter. In precopy they are the end of RAM and
 // the devices. In postcopy they are the package, the next bytes, and the last pages.
@@ -86,6 +90,7 @@ func (p proxy) heedsInterrupt() bool {
 const (
 	askSeal, askSealForPostcopy, sealReply = 's', 'S', 'r'
 	notice, askFinish, finishReply, done   = 'n', 'f', 'a', 'd'
+	askArrival, arrivalReply               = 'A', 'R'
 	keeps, unsure, died                    = 'k', 'u', 'x'
 )
 
@@ -109,7 +114,12 @@ type world struct {
 	sealInStream, finishAhead bool
 	forwarded, passedBack     uint8
 	linkDead, libvirtDone     bool
-	diedUnseen                bool // the source QEMU died after its proxy's verdict
+	// asking is how far QEMU had written when the sender stopped at what looks like the description. Before the second part, that is forged.
+	asking               uint8
+	forged, arrivalAsked bool
+	// reading means that the sender takes the description.
+	reading    bool
+	diedUnseen bool // the source QEMU died after its proxy's verdict
 }
 
 var errAny = errors.New("a cause")
@@ -148,7 +158,7 @@ func (w *world) forget() {
 		if w.linkDead || p.crashed || p.hungUp {
 			p.inbox = ""
 		} else if p.halted { // only a verdict still counts
-			p.inbox = strings.TrimLeft(p.inbox, string([]byte{askSeal, askSealForPostcopy, sealReply, notice, askFinish, finishReply, done}))
+			p.inbox = strings.TrimLeft(p.inbox, string([]byte{askSeal, askSealForPostcopy, sealReply, notice, askFinish, finishReply, done, askArrival, arrivalReply}))
 		}
 	}
 	if w.sender.crashed || w.source.stage == ended {
@@ -159,10 +169,11 @@ func (w *world) forget() {
 	}
 	if !w.sender.works() {
 		w.sealAsked, w.passedBack = false, w.dst.said
+		w.asking, w.forged = 0, false
 		w.sawEnd = w.sawEnd && w.receiver.works()
 	}
 	if !w.receiver.works() {
-		w.finishAnswered, w.finishAhead = false, false
+		w.finishAnswered, w.finishAhead, w.arrivalAsked = false, false, false
 	}
 	if !w.receiver.works() || w.linkDead {
 		w.sealInStream = false
@@ -187,6 +198,14 @@ func (w *world) lastPart() uint8 {
 		return thirdPart
 	}
 	return secondPart
+}
+
+// forwardable returns how much of the stream the sender may pass on.
+func (w *world) forwardable() uint8 {
+	if w.confirms() && !w.held() && !(w.sawEnd && w.src.completed) {
+		return min(w.src.written, firstPart)
+	}
+	return w.src.written
 }
 
 func (w *world) socketClosed() bool { return w.sender.hungUp || w.sender.crashed }
@@ -233,8 +252,10 @@ var qemuMoves = []move{
 	}, func(w *world) {
 		w.src.written++
 		w.src.entered = w.src.entered || w.src.switched && w.postcopy == qemu10
-		w.src.completed = !w.returnPath
+		w.src.completed = !w.returnPath && !w.restricted
 	}},
+	{"the source writes its description", func(w *world) bool { return w.sourceWrites() && w.src.written == secondPart && w.reading },
+		func(w *world) { w.src.completed = true }},
 	{"the source acts on a reply", func(w *world) bool { return !w.src.ended() && w.owesAnswer() },
 		func(w *world) {
 			w.src.completed = w.src.heard&shut != 0 && w.src.written == w.lastPart()
@@ -257,6 +278,7 @@ var qemuMoves = []move{
 		w.dst.said |= shut
 	}},
 
+	{"a platform runs the guest", func(w *world) bool { return w.restricted && w.to == Bare && w.src.completed }, (*world).contDest},
 	{"libvirt runs the guest in postcopy", func(w *world) bool { return w.from == Libvirt && w.src.entered && w.dst.inPostcopy },
 		(*world).contDest},
 	{"libvirt ends the job", func(w *world) bool {
@@ -291,8 +313,16 @@ var senderMoves = []move{
 		w.atSource(GuestStopped)
 		w.atSource(Sealed)
 	}},
-	{"the sender forwards", func(w *world) bool { return w.sender.works() && w.source.committed() && w.forwarded < w.src.written },
-		func(w *world) { w.forwarded++ }},
+	{"the sender forwards", func(w *world) bool {
+		return w.sender.works() && w.source.committed() && w.forwarded < w.forwardable() && w.asking == 0
+	}, func(w *world) { w.forwarded++ }},
+	{"the sender stops at what looks like the description", func(w *world) bool {
+		isDue := w.src.written == secondPart && !w.reading || w.src.written == firstPart && !w.forged
+		return w.sender.works() && w.confirms() && w.source.committed() && !w.sawEnd && w.asking == 0 && w.forwarded == w.forwardable() && isDue
+	}, func(w *world) {
+		w.asking, w.forged = w.src.written, true
+		w.receiver.inbox += string(askArrival)
+	}},
 	{"the sender passes a reply on", func(w *world) bool {
 		return w.sender.works() && !w.linkDead && !w.sawEnd && w.returnPath && !w.src.ended() && w.src.heard != w.passedBack
 	}, func(w *world) {
@@ -306,12 +336,12 @@ var senderMoves = []move{
 		return w.sender.works() && w.from != QMP && w.stream == parsed && w.forwarded >= secondPart && w.src.heard&pong != 0
 	}, func(w *world) { w.atSource(PostcopyEntered) }},
 	{"the sender sees the stream end", func(w *world) bool {
-		return w.sender.works() && !w.sawEnd && w.src.ended() && w.forwarded == w.src.written && (w.stream == parsed || w.source.committed())
+		return w.sender.works() && !w.sawEnd && w.src.ended() && w.asking == 0 && w.forwarded == w.forwardable() && (w.stream == parsed || w.source.committed())
 	}, func(w *world) {
 		switch w.sawEnd = true; {
 		case !w.source.committed():
 			w.atSource(Fault)
-		case w.src.written == w.lastPart():
+		case w.src.written == w.lastPart() && (w.src.completed || !w.confirms()):
 			w.atSource(StreamEnded)
 		default:
 			w.atSource(StreamCut)
@@ -334,6 +364,9 @@ var senderMoves = []move{
 			w.atSource(Sealed)
 		case message == sealReply:
 			w.atSource(SealedBlind)
+		case message == arrivalReply:
+			w.atSource(Arrived)
+			w.reading, w.asking = w.asking == secondPart, 0
 		case message == finishReply:
 			w.atSource(FinishAnswered)
 		default:
@@ -379,6 +412,8 @@ var receiverMoves = []move{
 		case w.receiver.halted:
 		case message == askFinish && !w.dest.Committed():
 			w.finishAhead = true
+		case message == askArrival:
+			w.arrivalAsked = true
 		case message == askSeal || message == askSealForPostcopy:
 			if message == askSealForPostcopy {
 				w.atDest(PostcopyOffered)
@@ -388,6 +423,13 @@ var receiverMoves = []move{
 		default:
 			w.atDest(events[message])
 		}
+	}},
+	{"the receiver confirms the arrival", func(w *world) bool {
+		return w.arrivalAsked && w.dest.Committed() && w.dst.given >= w.forwarded && (!w.dst.dead || w.dest.Loaded())
+	}, func(w *world) {
+		w.arrivalAsked = false
+		w.atDest(Arrived)
+		w.sender.inbox += string(arrivalReply)
 	}},
 	{"the receiver answers finish", func(w *world) bool { return w.receiver.works() && w.dest.Finished() && !w.finishAnswered },
 		func(w *world) { w.finishAnswered = true; w.sender.inbox += string(finishReply) }},
@@ -514,6 +556,8 @@ func (w *world) doAtSource() {
 		w.atSource(w.sender.peer)
 	case Acknowledge:
 		w.src.heard |= shut
+	case Drain:
+		w.reading = w.restricted
 	case HangUp:
 		w.sender.hungUp = true
 	case Settle:

@@ -1,6 +1,7 @@
 package handover
 
 import (
+	"cmp"
 	"hash/maphash"
 	"os"
 	"slices"
@@ -19,6 +20,10 @@ func scenes() (all []scene) {
 						needsPath := s.from != Bare && s.held() || s.postcopy != none
 						if (s.returnPath || !needsPath) && (s.dashS || s.from != Libvirt) {
 							all = append(all, s)
+						}
+						if restricted := s; s.confirms() && !needsPath {
+							restricted.restricted = true
+							all = append(all, restricted)
 						}
 					}
 				}
@@ -103,7 +108,7 @@ func (s *search) expand(moves []move, faultless bool) (moved bool, trace string)
 }
 
 func (s *search) judge(w *world, atRest, faultless bool) string {
-	if broken := w.doubled(); broken != "" || !atRest {
+	if broken := cmp.Or(w.doubled(), w.completedEarly()); broken != "" || !atRest {
 		return broken
 	}
 	if faultless && (w.source.phase != Done || w.dest.phase != Done) {
@@ -113,11 +118,19 @@ func (s *search) judge(w *world, atRest, faultless bool) string {
 	return w.misled()
 }
 
-// doubled is the rule for every state. Where nothing holds the destination back, a QEMU
-// that resumes by itself runs beside it, with or without proxies.
+// doubled is a rule for every state. Where nothing holds the destination back and the proxies cannot
+// withhold the stream's end, a QEMU that resumes by itself runs beside it.
 func (w *world) doubled() string {
-	if w.src.running && w.dst.hasRun && !w.dst.dead && (w.held() || !w.src.resumedItself) {
+	if w.src.running && w.dst.hasRun && !w.dst.dead && (w.held() || w.confirms() || !w.src.resumedItself) {
 		return "both QEMUs run the guest"
+	}
+	return ""
+}
+
+// completedEarly is the other. A destination that is not held lacks only the end of the stream then.
+func (w *world) completedEarly() string {
+	if w.restricted && w.src.completed && (w.dst.given < firstPart || w.held() && w.dst.given < secondPart) {
+		return "the source QEMU says completed before the guest has arrived"
 	}
 	return ""
 }
@@ -202,6 +215,7 @@ func TestTheDestinationRefusesARequestOutOfTurn(t *testing.T) {
 		"the blocks before the channel":    {PrepareAsked, TableAsked},
 		"the blocks twice":                 {PrepareAsked, StreamOpened, TableAsked, TableAsked},
 		"the blocks after the commit":      {PrepareAsked, StreamOpened, Sealed, TableAsked},
+		"an arrival before the commit":     {PrepareAsked, StreamOpened, Arrived},
 		"finish before the commit":         {PrepareAsked, StreamOpened, FinishAsked},
 		"done before finish is answered":   {PrepareAsked, StreamOpened, Sealed, FinishAsked, DoneHeard},
 		"a load before access has ended":   {PrepareAsked, StreamOpened, LoadCompleted},

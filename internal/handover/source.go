@@ -23,6 +23,17 @@ func (m *Source) Stopped() bool { return m.stopped && m.postcopy != entered }
 // Decided says whether QEMU is known to have ended precopy, by switchover or by postcopy.
 func (m *Source) Decided() bool { return m.stopped || m.postcopy != precopy }
 
+// ConfirmsArrival says whether the proxy stands in for a return path. It then keeps QEMU from completing until
+// the guest has arrived. A destination that is not held gets the end of the stream only once QEMU has completed.
+func (m *Source) ConfirmsArrival() bool {
+	return m.control == Bare && !m.setup.ReturnPath && !m.blind && m.postcopy == precopy
+}
+
+// NeedsTheLink says whether the source QEMU has given up a guest that the destination cannot run whole yet.
+func (m *Source) NeedsTheLink() bool { return m.postcopy == entered || m.withholds() && m.completed }
+
+func (m *Source) withholds() bool { return m.ConfirmsArrival() && !m.setup.Held }
+
 // Step takes an event. The source refuses none, since it makes them all itself.
 func (m *Source) Step(e Event) ([]Effect, error) {
 	if m.stage == ended {
@@ -54,6 +65,8 @@ func (m *Source) Step(e Event) ([]Effect, error) {
 	case LoadAcknowledged:
 		m.acknowledged = true
 		m.reach(Loaded)
+	case Arrived:
+		m.arrived = true
 	case SourceCompleted:
 		m.completed = true
 	case StreamEnded, StreamCut:
@@ -120,7 +133,9 @@ func (m *Source) hasMoved() bool {
 }
 
 // incomplete says whether the destination has been given less than the whole guest.
-func (m *Source) incomplete() bool { return !m.committed() || m.blind && m.stillRuns }
+func (m *Source) incomplete() bool {
+	return !m.committed() || m.blind && m.stillRuns || m.withholds() && !m.completed
+}
 
 // mayBePostcopy says whether QEMU may have switched to postcopy, seen or unseen.
 func (m *Source) mayBePostcopy() bool {
@@ -133,6 +148,8 @@ func (m *Source) destinationWaits() bool {
 	case m.incomplete():
 		return true
 	case !m.setup.Held || m.phase == Released:
+		return false
+	case m.arrived && !m.setup.Managed: // QEMU may have completed, on which a platform runs the destination
 		return false
 	case m.mayBePostcopy():
 		return m.setup.Managed && m.postcopy != entered
@@ -172,6 +189,8 @@ func (m *Source) settle(peerKeeps bool) []Effect {
 	switch {
 	case m.postcopy == entered && m.control == Bare: // it may have yet to act on the reply that it was given
 	case m.postcopy == entered || m.blind && !m.stopped:
+		return m.do(HangUp, Settle)
+	case m.ConfirmsArrival(): // to take the rest would let QEMU complete, whatever has arrived
 		return m.do(HangUp, Settle)
 	case m.control == QMP && m.setup.ReturnPath && !m.setup.Unreadable && !m.acknowledged && !m.mayBePostcopy():
 		// In postcopy this would make QEMU complete with pages that never arrive.

@@ -1,8 +1,6 @@
 package intake
 
 import (
-	"cmp"
-	"errors"
 	"io"
 	"net"
 	"syscall"
@@ -36,6 +34,7 @@ type Channel struct {
 	keeper *keeper.Keeper
 	kept   bool
 	farEnd proc.Socket
+	narrow bool
 }
 
 func (c *Channel) identify() error {
@@ -72,7 +71,7 @@ func (c *Channel) read(p []byte) (int, error) {
 }
 
 // control calls do with the descriptor of a connection that is an open socket.
-func control(conn Conn, do func(fd int)) {
+func control(conn any, do func(fd int)) {
 	if socket, ok := conn.(syscall.Conn); ok {
 		if raw, err := socket.SyscallConn(); err == nil {
 			_ = raw.Control(func(fd uintptr) { do(int(fd)) })
@@ -88,28 +87,6 @@ func (c *Channel) quieten(socket *net.UnixConn) {
 	if q, err := quieten(socket); err == nil {
 		c.Conn = q
 	}
-}
-
-// tcpConn is a [net.TCPConn], or a redirected connection that has one inside.
-type tcpConn interface {
-	net.Conn
-	SetLinger(int) error
-}
-
-// SetBuffer sets how much qemu can write without waiting. That needs the right to trace it.
-func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
-	if socket, isTCP := c.Conn.(tcpConn); isTCP {
-		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
-		if c.farEnd == 0 {
-			c.farEnd = proc.FarEndOf(socket)
-		}
-		return qemu.SetSendBuffer(c.farEnd, max(size, least))
-	}
-	err = errors.ErrUnsupported
-	if c.Local {
-		control(c.Conn, func(fd int) { err = cmp.Or(c.PID, qemu).SetUnixSendBuffer(fd, size) })
-	}
-	return err
 }
 
 // StillSilent says whether nothing at all has come by now. Silent may be older than that.

@@ -38,6 +38,8 @@ type Port struct {
 	net.Listener
 	// Keeper, if set, holds the channels beside the main ones.
 	Keeper *keeper.Keeper
+	// Narrow means that its TCP connections come from a listener that was given to [Narrow].
+	Narrow bool
 	// Dial, if set, replaces a connection to the listener's address.
 	Dial func(context.Context) (net.Conn, error)
 
@@ -73,7 +75,10 @@ func (p *Port) Add(ctx context.Context, conn net.Conn, take func(Channel) bool) 
 	a := new(arrival)
 	p.state.Update(func() { p.pending = append(p.pending, a) })
 	p.readers.Go(func() {
-		c := Channel{Conn: conn, keeper: p.Keeper}
+		c := Channel{Conn: conn, keeper: p.Keeper, narrow: p.Narrow}
+		if c.narrow {
+			control(conn, fixWindow) // a read would make the kernel widen it
+		}
 		taken := p.before(a, true) < maxPending && p.offer(ctx, a, &c, conn, take)
 		p.state.Update(func() { p.pending = slices.DeleteFunc(p.pending, func(other *arrival) bool { return other == a }) })
 		if !taken {

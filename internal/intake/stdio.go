@@ -27,8 +27,6 @@ func Stdio(ctx context.Context) (Channel, error) {
 	if _, err := unix.IoctlGetTermios(0, unix.TCGETS); err == nil {
 		return Channel{}, errors.New(`standard input is a terminal; --from stdio is for QEMU's migrate "exec:..."`)
 	}
-	const pipeSize = 1 << 20
-	_, _ = unix.FcntlInt(0, unix.F_SETPIPE_SZ, pipeSize) // the default makes for small reads
 	in, err := adopt(0)
 	if err != nil {
 		return Channel{}, err

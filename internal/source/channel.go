@@ -27,6 +27,8 @@ type channel struct {
 	migration *Migration
 	gate      *gate // the migration's, unless the channel can have no pages to place
 	buffer    socketBuffer
+	// unrestricted is why QEMU's buffer cannot be kept small, once that has been tried.
+	unrestricted error
 	// worked is how long the channel has spent between its reads, the last of which ended at readAt.
 	worked atomic.Int64
 	readAt time.Time
@@ -35,6 +37,7 @@ type channel struct {
 	lastBlock  int
 	lastOffset uint64
 	passes     int
+	pageCount  uint64
 	discarding bool // postcopy's discards have begun
 
 	// These belong to the channel's worker, or to a seal while that is idle at the gate.
@@ -73,6 +76,7 @@ func (c *channel) isPreempt() bool { return c.Kind == stream.ChannelUnknown }
 func (c *channel) turnsBack(block int, offset uint64) bool {
 	back := c.passes == 0 || block < c.lastBlock || block == c.lastBlock && offset <= c.lastOffset
 	c.lastBlock, c.lastOffset = block, offset
+	c.pageCount++
 	if back {
 		c.passes++
 		c.migration.notices.notePass(c.passes, c.tracker)
@@ -97,7 +101,6 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if size == c.maxBatch {
 		size = maxRead
 	}
-	room = room[:min(len(room), size)]
 	if betweenRecords {
 		c.gate.leave()
 	}
@@ -105,6 +108,8 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 		c.worked.Add(int64(time.Since(c.readAt)))
 	}
 	c.govern(ctx)
+	size = min(size, c.limitRead())
+	room = room[:min(len(room), size)]
 	n, err := c.read(room)
 	c.readAt = time.Now()
 	c.link.Read(n)

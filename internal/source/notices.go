@@ -126,7 +126,7 @@ func (m *Migration) limitWait(ctx context.Context) (switchover bool) {
 	broken := m.session.Broken()
 	stopped := m.loop.Is((*handover.Source).Stopped) || broken && m.Host.Stopped(ctx)
 	switch {
-	case m.loop.Is((*handover.Source).PostcopyEntered): // only the link's return helps the guest
+	case m.loop.Is((*handover.Source).NeedsTheLink):
 		m.session.LimitWait(0, "")
 	case stopped: // with postcopy on, to give up may strand the guest
 		m.session.LimitWait(30*time.Second, "the guest is stopped")

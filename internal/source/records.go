@@ -30,6 +30,9 @@ func (c *channel) pumpMain(ctx context.Context, pro *prologue) error {
 	if packaged || c.Kind == stream.ChannelRecovery {
 		m.inPostcopy.Store(true)
 	}
+	if m.loop.Is((*handover.Source).ConfirmsArrival) {
+		return c.endAfterArrival(ctx)
+	}
 	noteTail := m.notices.noteTail
 	if !pro.answered || packaged && pro.parser.Facts().ReturnPath { // the tail can tell no more
 		noteTail = nil
@@ -37,12 +40,19 @@ func (c *channel) pumpMain(ctx context.Context, pro *prologue) error {
 	if err := c.relayRest(ctx, noteTail); err != nil {
 		return err
 	}
+	m.noteEnd()
+	return nil
+}
+
+// noteEnd tells the machine that QEMU has closed the main channel, and says whether its stream is whole.
+func (m *Migration) noteEnd() (whole bool) {
 	m.replies.end()
 	ending := handover.StreamCut
-	if m.notices.tail.Whole() {
+	if whole = m.notices.tail.Whole(); whole {
 		ending = handover.StreamEnded
 	}
-	return m.loop.Send(handover.Event{Kind: ending, Cause: m.cut()})
+	_ = m.loop.Send(handover.Event{Kind: ending, Cause: m.cut()}) // the source refuses no event
+	return whole
 }
 
 // next returns the main channel's next record, which is still in the ring.

@@ -75,6 +75,8 @@ type tcpSocket struct {
 	Socket
 	local, remote netip.AddrPort
 	state         uint8
+	// unread is how many bytes have come that its process has yet to read.
+	unread uint32
 }
 
 func (s tcpSocket) listening() bool   { return s.state == unix.BPF_TCP_LISTEN }
@@ -88,7 +90,7 @@ func askTCP(request inetRequest, flags netlink.HeaderFlags) (sockets []tcpSocket
 		var reply struct {
 			Family, State, _, _ uint8
 			ID                  inetID
-			_                   [4]uint32
+			_, Unread, _, _     uint32
 			Inode               uint32
 		}
 		if _, err := binary.Decode(message.Data, binary.NativeEndian, &reply); err != nil {
@@ -102,7 +104,7 @@ func askTCP(request inetRequest, flags netlink.HeaderFlags) (sockets []tcpSocket
 			return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port[:]))
 		}
 		id := reply.ID
-		sockets = append(sockets, tcpSocket{Socket(reply.Inode), address(id.Local, id.LocalPort), address(id.Remote, id.RemotePort), reply.State})
+		sockets = append(sockets, tcpSocket{Socket(reply.Inode), address(id.Local, id.LocalPort), address(id.Remote, id.RemotePort), reply.State, reply.Unread})
 	}
 	return sockets
 }

@@ -18,6 +18,9 @@ import (
 // PID is a process. 0 is one that is not known, and yields no facts.
 type PID int
 
+// All returns the processes that there are, the youngest mostly last.
+func All() []PID { return numbersIn[PID]("/proc") }
+
 // Arguments returns the process's command line.
 func (p PID) Arguments() []string {
 	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", p))

@@ -69,7 +69,7 @@ func (s Socket) owner() PID {
 		return 0
 	}
 	var others []PID
-	for _, p := range slices.Backward(numbersIn[PID]("/proc")) { // a destination is young
+	for _, p := range slices.Backward(All()) { // a destination is young
 		if !p.IsQEMU() {
 			others = append(others, p)
 		} else if p.Holds(s) {
@@ -160,4 +160,24 @@ func numbersIn[Number ~int](dir string) (numbers []Number) {
 	}
 	slices.Sort(numbers)
 	return numbers
+}
+
+// Unread returns more than 0 while the other end of a connection within this host has yet to read some of what it was sent.
+func Unread(conn net.Conn) (n int) {
+	request := uint(unix.SIOCOUTQ)
+	if _, isTCP := conn.(*net.TCPConn); isTCP {
+		request = unix.SIOCOUTQNSD // the acknowledgement of what has been sent may be late
+	}
+	if socket, isSocket := conn.(syscall.Conn); isSocket {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), request) })
+		}
+	}
+	if n == 0 && request == unix.SIOCOUTQNSD {
+		near, far := ends(conn)
+		if other := lookUpTCP(far, near, 0); other.established() {
+			n = int(other.unread)
+		}
+	}
+	return n
 }

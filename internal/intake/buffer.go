@@ -1,0 +1,104 @@
+package intake
+
+import (
+	"cmp"
+	"errors"
+	"math/bits"
+	"net"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/host/proc"
+)
+
+// This file sets how far QEMU can write ahead of the proxy's reads.
+
+// NarrowBuffer is the size of a TCP connection that has not been widened.
+//
+// QEMU can write what the window takes, and one more segment of up to half the largest window that
+// it has ever seen. So a connection that is to be narrow at its end must be so from its first packet.
+const NarrowBuffer = 10 << 10
+
+// tcpConn is a [net.TCPConn], or a redirected connection that has one inside.
+type tcpConn interface {
+	net.Conn
+	SetLinger(int) error
+}
+
+// Narrow makes a listener's connections begin narrow. A [Port] for those must have Narrow set.
+func Narrow(listener syscall.Conn) {
+	control(listener, func(fd int) {
+		fixWindow(fd)
+		freeWindow(fd) // with a fixed one, the connections would agree on no window scale
+	})
+}
+
+func fixWindow(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, NarrowBuffer) }
+
+// freeWindow lets the kernel tune the window again. Before Linux 5.15 it stays narrow, which is only slower.
+func freeWindow(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) }
+
+// Widen lets a narrow connection's window grow, for good.
+func (c *Channel) Widen() {
+	if c.narrow {
+		control(c.Conn, freeWindow)
+	}
+	c.narrow = false
+}
+
+// SetBuffer sets how much qemu can write without waiting, which is about twice the size. That needs the right to trace it.
+func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
+	switch conn := c.Conn.(type) {
+	case tcpConn:
+		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
+		return qemu.SetSendBuffer(c.farEndOf(conn), max(size, least))
+	case pipes:
+		return c.resizePipe(conn, 2*size)
+	}
+	err = errors.ErrUnsupported
+	if c.Local {
+		control(c.Conn, func(fd int) { err = cmp.Or(c.PID, qemu).SetUnixSendBuffer(fd, size) })
+	}
+	return err
+}
+
+// Restrict is SetBuffer with the promise that qemu can write at most three times the size.
+func (c *Channel) Restrict(qemu proc.PID, size int) error {
+	conn, isTCP := c.Conn.(tcpConn)
+	if !isTCP {
+		return c.SetBuffer(qemu, size)
+	} else if !c.narrow || size < NarrowBuffer {
+		return errors.New("its TCP connection takes more than the end of its stream")
+	}
+	return qemu.WithSocket(c.farEndOf(conn), func(fd int) error {
+		return unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 1)
+	})
+}
+
+func (c *Channel) farEndOf(conn tcpConn) proc.Socket {
+	if c.farEnd == 0 {
+		c.farEnd = proc.FarEndOf(conn)
+	}
+	return c.farEnd
+}
+
+// resizePipe gives the pipe at most that size. One that holds more does not shrink, so it is emptied into Head first.
+func (c *Channel) resizePipe(p pipes, size int) (err error) {
+	const most, tries = 1 << 20, 8 // more would take a privilege
+	size = 1 << (bits.Len(uint(min(size, most))) - 1)
+	control(p.in, func(fd int) {
+		for range tries {
+			if _, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, size); !errors.Is(err, unix.EBUSY) {
+				return
+			}
+			held := make([]byte, most)
+			n, _ := unix.Read(fd, held)
+			_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, size) // at once, before QEMU has woken
+			if c.Head = append(c.Head, held[:max(n, 0)]...); err == nil {
+				return
+			}
+		}
+	})
+	return err
+}
