@@ -20,7 +20,7 @@ const (
 	ListenerOther Listener = "other"
 )
 
-// Answer is what a daemon tells a peer that asks. A hello with a Listener gets the first group of fields,
+// Answer is what a daemon tells a peer that asks. A hello with a Listener or with Awaited gets the first group of fields,
 // one with an ID the second, one with Survey the third, and one with a GuestUUID the fourth. Any other gets the last.
 type Answer struct {
 	Listener Listener `json:"listener,omitempty"`

@@ -53,6 +53,8 @@ type Hello struct {
 	// Survey asks what memory the host has left, and what it has of the Needs.
 	Survey bool   `json:"survey,omitempty"`
 	Needs  []Need `json:"needs,omitempty"`
+	// Awaited asks whether the daemon would take the guest with the GuestUUID, on its unix socket.
+	Awaited bool `json:"awaited,omitempty"`
 	// Cancels says that the migration with the ID is about to be aborted, only to be started in another way.
 	Cancels bool `json:"cancels,omitempty"`
 	// Listener is the address that the source QEMU has dialled, if its connection was redirected.

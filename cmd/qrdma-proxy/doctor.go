@@ -22,7 +22,7 @@ func newDoctor() *cobra.Command {
 domains, the daemon, and its right to write QEMU's memory. With --peer, also check the
 way to that peer's libvirt, prove and measure the link, and say what would limit a
 migration. That fills the link for some seconds.`,
-	}, config.DefaultFile, examine, []string{"peer", "json", "socket-dir", "libvirt-socket"}, config.LinkKeys)
+	}, config.DefaultFile, examine, []string{"peer", "json", "platform", "socket-dir", "libvirt-socket"}, config.LinkKeys)
 }
 
 func examine(ctx context.Context, in invocation) error {

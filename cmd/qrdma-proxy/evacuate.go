@@ -60,6 +60,9 @@ Ctrl-C aborts the jobs, and another run carries on.
 
 Exit codes: 0 all are back; 1 some are not; 3 some may be on either host.`,
 	}, config.DefaultFile, func(ctx context.Context, in invocation) error {
+		if err := in.NeedLibvirt(); err != nil {
+			return err
+		}
 		return runBatch(ctx, in, func(b *migrate.Batch) error { return b.PlanRestore(ctx) })
 	}, config.HostKeys, []string{"forget"}, config.MoveKeys))
 }

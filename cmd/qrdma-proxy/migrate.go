@@ -57,6 +57,9 @@ var virshOnly = map[string]string{
 
 // otherHost returns the peer that the user has named.
 func otherHost(ctx context.Context, in invocation, name string) (config.Peer, error) {
+	if err := in.NeedLibvirt(); err != nil {
+		return config.Peer{}, err
+	}
 	peer, err := in.PeerNamed(name)
 	if err == nil && in.IsSelf(ctx, peer) || err != nil && strings.EqualFold(name, in.Name) {
 		err = config.Errorf("%s is this host; name the one that is to get the guests", name)

@@ -13,15 +13,17 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
+	"github.com/qrdma/qrdma-proxy/internal/host/pve"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
+	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
 
 func newServe() *cobra.Command {
 	cmd := withSettings(&cobra.Command{
 		Use:   "serve",
-		Short: "Carry libvirt's migrations, as a daemon",
-		Long: `Carry libvirt's migrations to and from this host. With --redirect, that is every
-migration to a peer, whoever starts it. Without, it is those that name the peer's socket:
+		Short: "Carry this host's migrations, as a daemon",
+		Long: `Carry the migrations of libvirt, Proxmox VE or plain QEMUs to and from this host. With
+--redirect, that is every migration to a peer. Without, it is those that name its socket:
 
   virsh migrate --live vm1 qemu+ssh://hostb/system --migrateuri unix:///run/qrdma/hostb/sock
 
@@ -45,6 +47,7 @@ func serve(ctx context.Context, in invocation) error {
 	reloads, stops := make(chan os.Signal, 1), make(chan os.Signal, 2)
 	signal.Notify(reloads, syscall.SIGHUP)
 	signal.Notify(stops, syscall.SIGINT, syscall.SIGTERM)
+	cluster := pve.State()
 	k := keeper.Start(in.log)
 	defer k.Close()
 	d, err := daemon.Start(in.Config, release, k, in.log)
@@ -53,6 +56,9 @@ func serve(ctx context.Context, in invocation) error {
 	}
 	defer d.Close()
 	tellSystemd(systemd.SdNotifyReady)
+	if in.Platform == config.Proxmox {
+		go reloadWithCluster(ctx, cluster, reloads)
+	}
 	for ctx.Err() == nil {
 		select {
 		case <-ctx.Done():
@@ -74,6 +80,17 @@ func serve(ctx context.Context, in invocation) error {
 	}()
 	d.Drain(patience)
 	return nil
+}
+
+// reloadWithCluster asks for a reload whenever the peers or the certificate of a Proxmox node have changed.
+func reloadWithCluster(ctx context.Context, last string, reloads chan<- os.Signal) {
+	const interval = 2 * time.Second
+	for notify.Sleep(ctx, interval) == nil {
+		if now := pve.State(); now != last && len(reloads) == 0 {
+			last = now
+			reloads <- syscall.SIGHUP
+		}
+	}
 }
 
 // tellSystemd ignores errors, since there may be nobody to tell, and does not wait

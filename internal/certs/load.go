@@ -43,28 +43,48 @@ func (r Role) usage() x509.ExtKeyUsage {
 
 // Identity is one role's certificate, and whom it trusts.
 type Identity struct {
-	own     tls.Certificate
-	role    Role
-	roots   *x509.CertPool
-	revoked map[serial]bool
+	own  tls.Certificate
+	role Role
+	// clientRole is the one that a client's certificate must be for.
+	clientRole Role
+	roots      *x509.CertPool
+	revoked    map[serial]bool
 }
 
 // Load reads a role's files from a folder.
-func Load(dir string, role Role) (*Identity, error) {
-	id := &Identity{role: role, roots: x509.NewCertPool()}
-	authorities, err := os.ReadFile(filepath.Join(dir, caCertFile))
+func Load(dir string, role Role) (id *Identity, err error) {
+	if id, err = loadFiles(filepath.Join(dir, caCertFile), dir, role.certFile(), role.keyFile()); err != nil {
+		return nil, err
+	}
+	id.role = role
+	if id.revoked, err = loadRevocations(filepath.Join(dir, caCRLFile)); err != nil {
+		return nil, advice.With(err, "copy the CA's list there again, or remove the file if nothing is revoked")
+	}
+	return id, nil
+}
+
+// LoadForBoth reads the files of a host whose CA issues only servers' certificates. Those then serve for clients too.
+// The key is in the certificate's folder.
+func LoadForBoth(ca, cert, key string) (*Identity, error) {
+	id, err := loadFiles(ca, filepath.Dir(cert), filepath.Base(cert), filepath.Base(key))
+	if err == nil {
+		id.role, id.clientRole = Server, Server
+	}
+	return id, err
+}
+
+func loadFiles(ca, dir, certFile, keyFile string) (*Identity, error) {
+	id := &Identity{clientRole: Client, roots: x509.NewCertPool()}
+	authorities, err := os.ReadFile(ca)
 	if err != nil {
 		return nil, explainRead(err)
 	}
 	if !id.roots.AppendCertsFromPEM(authorities) {
-		return nil, advice.With(fmt.Errorf("%s holds no PEM certificate", filepath.Join(dir, caCertFile)),
+		return nil, advice.With(fmt.Errorf("%s holds no PEM certificate", ca),
 			"copy the CA's certificate there; `openssl x509 -inform der` converts a binary one")
 	}
-	if id.own, err = loadPair(dir, role.certFile(), role.keyFile()); err != nil {
+	if id.own, err = loadPair(dir, certFile, keyFile); err != nil {
 		return nil, err
-	}
-	if id.revoked, err = loadRevocations(filepath.Join(dir, caCRLFile)); err != nil {
-		return nil, advice.With(err, "copy the CA's list there again, or remove the file if nothing is revoked")
 	}
 	return id, nil
 }
@@ -149,7 +169,7 @@ func (id *Identity) ServerConfig() *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{id.own}, SessionTicketsDisabled: true,
 		ClientAuth:       tls.RequireAnyClientCert,
-		VerifyConnection: func(state tls.ConnectionState) error { return id.verify(state.PeerCertificates, Client) },
+		VerifyConnection: func(state tls.ConnectionState) error { return id.verify(state.PeerCertificates, id.clientRole) },
 	}
 }
 

@@ -19,7 +19,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric/rdma"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -61,6 +60,10 @@ type Config struct {
 	Channels          int
 	MaxDowntime       time.Duration // 0 to leave the limit alone
 
+	// Platform is never auto.
+	Platform string
+	// node is the Proxmox node whose certificate this host uses, or "" for those in TLSDir.
+	node          string
 	Peers         []Peer
 	SocketDir     string
 	SocketOwner   string
@@ -197,7 +200,7 @@ func load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 	}
 	c.ResumeTimeoutIsDefault = !from.gives("resume-timeout")
 	c.DefinitionIsDefault = !from.gives("persistent") && !from.gives("undefine-source")
-	return c, cmp.Or(fault, from.settleSecurity(c), c.settleRedirectPorts(), from.checkSocketDir(c))
+	return c, cmp.Or(fault, from.settleSecurity(c), from.settlePlatform(c, defaultFile != ""), c.settleRedirectPorts(), from.checkSocketDir(c))
 }
 
 // origins tells each value, and where it has come from.
@@ -249,24 +252,6 @@ func (o origins) settleSecurity(c *Config) (err error) {
 		c.RequireEncryption = false
 	}
 	return err
-}
-
-// settleRedirectPorts takes libvirt's range unless another is given. A faulty range
-// in qemu.conf matters only to the redirect, so it stops nothing else.
-func (c *Config) settleRedirectPorts() (err error) {
-	if c.RedirectPorts != (Ports{}) {
-		return nil
-	}
-	c.RedirectPorts, err = parsePorts(virt.MigrationPorts())
-	if err == nil {
-		return nil
-	}
-	c.RedirectPorts, _ = parsePorts(virt.DefaultPortMin + "-" + virt.DefaultPortMax)
-	if !c.Redirect {
-		return nil
-	}
-	return fmt.Errorf("%s gives the migration ports %s, which is no range; set both migration_port_min and migration_port_max there",
-		virt.ConfFile, virt.MigrationPorts())
 }
 
 // checkSocketDir refuses a folder whose sockets the daemon could make, but neither QEMU nor status could dial.

@@ -26,7 +26,7 @@ var (
 		"log-level", "log-format",
 	}
 	DaemonKeys = []string{
-		"listen", "peers", "socket-dir", "socket-owner", "socket-mode", "max-migrations", "metrics-listen",
+		"platform", "listen", "peers", "socket-dir", "socket-owner", "socket-mode", "max-migrations", "metrics-listen",
 		"libvirt-socket", "libvirt-run-dir", "state-dir", "redirect", "redirect-ports", "max-downtime",
 	}
 	MoveKeys = []string{
@@ -151,6 +151,8 @@ var keys = []key{
 	{"max-downtime", single, "", "raise the downtime limit of a guest that does not converge, up to this `DURATION`; a bare number is milliseconds (default: never)",
 		to(func(c *Config) *time.Duration { return &c.MaxDowntime }, parseMaxDowntime)},
 
+	{"platform", single, autoPlatform, "who owns the guests: `auto`, libvirt, proxmox, or qemu for Ganeti and plain QEMUs",
+		to(func(c *Config) *string { return &c.Platform }, oneOf(autoPlatform, Libvirt, Proxmox, QEMU))},
 	{"peers", list, "", "the other hosts, each as `NAME=HOST:PORT`", addPeerText},
 	{"socket-dir", single, "/run/qrdma", "the `DIR` for the daemon's sockets",
 		to(func(c *Config) *string { return &c.SocketDir }, parseAbsolute)},
@@ -168,8 +170,8 @@ var keys = []key{
 		to(func(c *Config) *string { return &c.LibvirtRunDir }, parseAbsolute)},
 	{"state-dir", single, "", "the `DIR` for the daemon's history (default: the unit's StateDirectory, or else socket-dir)",
 		to(func(c *Config) *string { return &c.StateDir }, parseAbsolute)},
-	flag("redirect", "carry libvirt's tcp: migrations to the peers, so that none needs a URI", func(c *Config) *bool { return &c.Redirect }),
-	{"redirect-ports", single, "", "the `RANGE` of libvirt's migration ports (default: the one in qemu.conf)",
+	flag("redirect", "carry the platform's migrations to the peers, so that none needs a URI", func(c *Config) *bool { return &c.Redirect }),
+	{"redirect-ports", single, "", "the `RANGE` of migration ports (default: the platform's, as in qemu.conf)",
 		to(func(c *Config) *Ports { return &c.RedirectPorts }, parsePorts)},
 
 	flag("watch", "keep showing the status", func(c *Config) *bool { return &c.Watch }),

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"slices"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
@@ -41,7 +40,7 @@ func (c *Config) identity(role certs.Role) (*certs.Identity, error) {
 	case c.Insecure:
 		return nil, nil
 	}
-	identity, err := certs.Load(c.TLSDir, role)
+	identity, err := c.Certificate(role)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, Error{advice.With(fmt.Errorf("no certificates: %w", err),
 			"make them with `qrdma-proxy certs HOST...` and pass --tls-dir, or pass --insecure on a network that you trust")}
@@ -86,8 +85,12 @@ func (c *Config) Client() (func(address string) session.Config, error) {
 	identity, err := c.identity(certs.Client)
 	return func(address string) session.Config {
 		s := c.session()
-		if host, _, _ := net.SplitHostPort(address); identity != nil {
-			s.TLS, s.CheckOwn = identity.ClientConfig(host), identity.Check
+		peer := Peer{Address: address}
+		if i := slices.IndexFunc(c.Peers, func(p Peer) bool { return p.Address == address }); i >= 0 {
+			peer = c.Peers[i]
+		}
+		if identity != nil {
+			s.TLS, s.CheckOwn = identity.ClientConfig(c.CertifiedAs(peer)), identity.Check
 		}
 		return s
 	}, err

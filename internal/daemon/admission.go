@@ -10,8 +10,8 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -160,7 +160,7 @@ func (r *registry) awaitTurn(ctx context.Context, m *live, limit func() int, wai
 }
 
 // inTurn dials once both hosts have room for a migration.
-func (d *Daemon) inTurn(ctx context.Context, m *live, domain virt.Domain, dial func() error) error {
+func (d *Daemon) inTurn(ctx context.Context, m *live, domain platform.Guest, dial func() error) error {
 	logged := false
 	waitFor := func(host string) {
 		reason := fmt.Sprintf("it waits its turn, since %s is at its max-migrations; raise that and reload, or abort the job", host)

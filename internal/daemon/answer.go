@@ -13,6 +13,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/daemon/journal"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
@@ -26,6 +27,8 @@ func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.An
 	switch {
 	case hello.Listener.IsValid():
 		return d.whatListens(ctx, s, hello.Listener)
+	case hello.Awaited:
+		return d.isAwaited(ctx, s, hello.GuestUUID)
 	case hello.ID != "" && hello.Cancels:
 		d.registry.cancel(hello.ID)
 		return rdmaproto.Answer{}
@@ -43,9 +46,12 @@ func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.An
 		return rdmaproto.Answer{Left: entry.Left, Returned: entry.Returned}
 	}
 	answer := rdmaproto.Answer{
-		Addresses:     slices.DeleteFunc(proc.Addresses(), func(addr netip.Addr) bool { return !addr.IsGlobalUnicast() }),
-		MigrationHost: virt.MigrationHost(), Redirects: s.Redirect, Cordoned: d.cordon.isSet(),
+		Addresses: slices.DeleteFunc(proc.Addresses(), func(addr netip.Addr) bool { return !addr.IsGlobalUnicast() }),
+		Redirects: s.Redirect, Cordoned: d.cordon.isSet(),
 		Draining: d.registry.isDraining(), Room: d.registry.roomFor(hello.Host, s.MaxMigrations),
+	}
+	if s.Platform == config.Libvirt {
+		answer.MigrationHost = virt.MigrationHost()
 	}
 	if found := config.PeersNamed(s.Others, hello.Host); len(found) == 1 {
 		answer.Asker = new(rdmaproto.Peer(found[0]))
@@ -55,7 +61,9 @@ func (d *Daemon) answer(ctx context.Context, hello rdmaproto.Hello) rdmaproto.An
 
 // survey returns when ctx ends even if a look at a file does not.
 func (d *Daemon) survey(ctx context.Context, s *settings, needs []rdmaproto.Need) (rdmaproto.Answer, error) {
-	if len(needs) > rdmaproto.MaxNeeds {
+	if s.Platform != config.Libvirt {
+		return rdmaproto.Answer{}, fmt.Errorf("its platform is %s, and not libvirt", s.Platform)
+	} else if len(needs) > rdmaproto.MaxNeeds {
 		return rdmaproto.Answer{}, fmt.Errorf("the domain has over %d files and networks, which is more than can be checked", rdmaproto.MaxNeeds)
 	}
 	var answer rdmaproto.Answer
@@ -64,8 +72,8 @@ func (d *Daemon) survey(ctx context.Context, s *settings, needs []rdmaproto.Need
 	case d.surveys <- struct{}{}:
 		go func() {
 			defer func() { <-d.surveys }()
-			room, err := s.libvirt.Room(ctx)
-			supplies, unknown := s.libvirt.Supplies(ctx, needs)
+			room, err := s.Libvirt().Room(ctx)
+			supplies, unknown := s.Libvirt().Supplies(ctx, needs)
 			answer = rdmaproto.Answer{Supplies: supplies, FreeMemory: room.Available, FreeHugeMemory: room.Huge, UnpromisedMemory: room.Unpromised}
 			done <- cmp.Or(err, unknown)
 		}()
@@ -84,14 +92,32 @@ func (d *Daemon) whatListens(ctx context.Context, s *settings, addr netip.AddrPo
 	// No connection comes from port 0, so only a listener is found.
 	socket := proc.SocketFor(addr, netip.AddrPortFrom(addr.Addr(), 0), 0)
 	incoming := d.refresh(true)
-	i := slices.IndexFunc(incoming, func(t *transfer) bool { return socket != 0 && t.QEMU.Holds(socket) })
+	i := slices.IndexFunc(incoming, func(t *transfer) bool { return socket != 0 && t.PID.Holds(socket) })
 	if i < 0 {
 		return rdmaproto.Answer{Listener: rdmaproto.ListenerOther}
 	}
-	t := incoming[i]
-	answer := rdmaproto.Answer{GuestUUID: t.UUID, RequiresEncryption: s.RequireEncryption}
-	var err error
-	answer.Listener, err = d.kindOf(ctx, s, t, addr)
+	kind, err := d.kindOf(ctx, incoming[i], addr)
+	return d.offer(s, incoming[i], kind, err)
+}
+
+// isAwaited is whatListens for a guest's unix socket.
+func (d *Daemon) isAwaited(ctx context.Context, s *settings, id string) rdmaproto.Answer {
+	incoming := d.refresh(true)
+	i := slices.IndexFunc(incoming, func(t *transfer) bool { return t.ID == id })
+	if i < 0 {
+		return rdmaproto.Answer{Listener: rdmaproto.ListenerOther, Reason: fmt.Sprintf("no QEMU waits for the guest %.40q", id)}
+	}
+	door, err := d.findDoor(ctx, incoming[i].Guest, rdmaproto.Hello{})
+	if err == nil {
+		door.Close()
+		err = d.registry.wouldCarry(incoming[i].PID, false)
+	}
+	return d.offer(s, incoming[i], rdmaproto.ListenerMigration, err)
+}
+
+// offer answers for one of a transfer's listeners. err is why the daemon will not serve that.
+func (d *Daemon) offer(s *settings, t *transfer, kind rdmaproto.Listener, err error) rdmaproto.Answer {
+	answer := rdmaproto.Answer{Listener: kind, GuestUUID: t.ID, RequiresEncryption: s.RequireEncryption}
 	if closed := d.refusesGuest(s, t); closed != nil && answer.Listener != rdmaproto.ListenerOther {
 		answer.Cordoned, err = true, closed
 	}
@@ -105,14 +131,14 @@ func (d *Daemon) whatListens(ctx context.Context, s *settings, addr netip.AddrPo
 }
 
 // kindOf returns an error for a listener that is a migration's, and that the daemon will not serve.
-func (d *Daemon) kindOf(ctx context.Context, s *settings, t *transfer, addr netip.AddrPort) (rdmaproto.Listener, error) {
-	domain, err := s.waitingDomain(ctx, t.UUID)
+func (d *Daemon) kindOf(ctx context.Context, t *transfer, addr netip.AddrPort) (rdmaproto.Listener, error) {
+	domain, err := d.platform.Incoming(ctx, t.ID, addr)
 	if err != nil {
 		return "", err
 	}
-	listener, err := s.tcpListener(ctx, domain, addr)
+	listener, err := d.tcpListener(ctx, domain, addr)
 	switch {
-	case errors.Is(err, virt.ErrNotListening):
+	case errors.Is(err, platform.ErrNotListening):
 		return rdmaproto.ListenerOther, nil
 	case err != nil:
 		return "", err
@@ -123,5 +149,5 @@ func (d *Daemon) kindOf(ctx context.Context, s *settings, t *transfer, addr neti
 	if listener.Disks {
 		return rdmaproto.ListenerDisks, nil
 	}
-	return rdmaproto.ListenerMigration, s.vet(ctx, domain)
+	return rdmaproto.ListenerMigration, d.vet(ctx, domain)
 }

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -21,7 +22,7 @@ import (
 
 const (
 	// A host that answers no SYN within these has no daemon. The shorter is for a port that is
-	// not libvirt's, where the connection is likely to be a network disk's, which must not wait long.
+	// not the platform's, where the connection is likely to be a network disk's, which must not wait long.
 	connectTime, briefConnectTime = 4 * time.Second, 1500 * time.Millisecond
 	// patience is for a daemon that is there, on a host that is short of CPU time. TCP gives a
 	// connection up after two minutes.
@@ -82,20 +83,14 @@ func (s *settings) askWhoever(ctx context.Context, address string, limit time.Du
 	settings := s.client(address)
 	if s.identity != nil {
 		settings.TLS = s.identity.ClientConfigFor(func(cert *x509.Certificate) error {
-			possible = slices.DeleteFunc(slices.Clone(s.Others), func(p config.Peer) bool { return !certs.IsFor(cert, p.Host()) })
+			possible = slices.DeleteFunc(slices.Clone(s.Others), func(p config.Peer) bool { return !certs.IsFor(cert, s.CertifiedAs(p)) })
 			if len(possible) == 0 {
 				return unlisted(certs.Names(cert))
 			}
 			return nil
 		})
 	}
-	settings.Dial = func(ctx context.Context, address string) (net.Conn, error) {
-		conn, err := (&net.Dialer{Timeout: limit}).DialContext(ctx, "tcp", address)
-		if os.IsTimeout(err) {
-			err = advice.With(fmt.Errorf("no answer within %v", limit), "see that the host is up, and open the daemon's port in its firewall")
-		}
-		return conn, err
-	}
+	settings.Dial = dialWithin(limit)
 	welcome, err := session.Ask(ctx, settings, address, question)
 	if err != nil {
 		return "", answer, err
@@ -110,4 +105,20 @@ func (s *settings) askWhoever(ctx context.Context, address string, limit time.Du
 		return "", answer, unlisted(welcome.Host)
 	}
 	return possible[0].Name, *welcome.Answer, nil
+}
+
+func dialWithin(limit time.Duration) func(context.Context, string) (net.Conn, error) {
+	return func(ctx context.Context, address string) (net.Conn, error) {
+		conn, err := (&net.Dialer{Timeout: limit}).DialContext(ctx, "tcp", address)
+		if os.IsTimeout(err) {
+			err = advice.With(fmt.Errorf("no answer within %v", limit), "see that the host is up, and open the daemon's port in its firewall")
+		}
+		return conn, err
+	}
+}
+
+// refusalBy is the error of a peer's answer that it will not carry a migration.
+func refusalBy(peer string, answer rdmaproto.Answer) error {
+	cause := fmt.Errorf("%s says: %s", peer, answer.Reason)
+	return advice.With(cause, "%s", cmp.Or(session.Printable(answer.Remedy), "run `qrdma-proxy doctor` there"))
 }

@@ -10,10 +10,11 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 )
@@ -23,14 +24,14 @@ import (
 
 const (
 	firstLook, slowestLook = 25 * time.Millisecond, time.Second
-	// settleTime lets the guard's notice arrive, and a QEMU exit, after libvirt has ended a job.
+	// settleTime lets the guard's notice arrive, and a QEMU exit, after the platform has ended a job.
 	settleTime = 500 * time.Millisecond
 )
 
-// oversee looks at a transfer until its memory has come to the daemon, or libvirt has ended it.
+// oversee looks at a transfer until its memory has come to the daemon, or the platform has ended it.
 func (d *Daemon) oversee(t *transfer) {
 	defer close(t.concluded)
-	qemu := t.QEMU.Open()
+	qemu := t.PID.Open()
 	defer qemu.Close()
 	for interval := firstLook; notify.Sleep(t.job, interval) == nil; interval = min(interval+interval/4, slowestLook) {
 		now := d.transfers.snapshot(t)
@@ -52,48 +53,43 @@ func (d *Daemon) oversee(t *transfer) {
 	}
 }
 
-// lookAtOutgoing goes by libvirt's count of what has been sent, which holds for any kind of connection.
+// lookAtOutgoing goes by the platform's count of what has been sent.
 func (d *Daemon) lookAtOutgoing(t *transfer, now transfer) {
-	s := d.settings.Load()
-	encrypted := now.stage.TLS
-	if now.stage.Tunnelled {
-		servers := slices.DeleteFunc(s.libvirt.Driver().Connections(), func(c proc.Connection) bool { return c.Incoming })
-		encrypted = !slices.ContainsFunc(servers, func(c proc.Connection) bool { return !virt.IsEncryptedPort(c.Remote.Port()) })
-	}
-	if !now.stage.Tunnelled || encrypted {
-		job, _ := s.libvirt.Job(t.job, t.Domain)
+	s, job := d.settings.Load(), d.platform.Progress(t.job, t.Guest, now.stage)
+	if !now.stage.Tunnelled || job.Encrypted {
 		now = d.transfers.snapshot(t)
 		if t.Recovers && t.sentEarlier == 0 {
 			t.sentEarlier = job.Sent
 		}
 		isPast := job.Sent > t.sentEarlier && now.way == nil && !now.memory || job.DiskSent > 0 && !now.disks
 		// A QEMU writes to one of the daemon's sockets before the daemon knows whose connection that is.
-		if !isPast || job.DiskSent == 0 && t.QEMU.IsClientOf(proc.PID(os.Getpid())) {
+		if !isPast || job.DiskSent == 0 && t.PID.IsClientOf(proc.PID(os.Getpid())) {
 			return
 		}
 	}
-	stopped := s.Redirect && s.RequireEncryption && !encrypted
-	if stopped && s.libvirt.Abort(t.job, t.Domain) != nil {
+	// Without jobs, the guard alone can tell QEMU's TLS from a stream in the clear.
+	stopped := s.Redirect && s.RequireEncryption && !job.Encrypted && d.platform.HasJobs()
+	if stopped && d.platform.Abort(t.job, t.Guest) != nil {
 		return // the next look tries again, or the job's end tells how it went
 	}
-	d.recordBypassed(t, encrypted, stopped)
+	d.recordBypassed(t, job.Encrypted, stopped)
 }
 
 // lookAtIncoming stops a migration by cutting its connections. libvirt then fails the migration
 // in its usual way, whereas to destroy the domain could lose a guest that has arrived meanwhile.
 func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 	s := d.settings.Load()
-	domain := t.AsDomain()
-	bypasses, _ := s.libvirt.Bypasses(t.job, domain)
+	domain := t.Guest
+	bypasses, _ := platform.Bypasses(t.job, d.platform, domain)
 	if closed := d.refusesGuest(s, t); closed != nil {
 		d.keepOut(t, bypasses, closed)
 		return
 	}
-	bypasses = slices.DeleteFunc(bypasses, func(b virt.Bypass) bool { return !isInUse(t.QEMU, b) })
+	bypasses = slices.DeleteFunc(bypasses, func(b platform.Bypass) bool { return !isInUse(t.PID, b) })
 	if len(bypasses) == 0 || !now.stage.Known {
 		return
 	}
-	socket, err := s.unixListener(domain, SocketPath)
+	socket, err := d.platform.Socket(domain, false)
 	bySocket := err == nil
 	if bySocket {
 		socket.Close()
@@ -106,16 +102,16 @@ func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 	})
 	for _, b := range bypasses {
 		if stopped {
-			_ = t.QEMU.Cut(b.Socket) // it may have closed by itself
+			_ = t.PID.Cut(b.Socket) // it may have closed by itself
 		}
 	}
 	d.recordBypassed(t, now.stage.TLS, stopped)
 }
 
 // keepOut stops a migration that is coming to a cordoned host past the daemons.
-func (d *Daemon) keepOut(t *transfer, bypasses []virt.Bypass, cause error) {
+func (d *Daemon) keepOut(t *transfer, bypasses []platform.Bypass, cause error) {
 	for _, b := range bypasses {
-		if isInUse(t.QEMU, b) && t.QEMU.Cut(b.Socket) == nil {
+		if isInUse(t.PID, b) && t.PID.Cut(b.Socket) == nil {
 			d.transfers.update(func() { t.peer, t.cause = b.Remote.Addr().String(), cause })
 		}
 	}
@@ -124,14 +120,14 @@ func (d *Daemon) keepOut(t *transfer, bypasses []virt.Bypass, cause error) {
 // isInUse says whether a connection is a disk's past its handshake, or a main channel that QEMU has
 // answered. It is false for one that the guard has reset, and for a multifd channel, which must not
 // be cut before the main one.
-func isInUse(qemu proc.PID, b virt.Bypass) bool {
+func isInUse(qemu proc.PID, b platform.Bypass) bool {
 	const nbdHandshake = 256
 	sent, received := qemu.Traffic(b.Socket)
 	return sent > 0 && (!b.Disks || received > nbdHandshake)
 }
 
 // noteReset takes the guard's notice. It does not tell whose the connection was, so a transfer
-// takes the notice for its own only once libvirt has given that transfer up.
+// takes the notice for its own only once the platform has given that transfer up.
 func (d *Daemon) noteReset(r redirect.Refusal) {
 	seen := &sighting{among: d.refresh(r.Incoming), from: r.From, peer: r.To.Addr().String()}
 	seen.cause = advice.With(fmt.Errorf("its connection to %v was not held for the daemon", r.To),
@@ -151,10 +147,19 @@ func (d *Daemon) noteReset(r redirect.Refusal) {
 		}
 	})
 	if len(seen.among) == 0 {
-		d.refuse(d.newLive(nil, report.NewID(), roleOf(r.Incoming), seen.peer, virt.Domain{}), advice.With(
-			fmt.Errorf("a QEMU that libvirt is not migrating would have crossed in the clear, from %v to %v", r.From, r.To),
-			"migrate it with `qrdma-proxy send` and `receive`, or with QEMU's own TLS"))
+		d.refuse(d.newLive(nil, report.NewID(), roleOf(r.Incoming), seen.peer, platform.Guest{}), d.unknownMigration(r))
 	}
+}
+
+// unknownMigration is the cause of a reset that belongs to no transfer.
+func (d *Daemon) unknownMigration(r redirect.Refusal) error {
+	s := d.settings.Load()
+	if s.Platform == config.QEMU {
+		return advice.With(fmt.Errorf("a QEMU would have crossed in the clear, from %v to %v", r.From, r.To),
+			"migrate it to a port among the redirect-ports, which are %v, or with QEMU's own TLS", s.RedirectPorts)
+	}
+	return advice.With(fmt.Errorf("a QEMU that %s is not migrating would have crossed in the clear, from %v to %v", s.Platform, r.From, r.To),
+		"migrate it with `qrdma-proxy send` and `receive`, or with QEMU's own TLS")
 }
 
 // sightingOf returns the one of a list that is most likely a transfer's. The caller holds the mutex.
@@ -167,7 +172,7 @@ func sightingOf(t *transfer, list []*sighting) (best *sighting) {
 	return best
 }
 
-// conclude gives a row to a transfer that libvirt has ended, if it needs one and has none yet.
+// conclude gives a row to a transfer that the platform has ended, if it needs one and has none yet.
 func (d *Daemon) conclude(t *transfer, moved bool) {
 	ts := &d.transfers
 	var now transfer
@@ -175,8 +180,8 @@ func (d *Daemon) conclude(t *transfer, moved bool) {
 	ts.update(func() { now, reset, moved = *t, sightingOf(t, ts.reset), moved && !ts.isUnsettled(t) })
 	switch {
 	case now.memory:
-	case moved && (now.stage.Performing || t.Incoming):
-		d.recordBypassed(t, now.stage.TLS, false)
+	case moved && (now.stage.Known && now.stage.Performing || t.Incoming):
+		d.recordBypassed(t, now.stage.Encrypted(), false)
 	case reset != nil:
 		d.recordRefusal(t, reset.peer, cmp.Or(now.cause, reset.cause))
 	case now.cause != nil:
@@ -203,7 +208,7 @@ func (d *Daemon) rowFor(t *transfer, peer string) *live {
 	if recorded {
 		return nil
 	}
-	return d.newLive(t, report.NewID(), roleOf(t.Incoming), peer, t.AsDomain())
+	return d.newLive(t, report.NewID(), roleOf(t.Incoming), peer, t.Guest)
 }
 
 func (d *Daemon) recordRefusal(t *transfer, peer string, cause error) {
@@ -230,12 +235,16 @@ func (d *Daemon) recordBypassed(t *transfer, encrypted, stopped bool) {
 		cause = advice.With(errors.New("the source has not carried it"), "run `qrdma-proxy status` and `qrdma-proxy doctor` there")
 	case !s.Redirect:
 		cause = advice.With(errors.New("the redirect is off, and the migration does not name the daemon's sockets"), "set redirect: true, and reload")
+	case now.stage.SSH:
+		cause = errors.New("QEMU has connected to ssh before the daemon could take its place")
 	default:
 		cause = advice.With(errors.New("QEMU has made a connection that the redirect did not see"), "migrate by a tcp: URI, or by none")
 	}
 	outcome := "QEMU sends it alone"
 	if stopped {
 		outcome = "it was stopped, since it was crossing in the clear"
+	} else if now.stage.SSH {
+		outcome = "it goes by ssh"
 	}
 	// Memory that has come since the look accounts for the migration, and this row must not follow that one's.
 	if m := d.rowFor(t, now.peer); m != nil && (stopped || !d.transfers.snapshot(t).memory) {
@@ -246,10 +255,7 @@ func (d *Daemon) recordBypassed(t *transfer, encrypted, stopped bool) {
 // endWithJob aborts a migration that libvirt has given up. The daemon would not see QEMU hang up while it
 // reads nothing, as in an outage or while the migration waits its turn.
 func endWithJob(ctx context.Context, m *live, t *transfer) {
-	if t == nil {
-		return
-	}
-	qemu := t.QEMU.Open()
+	qemu := t.PID.Open()
 	defer qemu.Close()
 	select {
 	case <-ctx.Done():

@@ -1,5 +1,5 @@
 // Package daemon is the proxy as a service: one for each host, which is source and
-// destination of any number of libvirt's migrations.
+// destination of any number of its platform's migrations.
 package daemon
 
 import (
@@ -18,6 +18,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
 
@@ -27,6 +28,7 @@ type Daemon struct {
 	version  string
 	keeper   *keeper.Keeper
 	settings atomic.Pointer[settings]
+	platform platform.Platform
 	registry registry
 	budget   placement.Budget
 	dir      *socketDir
@@ -62,11 +64,14 @@ func Start(c *config.Config, version string, k *keeper.Keeper, log *slog.Logger)
 	}
 	d := &Daemon{log: log, version: version, keeper: k, sockets: map[string]*peerSocket{}, timings: newTimings()}
 	d.cordon, d.surveys = cordon(stateFile(c, "cordon")), make(chan struct{}, maxSurveys)
-	d.redirected.Keeper = k
-	d.transfers.dir.Path = c.LibvirtRunDir
+	d.redirected.Keeper, d.redirected.Narrow = k, rulesOf(c).Narrow
 	d.migrations, d.abort = context.WithCancelCause(context.Background())
 	d.serving, d.stop = context.WithCancel(context.Background())
 	d.settings.Store(s)
+	d.platform = platform.New(platform.Options{Log: log, Go: d.workers.Go, Settings: func() platform.Settings {
+		now := d.settings.Load()
+		return platform.Settings{Config: now.Config, OwnNames: now.OwnNames}
+	}})
 	if d.dir, err = openSocketDir(c.SocketDir); err != nil {
 		return nil, err
 	}
@@ -109,8 +114,8 @@ func (d *Daemon) listen(s *settings) error {
 		return err
 	}
 	d.followPeers(s)
-	d.workers.Go(d.watchTransfers)
-	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "peers", len(d.sockets), "socket-dir", s.SocketDir, "redirect", s.Redirect, "cordoned", d.cordon.isSet())
+	d.workers.Go(func() { d.platform.Watch(d.serving, func() { d.refresh(false) }) })
+	d.log.Info("listening", "address", peers.Addr(), "name", s.Name, "platform", s.Platform, "peers", len(d.sockets), "socket-dir", s.SocketDir, "redirect", s.Redirect, "cordoned", d.cordon.isSet())
 	return nil
 }
 
@@ -154,6 +159,9 @@ func (d *Daemon) reload(c *config.Config) error {
 	old := d.settings.Load()
 	if c.File == "" && old.File != "" { // the defaults would drop allowed-peers and require-encryption
 		return config.Errorf("%s is gone", old.File)
+	}
+	if c.Platform != old.Platform { // other settings follow from it
+		return config.Errorf("the platform changes from %s to %s only at a restart", old.Platform, c.Platform)
 	}
 	if c.Listen != old.Listen || c.SocketDir != old.SocketDir || c.MetricsListen != old.MetricsListen || c.StateDir != old.StateDir || c.LibvirtRunDir != old.LibvirtRunDir {
 		d.log.Warn("listen, socket-dir, state-dir, libvirt-run-dir and metrics-listen change only at a restart")

@@ -10,14 +10,14 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/tunnel"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// libvirt copies a guest's disks before its memory, so a block migration begins with its first disk.
+// A platform copies a guest's disks before its memory, so a block migration begins with its first disk.
 // The memory's migration takes over that one's report, and the disks' connections stay open until its end.
 
 // Disk is the copy of one disk, under way. The JSON names are a promise to users.
@@ -43,7 +43,7 @@ func (disk *liveDisk) now() Disk {
 }
 
 // newDisk returns the first disk of a migration, until the registry finds an earlier one.
-func (d *Daemon) newDisk(id, role, peer string, domain virt.Domain) *liveDisk {
+func (d *Daemon) newDisk(id, role, peer string, domain platform.Guest) *liveDisk {
 	m := d.newLive(d.claimDisks(domain.PID), id, role, peer, domain)
 	m.copiesDisks = true
 	return &liveDisk{of: m}
@@ -52,7 +52,7 @@ func (d *Daemon) newDisk(id, role, peer string, domain virt.Domain) *liveDisk {
 // sendDisk carries a connection to a peer's NBD server.
 func (d *Daemon) sendDisk(by way, conn tunnel.Conn) {
 	s := d.settings.Load()
-	domain, err := s.domainOf(d.migrations, proc.Peer(conn))
+	domain, err := d.platform.Outgoing(d.migrations, proc.Peer(conn))
 	disk := d.newDisk(report.NewID(), report.Source, by.peer, domain)
 	config, address, unlisted := s.reach(by)
 	first := false
@@ -61,7 +61,7 @@ func (d *Daemon) sendDisk(by way, conn tunnel.Conn) {
 	}
 	var t tunnel.Source
 	if id := disk.now().ID; err == nil {
-		hello := rdmaproto.Hello{ID: id, GuestUUID: domain.UUID, Listener: by.dialled}
+		hello := rdmaproto.Hello{ID: id, GuestUUID: domain.ID, Listener: by.dialled}
 		t, err = tunnel.Dial(d.migrations, config, address, hello, d.log.With("migration", id, "domain", domain.Name))
 	}
 	if err != nil {
@@ -71,7 +71,7 @@ func (d *Daemon) sendDisk(by way, conn tunnel.Conn) {
 	}
 	ctx, stop := context.WithCancel(d.migrations)
 	if first {
-		d.workers.Go(func() { followDisks(ctx, s.libvirt, domain, disk.of.tracker, t) })
+		d.workers.Go(func() { d.followDisks(ctx, domain, disk.of.tracker, t) })
 	}
 	result := t.Run(d.migrations, conn, disk.of.tracker, &disk.bytes)
 	stop()
@@ -79,23 +79,18 @@ func (d *Daemon) sendDisk(by way, conn tunnel.Conn) {
 }
 
 // followDisks tells both hosts' reports how far the copy is, until the memory follows.
-func followDisks(ctx context.Context, libvirt virt.Host, domain virt.Domain, tracker *report.Tracker, peer tunnel.Source) {
+func (d *Daemon) followDisks(ctx context.Context, domain platform.Guest, tracker *report.Tracker, peer tunnel.Source) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	memory, _ := libvirt.Memory(ctx, domain.Name)
 	var forecast flow.Forecast
 	var sent uint64
-	libvirt.FollowJob(ctx, domain, func(job virt.Job) {
-		total := job.DiskSent + job.DiskRemaining
-		if total == 0 {
-			return
-		}
+	d.platform.FollowDisks(ctx, domain, func(p platform.DiskProgress) {
 		// QEMU counts in steps of many megabytes, and the daemon does not see the holes that it skips.
-		sent = max(sent, job.DiskSent, min(tracker.Report().BytesDisk, total))
-		remaining := total - min(total, sent)
-		outlook := rdmaproto.Outlook{TotalBytes: total + memory.Size, RemainingBytes: new(remaining + memory.Size)}
+		sent = max(sent, p.Sent, min(tracker.Report().BytesDisk, p.Total))
+		remaining := p.Total - min(p.Total, sent)
+		outlook := rdmaproto.Outlook{TotalBytes: p.Total + p.Memory, RemainingBytes: new(remaining + p.Memory)}
 		forecast.Note(flow.Sample{At: time.Now(), Pass: 1, Sent: sent})
-		if left, known := forecast.TimeLeft(remaining + memory.Resident); known {
+		if left, known := forecast.TimeLeft(remaining + p.Resident); known {
 			outlook.EtaMS = new(left.Milliseconds())
 		}
 		peer.Announce(ctx, outlook)
@@ -106,11 +101,11 @@ func followDisks(ctx context.Context, libvirt virt.Host, domain virt.Domain, tra
 }
 
 // admitDisk ties a session to the NBD server of the domain that it names.
-func (d *Daemon) admitDisk(ctx context.Context, s *settings, peer *session.Destination, domain virt.Domain, err error) (session.Handler, error) {
+func (d *Daemon) admitDisk(ctx context.Context, s *settings, peer *session.Destination, domain platform.Guest, err error) (session.Handler, error) {
 	disk := d.newDisk(peer.Hello.ID, report.Destination, peer.Hello.Host, domain)
 	var server door
 	if err = cmp.Or(err, d.refusesGuest(s, disk.of.transfer)); err == nil {
-		server, err = s.findDoor(ctx, domain, peer.Hello)
+		server, err = d.findDoor(ctx, domain, peer.Hello)
 	}
 	if err == nil {
 		defer server.Close()
@@ -133,7 +128,7 @@ func (d *Daemon) refuseDisk(disk *liveDisk, cause error) {
 	d.registry.endDisk(disk)
 }
 
-var errNoMemory = errors.New("libvirt has ended the job while its disks were being copied")
+var errNoMemory = errors.New("the platform has ended the job while its disks were being copied")
 
 // recordDisk also ends the migration, if that has not come as far as the memory.
 func (d *Daemon) recordDisk(disk *liveDisk, result error) {

@@ -11,7 +11,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/state"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
@@ -32,7 +32,8 @@ func setGuardMark(c *config.Config, guarded bool) error { return state.Mark(guar
 
 func rulesOf(c *config.Config) redirect.Rules {
 	rules := redirect.Rules{Ports: c.RedirectPorts, Users: []uint32{0}, Guard: c.RequireEncryption}
-	if qemu, err := lookUpOwner(virt.QEMUUser()); err == nil {
+	rules.Dedicated, rules.Narrow = c.Platform == config.QEMU, c.Platform != config.Libvirt
+	if qemu, err := lookUpOwner(c.QEMUUser(), ""); err == nil {
 		rules.Users = slices.Compact(append(rules.Users, uint32(qemu.uid)))
 	}
 	return rules
@@ -77,9 +78,9 @@ func (d *Daemon) startRedirect(s *settings) error {
 	d.redirect.Store(r)
 	d.refresh(false)
 	if r.Missed > 0 {
-		d.refuse(d.newLive(nil, report.NewID(), report.Source, "", virt.Domain{}), advice.With(
+		d.refuse(d.newLive(nil, report.NewID(), report.Source, "", platform.Guest{}), advice.With(
 			fmt.Errorf("while the daemon was not running, the guard reset %d connections of migrations in the clear", r.Missed),
-			"libvirt's log names the domains; migrate them again"))
+			"the platform's log names the guests; migrate them again"))
 	}
 	return nil
 }

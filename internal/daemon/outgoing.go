@@ -8,11 +8,9 @@ import (
 	"net/netip"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
-	"github.com/qrdma/qrdma-proxy/internal/host"
-	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -58,10 +56,10 @@ func (d *Daemon) take(ctx context.Context, by way, in intake.Channel) bool {
 func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (*live, error) {
 	s := d.settings.Load()
 	t := d.claim(in.PID)
-	var domain virt.Domain
+	var domain platform.Guest
 	err := fmt.Errorf("the input is not a QEMU migration stream: it begins with %q", in.Head)
 	if in.Kind != stream.ChannelUnknown {
-		domain, err = s.domainOf(ctx, in.PID)
+		domain, err = d.platform.Outgoing(ctx, in.PID)
 	}
 	m := d.newLive(t, report.NewID(), report.Source, by.peer, domain)
 	config, address, unlisted := s.reach(by)
@@ -71,8 +69,8 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 	m.waiting = true
 	m.outgoing = source.New(source.Options{
 		Session: config, Peer: address, Tracker: m.tracker, Log: d.log.With("domain", domain.Name),
-		Host: &host.LibvirtSource{Libvirt: s.libvirt, Domain: domain, Stage: d.transfers.stageOf(t)}, MaxDowntime: s.MaxDowntime,
-		GuestUUID: domain.UUID, Port: by.port, Listener: by.dialled,
+		Host: d.platform.Source(domain, d.transfers.stageOf(t)), MaxDowntime: s.MaxDowntime,
+		GuestUUID: domain.ID, Port: by.port, Listener: by.dialled,
 		InTurn: func(ctx context.Context, dial func() error) error { return d.inTurn(ctx, m, domain, dial) },
 	})
 	ctx, m.abort = context.WithCancelCause(d.migrations)
@@ -84,11 +82,13 @@ func (d *Daemon) startOutgoing(ctx context.Context, by way, in intake.Channel) (
 		return m, err
 	}
 	m.outgoing.Take(in)
-	d.workers.Go(func() { endWithJob(ctx, m, t) })
+	if t != nil && d.platform.HasJobs() {
+		d.workers.Go(func() { endWithJob(ctx, m, t) })
+	}
 	d.workers.Go(func() {
 		defer m.abort(nil)
 		result := m.outgoing.Run(ctx)
-		if result == nil {
+		if result == nil && d.platform.HasJobs() {
 			m.setDowntime(askDowntime(d.migrations, config, address, m.tracker.Report().ID))
 		}
 		d.record(m, result)
@@ -106,14 +106,4 @@ func askDowntime(ctx context.Context, config session.Config, address, id string)
 			return answer.DowntimeMS
 		}
 	}
-}
-
-// domainOf proves that the writer is the domain that it claims to be. Otherwise a
-// QEMU that has been broken into could feed another guest's incoming migration.
-func (s *settings) domainOf(ctx context.Context, pid proc.PID) (virt.Domain, error) {
-	domain, err := s.libvirt.DomainOf(ctx, pid)
-	if errors.Is(err, virt.ErrNoDomain) {
-		return domain, fmt.Errorf("process %d is not a domain of this host's libvirt, by the pid files in %s; for other QEMUs, use qrdma-proxy send", pid, s.LibvirtRunDir)
-	}
-	return domain, err
 }

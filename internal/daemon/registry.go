@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 )
@@ -19,7 +19,7 @@ type live struct {
 	qemu    proc.PID
 	peer    string
 	tracker *report.Tracker
-	// transfer is libvirt's job, and nil if libvirt has not told of one.
+	// transfer is the platform's job, and nil if that has not told of one.
 	transfer *transfer
 	// copiesDisks means that only its disks have come so far. It does not count towards max-migrations.
 	copiesDisks bool
@@ -34,8 +34,8 @@ type live struct {
 }
 
 // newLive returns a migration that the registry does not have yet. If its disks are being copied, it goes on with their report.
-func (d *Daemon) newLive(t *transfer, id, role, peer string, domain virt.Domain) *live {
-	m := &live{qemu: domain.PID, transfer: t, recovers: domain.Phase == virt.Postcopy, peer: peer}
+func (d *Daemon) newLive(t *transfer, id, role, peer string, domain platform.Guest) *live {
+	m := &live{qemu: domain.PID, transfer: t, recovers: domain.Recovers, peer: peer}
 	if disks := d.registry.copying(m.qemu, t); disks != nil {
 		m.tracker = disks.tracker
 	} else {
@@ -194,12 +194,12 @@ func (r *registry) outgoing(qemu proc.PID, peer string) *live {
 }
 
 // hasRecovered says whether the daemon is carrying a recovery of a transfer's job, or has completed that job.
-func (r *registry) hasRecovered(t virt.Transfer) bool {
+func (r *registry) hasRecovered(t platform.Transfer) bool {
 	r.state.Lock()
 	defer r.state.Unlock()
-	return slices.ContainsFunc(r.live, func(m *live) bool { return m.qemu == t.QEMU && m.recovers }) ||
+	return slices.ContainsFunc(r.live, func(m *live) bool { return m.qemu == t.PID && m.recovers }) ||
 		slices.ContainsFunc(r.recent, func(one report.Report) bool {
-			return one.Guest == t.Domain && one.Role == roleOf(t.Incoming) && one.Status == report.Completed && one.Started.After(t.Began)
+			return one.Guest == t.Name && one.Role == roleOf(t.Incoming) && one.Status == report.Completed && one.Started.After(t.Began)
 		})
 }
 

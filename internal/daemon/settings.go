@@ -10,7 +10,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/certs"
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 )
@@ -25,13 +24,12 @@ type settings struct {
 	identity *certs.Identity
 	// expiries has, for each role, when peers will stop taking the certificate that is loaded.
 	expiries map[certs.Role]time.Time
-	libvirt  virt.Host
 	owner    owner
 }
 
 // newSettings takes what all migrations share, whichever settings they began with.
 func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error) {
-	s = &settings{Config: c, Cluster: c.Cluster(context.Background()), libvirt: c.Libvirt()}
+	s = &settings{Config: c, Cluster: c.Cluster(context.Background())}
 	if s.server, err = c.DaemonServer(); err != nil {
 		return nil, err
 	}
@@ -50,16 +48,16 @@ func newSettings(c *config.Config, shared *lane.Shared) (s *settings, err error)
 			return nil, err
 		}
 	}
-	s.owner, err = lookUpOwner(c.SocketOwner)
+	s.owner, err = lookUpOwner(c.SocketOwner, c.QEMUUser())
 	return s, err
 }
 
 func (s *settings) loadCertificates() error {
-	server, err := certs.Load(s.TLSDir, certs.Server)
+	server, err := s.Certificate(certs.Server)
 	if err != nil {
 		return err
 	}
-	if s.identity, err = certs.Load(s.TLSDir, certs.Client); err != nil {
+	if s.identity, err = s.Certificate(certs.Client); err != nil {
 		return err
 	}
 	s.expiries = map[certs.Role]time.Time{certs.Server: server.Expiry(), certs.Client: s.identity.Expiry()}

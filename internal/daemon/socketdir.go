@@ -14,19 +14,19 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 )
 
 // owner is a user and a group. -1 leaves one as it is.
 type owner struct{ uid, gid int }
 
-func lookUpOwner(text string) (owner, error) {
+// lookUpOwner takes fallback for an empty text.
+func lookUpOwner(text, fallback string) (owner, error) {
 	o := owner{-1, -1}
 	if text == "" && os.Geteuid() != 0 {
 		return o, nil // only root can give a file away
 	} else if text == "" {
-		text = virt.QEMUUser()
+		text = fallback
 	}
 	name, group, hasGroup := strings.Cut(text, ":")
 	if u, err := user.Lookup(name); err == nil {

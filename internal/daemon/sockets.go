@@ -6,28 +6,11 @@ import (
 	"io/fs"
 	"net"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 )
-
-const (
-	socketName = "sock"
-	disksName  = "disks"
-)
-
-// SocketPath returns where QEMU connects to migrate to a host. On that host, it is
-// where QEMU listens.
-func SocketPath(c *config.Config, host string) string {
-	return filepath.Join(c.SocketDir, host, socketName)
-}
-
-// DisksPath is [SocketPath] for the copies of a guest's disks.
-func DisksPath(c *config.Config, host string) string {
-	return filepath.Join(c.SocketDir, host, disksName)
-}
 
 // peerSocket is the sockets that lead to one peer.
 type peerSocket struct {
@@ -57,7 +40,7 @@ func (d *Daemon) openSockets(s *settings) error {
 	for _, p := range s.Others {
 		var err error
 		if open := d.sockets[p.Name]; open != nil && open.isInPlace() {
-			err = cmp.Or(open.dir.give(socketName, s.owner, s.SocketMode), open.dir.give(disksName, s.owner, s.SocketMode))
+			err = cmp.Or(open.dir.give(config.SocketName, s.owner, s.SocketMode), open.dir.give(config.DisksName, s.owner, s.SocketMode))
 		} else {
 			d.closeSocket(p.Name)
 			err = d.openSocket(s, p.Name)
@@ -74,21 +57,21 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 	if err != nil {
 		return err
 	}
-	listener, err := dir.listen(socketName, s.owner, s.SocketMode)
+	listener, err := dir.listen(config.SocketName, s.owner, s.SocketMode)
 	if err != nil {
 		dir.close()
 		return err
 	}
-	disks, err := dir.listen(disksName, s.owner, s.SocketMode)
+	disks, err := dir.listen(config.DisksName, s.owner, s.SocketMode)
 	if err != nil {
 		_ = listener.Close()
-		dir.remove(socketName)
+		dir.remove(config.SocketName)
 		dir.close()
 		return err
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	open := &peerSocket{dir, map[string]fs.FileInfo{}, stop}
-	for _, path := range []string{SocketPath(s.Config, peer), DisksPath(s.Config, peer)} {
+	for _, path := range []string{s.SocketPath(peer), s.DisksPath(peer)} {
 		open.files[path], _ = os.Lstat(path)
 	}
 	d.sockets[peer] = open
@@ -97,7 +80,7 @@ func (d *Daemon) openSocket(s *settings, peer string) error {
 		d.acceptAll(disks, func(conn net.Conn) { d.sendDisk(way{peer: peer}, conn.(*net.UnixConn)) })
 	})
 	d.workers.Go(func() {
-		port := &intake.Port{Listener: listener, Keeper: d.keeper, Dial: intake.Dialer("unix", SocketPath(s.Config, peer))}
+		port := &intake.Port{Listener: listener, Keeper: d.keeper, Dial: intake.Dialer("unix", s.SocketPath(peer))}
 		take := func(in intake.Channel) bool { return d.take(ctx, way{peer: peer, port: port}, in) }
 		port.Serve(ctx, take, func(cause error) { d.log.Error("cannot take a connection from QEMU", "cause", cause) })
 	})
@@ -117,8 +100,8 @@ func (d *Daemon) closeSockets(keep []config.Peer) {
 func (d *Daemon) closeSocket(peer string) {
 	if socket := d.sockets[peer]; socket != nil {
 		socket.stop()
-		socket.dir.remove(socketName)
-		socket.dir.remove(disksName)
+		socket.dir.remove(config.SocketName)
+		socket.dir.remove(config.DisksName)
 		socket.dir.close()
 		delete(d.sockets, peer)
 	}

@@ -28,6 +28,7 @@ const (
 type Status struct {
 	Name        string `json:"name"`
 	Version     string `json:"version"`
+	Platform    string `json:"platform"`
 	Draining    bool   `json:"draining"`
 	Cordoned    bool   `json:"cordoned"`
 	StateDir    string `json:"state_dir"`
@@ -48,7 +49,7 @@ type Status struct {
 func (d *Daemon) status() Status {
 	current, recent, _ := d.registry.reports()
 	status := Status{
-		Name: d.settings.Load().Name, Version: d.version, Draining: d.registry.isDraining(), PinnedBytes: d.budget.Used(),
+		Name: d.settings.Load().Name, Version: d.version, Platform: d.settings.Load().Platform, Draining: d.registry.isDraining(), PinnedBytes: d.budget.Used(),
 		Cordoned: d.cordon.isSet(), StateDir: stateDir(d.settings.Load().Config),
 		Migrations:    append(append([]report.Report{}, current...), recent...),
 		MaxMigrations: d.settings.Load().MaxMigrations, Disks: d.registry.liveDisks(), Redirect: d.peerStatus(),

@@ -1,7 +1,6 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -13,7 +12,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
@@ -27,27 +25,31 @@ const answerTime = 8 * time.Second
 // answer, since the guard resets a connection that turns out to be a migration in the clear.
 func (d *Daemon) takeOver(ctx context.Context, a *redirect.Attempt) {
 	s := d.settings.Load()
-	owner, leaving := s.ownerOf(a, d.refresh(false))
+	owner, leaving := d.ownerOf(a, d.refresh(false))
 	if owner == 0 {
 		a.Pass()
 		return
 	}
 	// All channels of a migration must go one way, even if the link is down for a moment.
 	by, carried := d.transfers.wayOf(leaving[0], a.Dialled)
-	answer := rdmaproto.Answer{Listener: rdmaproto.ListenerMigration, GuestUUID: leaving[0].UUID}
+	answer := rdmaproto.Answer{Listener: rdmaproto.ListenerMigration, GuestUUID: leaving[0].ID}
 	var err error
-	if !carried || owner != leaving[0].QEMU {
+	if !carried || owner != leaving[0].PID {
 		by, answer, err = d.askAbout(ctx, s, a.Dialled)
 	}
-	i := slices.IndexFunc(leaving, func(t *transfer) bool { return t.UUID == answer.GuestUUID })
+	i := slices.IndexFunc(leaving, func(t *transfer) bool { return t.ID == answer.GuestUUID })
 	recovery := slices.IndexFunc(leaving, func(t *transfer) bool { return t.Recovers && d.transfers.stageOf(t).Performing })
 	switch {
-	case err != nil && recovery >= 0 && owner != leaving[recovery].QEMU: // the guard could only stall it
+	case err != nil && recovery >= 0 && owner != leaving[recovery].PID: // the guard could only stall it
 		d.giveUp(ctx, a, owner, leaving[recovery], by, err, s.RequireEncryption)
 	case err != nil:
 		d.transfers.notePassed(leaving, a.From, by.peer, err)
 		a.Pass()
 	case i < 0 || answer.Listener == rdmaproto.ListenerOther:
+		if !d.platform.HasJobs() {
+			d.transfers.notePassed(leaving, a.From, by.peer, advice.With(fmt.Errorf("%s knows of no QEMU that waits for this guest at %v", by.peer, a.Dialled),
+				"see that both hosts have the same platform and redirect-ports, that the QEMU there listens for the migration before its disks are copied, and that it has no other port in that range"))
+		}
 		a.Pass()
 	default:
 		if err := d.carry(ctx, a, owner, leaving[i], by, answer); err != nil && answer.Cordoned {
@@ -61,16 +63,16 @@ func (d *Daemon) takeOver(ctx context.Context, a *redirect.Attempt) {
 
 // ownerOf returns the process that has made an attempt, and those of the transfers that it may be for.
 // libvirt connects a single channel itself, and only then hands the socket to QEMU.
-func (s *settings) ownerOf(a *redirect.Attempt, leaving []*transfer) (proc.PID, []*transfer) {
+func (d *Daemon) ownerOf(a *redirect.Attempt, leaving []*transfer) (proc.PID, []*transfer) {
 	if len(leaving) == 0 || a.Socket == 0 {
 		return 0, nil
 	}
 	for i, t := range leaving {
-		if t.user == a.User && t.QEMU.Holds(a.Socket) {
-			return t.QEMU, leaving[i : i+1]
+		if t.user == a.User && t.PID.Holds(a.Socket) {
+			return t.PID, leaving[i : i+1]
 		}
 	}
-	if driver := s.libvirt.Driver(); driver.Holds(a.Socket) {
+	if driver := d.platform.Connector(); driver.Holds(a.Socket) {
 		return driver, leaving
 	}
 	return 0, nil
@@ -79,10 +81,9 @@ func (s *settings) ownerOf(a *redirect.Attempt, leaving []*transfer) (proc.PID, 
 // carry treats a connection as one that QEMU has made to the peer's socket, or says why it cannot.
 func (d *Daemon) carry(ctx context.Context, a *redirect.Attempt, owner proc.PID, t *transfer, by way, answer rdmaproto.Answer) error {
 	if answer.Listener != rdmaproto.ListenerMigration && answer.Listener != rdmaproto.ListenerDisks {
-		cause := fmt.Errorf("%s says: %s", by.peer, answer.Reason)
-		return advice.With(cause, "%s", cmp.Or(session.Printable(answer.Remedy), "run `qrdma-proxy doctor` there"))
+		return refusalBy(by.peer, answer)
 	}
-	if err := d.registry.wouldCarry(t.QEMU, t.Recovers); err != nil {
+	if err := d.registry.wouldCarry(t.PID, t.Recovers); err != nil {
 		return err
 	}
 	if answer.Listener == rdmaproto.ListenerDisks {
@@ -98,7 +99,7 @@ func (d *Daemon) carry(ctx context.Context, a *redirect.Attempt, owner proc.PID,
 
 // addChannel must get a main channel before its multifd channels, or the port would decline those.
 func (d *Daemon) addChannel(t *transfer, by way, conn *redirect.Conn) {
-	d.claim(t.QEMU)
+	d.claim(t.PID)
 	writer := sync.OnceValue(func() proc.PID { return proc.Peer(conn) })
 	d.redirected.Add(d.migrations, conn, func(in intake.Channel) bool {
 		if in.Kind == stream.ChannelMultifd {

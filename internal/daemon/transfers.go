@@ -5,37 +5,36 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"time"
-
-	"github.com/fsnotify/fsnotify"
 
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
+	"github.com/qrdma/qrdma-proxy/internal/platform"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 )
 
-// transfer is one of libvirt's migrations, and what the daemon has had to do with it.
+// transfer is one of the platform's migrations, and what the daemon has had to do with it.
 type transfer struct {
-	virt.Transfer
+	platform.Transfer
 	user uint32
 	// afterCordon means that the host was cordoned when the daemon first saw it.
 	afterCordon bool
-	// job ends when libvirt's does.
+	// job ends when the platform's does.
 	job context.Context
 	end context.CancelFunc
 	// concluded is closed once it has any row that it is to get as a refusal or a bypass.
 	concluded chan struct{}
 
-	// sentEarlier is libvirt's count at the first look at a recovery, which has what the broken attempts sent. Only oversee uses it.
+	// sentEarlier is the platform's count at the first look at a recovery, which has what the broken attempts sent. Only oversee uses it.
 	sentEarlier uint64
 
 	// The rest is guarded by the mutex of transfers.
-	stage virt.Stage
+	stage platform.Stage
 	// memory and disks say what has come to the daemon, which then accounts for it.
 	memory, disks bool
 	// recorded means that it has its row as a refusal or a bypass.
 	recorded bool
+	// intercepted has the paths of the tunnels that the daemon has seen to.
+	intercepted []string
 	// way is that of its channels, once one has been redirected.
 	way *way
 	// cause is why the daemon has not carried a connection to peer, if that is known.
@@ -50,11 +49,10 @@ func roleOf(incoming bool) string {
 	return report.Source
 }
 
-// transfers follows all of libvirt's migrations, so that one which goes past the daemon is known.
+// transfers follows all of the platform's migrations, so that one which goes past the daemon is known.
 type transfers struct {
 	mu  sync.Mutex // guards the fields below
-	dir virt.RunDir
-	all map[virt.Transfer]*transfer
+	all map[platform.Transfer]*transfer
 	// broken are the QEMUs that wait for a recovery.
 	broken []proc.PID
 	// unanswered are the connections that were passed for lack of an answer, and reset those that the guard has ended.
@@ -81,8 +79,8 @@ func (ts *transfers) snapshot(t *transfer) (now transfer) {
 	return now
 }
 
-// stageOf takes nil for a migration of which libvirt has not told.
-func (ts *transfers) stageOf(t *transfer) (stage virt.Stage) {
+// stageOf takes nil for a migration of which the platform has not told.
+func (ts *transfers) stageOf(t *transfer) (stage platform.Stage) {
 	if t != nil {
 		ts.update(func() { stage = t.stage })
 	}
@@ -107,13 +105,13 @@ func (ts *transfers) notePassed(among []*transfer, from netip.AddrPort, peer str
 	ts.update(func() { ts.unanswered = append(ts.unanswered, &sighting{among, from, peer, cause}) })
 }
 
-// refresh reads what libvirt is doing by now, and returns the transfers in one direction.
+// refresh reads what the platform is doing by now, and returns the transfers in one direction.
 func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 	ts := &d.transfers
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	now := ts.dir.Read()
-	next := map[virt.Transfer]*transfer{}
+	now := d.platform.Activity()
+	next := map[platform.Transfer]*transfer{}
 	var migrating []uint32
 	for key, stage := range now.Transfers {
 		t := ts.all[key]
@@ -121,7 +119,7 @@ func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 			continue
 		} else if t == nil {
 			t = &transfer{Transfer: key, afterCordon: d.cordon.isSet(), concluded: make(chan struct{})}
-			t.user, _ = key.QEMU.User()
+			t.user, _ = key.PID.User()
 			t.job, t.end = context.WithCancel(d.serving)
 			d.workers.Go(func() { d.oversee(t) })
 		}
@@ -129,10 +127,14 @@ func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 		if t.Incoming == incoming {
 			current = append(current, t)
 		}
-		if !t.Incoming {
+		if t.Incoming {
+			continue
+		}
+		d.interceptNew(t, now.Tunnels[t.PID])
+		if d.platform.HasJobs() {
 			migrating = append(migrating, t.user)
 		}
-		if !t.Incoming && !t.memory && !t.recorded { // libvirt, as root, has yet to make its connection
+		if d.platform.HasJobs() && !t.memory && !t.recorded { // libvirt, as root, has yet to make its connection
 			migrating = append(migrating, 0)
 		}
 	}
@@ -152,27 +154,37 @@ func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 	return current
 }
 
-// find returns a QEMU's transfer, or nil.
-func (d *Daemon) find(qemu proc.PID) *transfer {
+// interceptNew takes the tunnels that a transfer has not had before. The caller holds the mutex.
+func (d *Daemon) interceptNew(t *transfer, tunnels []platform.Tunnel) {
+	for _, tunnel := range tunnels {
+		if t.peer = tunnel.Node; d.settings.Load().Redirect && t.job.Err() == nil && !slices.Contains(t.intercepted, tunnel.Path) {
+			t.intercepted = append(t.intercepted, tunnel.Path)
+			d.workers.Go(func() { d.intercept(t, tunnel) })
+		}
+	}
+}
+
+// find returns a QEMU's transfer, or nil. A guest that has just arrived may be leaving already, and then the later one counts.
+func (d *Daemon) find(qemu proc.PID) (found *transfer) {
 	d.refresh(false)
 	d.transfers.mu.Lock()
 	defer d.transfers.mu.Unlock()
 	for _, t := range d.transfers.all {
-		if t.QEMU == qemu {
-			return t
+		if t.PID == qemu && (found == nil || t.Began.After(found.Began)) {
+			found = t
 		}
 	}
-	return nil
+	return found
 }
 
 // isUnsettled says whether a transfer's job has gone on, as a broken postcopy or as another recovery. The caller holds the mutex.
 func (ts *transfers) isUnsettled(t *transfer) bool {
 	for key := range ts.all {
-		if key.QEMU == t.QEMU && key.Began.Equal(t.Began) {
+		if key.PID == t.PID && key.Began.Equal(t.Began) {
 			return true
 		}
 	}
-	return slices.Contains(ts.broken, t.QEMU)
+	return slices.Contains(ts.broken, t.PID)
 }
 
 // claim notes that a QEMU's memory has come to the daemon, and returns its transfer or nil.
@@ -191,31 +203,4 @@ func (d *Daemon) claimDisks(qemu proc.PID) *transfer {
 		d.transfers.update(func() { t.disks = true })
 	}
 	return t
-}
-
-// watchTransfers refreshes at each change of libvirt's files. Where they cannot be watched, as before
-// libvirt's first start, it looks at intervals.
-func (d *Daemon) watchTransfers() {
-	const interval = time.Second
-	var changes <-chan fsnotify.Event
-	var overflows <-chan error
-	watcher, err := fsnotify.NewWatcher()
-	if err == nil {
-		defer watcher.Close()
-		changes, overflows = watcher.Events, watcher.Errors
-	}
-	for {
-		var again <-chan time.Time
-		if watcher == nil || len(watcher.WatchList()) == 0 && watcher.Add(d.transfers.dir.Path) != nil {
-			again = time.After(interval)
-		}
-		d.refresh(false)
-		select {
-		case <-d.serving.Done():
-			return
-		case <-again:
-		case <-changes:
-		case <-overflows: //nolint:errcheck // events were lost, and the next refresh reads the whole folder
-		}
-	}
 }

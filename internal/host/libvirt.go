@@ -30,7 +30,8 @@ type LibvirtSource struct {
 	BareSource
 	Libvirt Libvirt
 	Domain  virt.Domain
-	Stage   virt.Stage
+	// AutoConverge and MayPostcopy are as in [Status].
+	AutoConverge, MayPostcopy bool
 
 	job atomic.Pointer[virt.Job]
 }
@@ -50,7 +51,7 @@ func (s *LibvirtSource) Status() Status {
 	return Status{
 		Progress: qmp.Progress{Pass: job.Pass, DirtyRate: job.DirtyRate, Remaining: job.Remaining},
 		Limits:   qmp.Limits{Downtime: job.DowntimeLimit}, QEMUBandwidth: job.Bandwidth,
-		AutoConverge: s.Stage.AutoConverge, MayPostcopy: s.Stage.Postcopy,
+		AutoConverge: s.AutoConverge, MayPostcopy: s.MayPostcopy,
 	}
 }
 

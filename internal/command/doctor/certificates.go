@@ -24,7 +24,7 @@ func (f *Findings) certificates(ctx context.Context, c *config.Config) {
 	}
 	for _, role := range []certs.Role{certs.Server, certs.Client} {
 		check := string(role) + " certificate"
-		identity, err := certs.Load(c.TLSDir, role)
+		identity, err := c.Certificate(role)
 		if err == nil {
 			err = identity.Check()
 		}
@@ -53,8 +53,8 @@ func (f *Findings) certificates(ctx context.Context, c *config.Config) {
 func misnamed(ctx context.Context, c *config.Config, cert *x509.Certificate) string {
 	own := slices.DeleteFunc(slices.Clone(c.Peers), func(p config.Peer) bool { return !c.IsSelf(ctx, p) })
 	for _, p := range own {
-		if !certs.IsFor(cert, p.Host()) {
-			return p.Host()
+		if !certs.IsFor(cert, c.CertifiedAs(p)) {
+			return c.CertifiedAs(p)
 		}
 	}
 	if len(own) == 0 && !namesThisHost(ctx, c, cert) {

@@ -72,10 +72,16 @@ func Host(ctx context.Context, c *config.Config) (f Findings) {
 	f.devices(c)
 	f.certificates(ctx, c)
 	f.cipher(gcm.Fastest())
-	f.libvirt(ctx, c)
+	if c.Platform == config.Libvirt {
+		f.libvirt(ctx, c)
+	} else {
+		f.ok("platform", "%s, whose migrations use the ports %v", c.Platform, c.RedirectPorts)
+	}
 	status := f.daemon(ctx, c)
 	f.redirect(ctx, c, status)
-	f.qemusTLS(status)
+	if c.Platform == config.Libvirt {
+		f.qemusTLS(status)
+	}
 	f.rightToWrite(c)
 	return f
 }

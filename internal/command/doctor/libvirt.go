@@ -57,7 +57,9 @@ func (f *Findings) takesGuests(ctx context.Context, c *config.Config, peer confi
 	if answer.Cordoned {
 		f.add("peer "+peer.Name, result, "it is cordoned, and takes no guests", "run `qrdma-proxy uncordon` or `restore` there")
 	}
-	if _, err := c.Libvirt().Version(ctx); err != nil { // another check tells of that
+	if c.Platform != config.Libvirt {
+		return
+	} else if _, err := c.Libvirt().Version(ctx); err != nil { // another check tells of that
 		return
 	}
 	check := "libvirt of " + peer.Name

@@ -14,7 +14,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
 	"github.com/qrdma/qrdma-proxy/internal/config"
-	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -99,7 +98,7 @@ func (f *Findings) sameName(c *config.Config, peer config.Peer, link source.Link
 	if c.Redirect { // that needs no socket
 		result = Warn
 	}
-	f.add("peer "+peer.Name, result, fmt.Sprintf("it calls itself %q, so its QEMU cannot listen on %s", link.Host, daemon.SocketPath(c, c.Peers[i].Name)),
+	f.add("peer "+peer.Name, result, fmt.Sprintf("it calls itself %q, so its QEMU cannot listen on %s", link.Host, c.SocketPath(c.Peers[i].Name)),
 		"use one name for it: in peers here, and as name or in peers there")
 	return c.Redirect
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/config"
 	"github.com/qrdma/qrdma-proxy/internal/daemon"
 	"github.com/qrdma/qrdma-proxy/internal/daemon/redirect"
-	"github.com/qrdma/qrdma-proxy/internal/host/virt"
 )
 
 // redirect goes by the daemon's settings, which may not be the file's yet.
@@ -28,9 +27,9 @@ func (f *Findings) redirect(ctx context.Context, c *config.Config, status *daemo
 			"set redirect: true, and run `systemctl reload qrdma-proxy`")
 		return
 	}
-	if ports := virt.MigrationPorts(); ports != c.RedirectPorts.String() {
-		f.add("redirect", Warn, fmt.Sprintf("libvirt's migration ports are %s, and redirect-ports are %v", ports, c.RedirectPorts),
-			"remove redirect-ports, which then follows qemu.conf")
+	if ports := c.PlatformPorts(); c.Platform != config.QEMU && ports != c.RedirectPorts.String() {
+		f.add("redirect", Warn, fmt.Sprintf("%s's migration ports are %s, and redirect-ports are %v", c.Platform, ports, c.RedirectPorts),
+			"remove redirect-ports, which then follows the platform")
 	}
 	if !f.wayToDaemon(ctx, c, status) {
 		return

@@ -151,9 +151,9 @@ func (m *Move) describe(ctx context.Context) (virt.Migration, error) {
 		d.URI = config.URI("tcp", cmp.Or(answer.MigrationHost, to.Host()), "")
 		return d, err
 	}
-	d.URI = config.URI("unix", "", daemon.SocketPath(&m.options, to.Name))
+	d.URI = config.URI("unix", "", m.options.SocketPath(to.Name))
 	if len(d.Disks) > 0 {
-		d.DisksURI = config.URI("unix", "", daemon.DisksPath(&m.options, to.Name))
+		d.DisksURI = config.URI("unix", "", m.options.DisksPath(to.Name))
 	}
 	return d, nil
 }

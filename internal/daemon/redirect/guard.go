@@ -38,9 +38,11 @@ var (
 	// resetSignatures are of the connections whose end makes QEMU give a migration up.
 	resetSignatures = [][]text{
 		{{0, "QEVM\x00\x00\x00\x03"}},        // the main channel: its magic and version
-		{{0, "\x00\x00\x00"}, {4, "drive-"}}, // a disk: the length and name under which libvirt exports it
+		{{0, "\x00\x00\x00"}, {4, "drive-"}}, // a disk: the length and name under which libvirt and Proxmox export it
 		{{0, "IHAVEOPT"}, {20, "drive-"}},    // the same, in one segment with the header of its NBD option
 	}
+	// An NBD client that uses TLS has begun that before it asks for an export.
+	exportSignature = []text{{0, "IHAVEOPT\x00\x00\x00\x07"}}
 	// A multifd channel is stalled after its greeting, and ends with the main one. QEMU can deadlock or abort
 	// if it breaks first, and the destination's monitor blocks if the greeting does not come.
 	multifdSignature = []text{{0, "\x11\x22\x33\x44\x00\x00\x00\x01"}}
@@ -82,6 +84,9 @@ func (r Rules) writeGuard(b *batch, output, outgoing, hold *nftables.Chain, user
 		for _, signature := range resetSignatures {
 			b.rule(inspect, startsWith(words, signature), jump(refuse))
 		}
+		if r.Dedicated {
+			b.rule(inspect, toPorts(r.Ports), startsWith(words, exportSignature), jump(refuse))
+		}
 		b.rule(inspect, startsWith(words, recoverySignature), drop)
 		b.rule(inspect, startsWith(words, multifdSignature), reaches(4*words+multifdGreeting), drop)
 		b.rule(inspect, startsWith(words, multifdSignature), jump(greeting))
@@ -94,7 +99,9 @@ func (r Rules) writeGuard(b *batch, output, outgoing, hold *nftables.Chain, user
 	incoming, input := b.chain("incoming"), b.hook("input", nftables.ChainHookInput, first)
 	b.rule(input, fromLoopback, accept)
 	b.rule(input, toPorts(r.Ports), jump(incoming))
-	b.rule(incoming, userIn(users, true), accept)
+	if !r.Dedicated {
+		b.rule(incoming, userIn(users, true), accept)
+	}
 
 	for _, f := range families {
 		stalled := b.set(f.changingSet("stalled", openingTime))
@@ -115,7 +122,9 @@ func (r Rules) writeGuard(b *batch, output, outgoing, hold *nftables.Chain, user
 		}
 		// An incoming connection has no user until it is accepted, but its SYN-ACK has the listener's.
 		arriving := watch(incoming, incoming)
-		b.rule(output, isSYNACK, userIn(users, true), append(f.answeredFlow(), changeKey(arriving, deleteElement)))
+		if !r.Dedicated {
+			b.rule(output, isSYNACK, userIn(users, true), append(f.answeredFlow(), changeKey(arriving, deleteElement)))
+		}
 		// What a socket still has to send after it is closed has no user. QEMU is done with it, so it may be reset.
 		b.rule(output, f.isIn(stalled, false), jump(closed))
 		opening := watch(outgoing, output)

@@ -27,6 +27,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 )
 
@@ -94,6 +95,9 @@ func (r *Redirect) open() (err error) {
 		if failure != nil { // the host may lack one of the two IP versions
 			err = failure
 			continue
+		}
+		if r.rules.Narrow {
+			intake.Narrow(listener)
 		}
 		r.listeners = append(r.listeners, listener)
 		r.rules.listeners[i] = listener.Addr().(*net.TCPAddr).AddrPort().Port()

@@ -78,9 +78,14 @@ func familyOf(addr netip.Addr) family {
 
 // Rules are what the table is made from.
 type Rules struct {
-	// Ports are libvirt's for migrations.
+	// Ports are those for migrations.
 	Ports config.Ports
-	// Users are root and those as whom QEMUs run. No other user's packet is looked at.
+	// Dedicated means that any user's QEMU may use those, and name its disks as it likes. The guard
+	// then watches them for all users, and for any NBD export.
+	Dedicated bool
+	// Narrow is as for [intake.Narrow]. It counts only at the start.
+	Narrow bool
+	// Users are root and those as whom QEMUs run. No other user's connection is held.
 	Users []uint32
 	// Guard resets each migration that would cross the network in the clear.
 	Guard bool
@@ -267,6 +272,9 @@ func (r Rules) write(b *batch) {
 	r.writeRouting(b, output)
 	b.rule(output, toLoopback, accept)
 	b.rule(output, isTCP, userIn(users, false), jump(outgoing))
+	if r.Dedicated {
+		b.rule(output, toPorts(r.Ports), userIn(users, true), jump(outgoing))
+	}
 
 	hold := b.chain("hold")
 	b.rule(hold, userIn(b.set(userSet(onPortsSet, leaseTime)), false), toPorts(r.Ports), tell(heldPrefix), drop)

@@ -33,6 +33,22 @@ func TCPListener(addr netip.AddrPort) PID {
 	return 0
 }
 
+// SocketsOn returns the sockets that listen on some ports, as true, and those that this host has made to such a port of another.
+func SocketsOn(isAmong func(port uint16) bool) map[Socket]bool {
+	found, all, isLocal := map[Socket]bool{}, tcpSockets(), Local()
+	for _, s := range all {
+		isAccepted := func(l tcpSocket) bool { return l.listening() && Reaches(s.local, l.local) }
+		switch {
+		case s.Socket == 0:
+		case s.listening() && isAmong(s.local.Port()):
+			found[s.Socket] = true
+		case isAmong(s.remote.Port()) && !isLocal(s.remote.Addr()) && !slices.ContainsFunc(all, isAccepted):
+			found[s.Socket] = false
+		}
+	}
+	return found
+}
+
 // FarEndOf returns the other socket of a TCP connection within this host, or 0 while that has not
 // been accepted. A connection may tell for itself, since NAT can hide the other end's address.
 func FarEndOf(conn net.Conn) Socket {

@@ -91,13 +91,13 @@ func (h Host) Job(ctx context.Context, name string) (job Job, err error) {
 // FollowJob reports on a domain's migration until ctx ends. It outlasts a restart of libvirt.
 func (h Host) FollowJob(ctx context.Context, d Domain, report func(Job)) {
 	poll := func(l *libvirt.Libvirt) error {
-		limit, err := l.DomainMigrateGetMaxDowntime(d.handle, 0)
+		limit, err := l.DomainMigrateGetMaxDowntime(d.handle(), 0)
 		if err != nil {
 			return err
 		}
-		job, _ := jobOf(l, d.handle) // the limit matters to the guest, and the rest only to the status
+		job, _ := jobOf(l, d.handle()) // the limit matters to the guest, and the rest only to the status
 		job.DowntimeLimit = time.Duration(limit) * time.Millisecond
-		if mebibytes, err := l.DomainMigrateGetMaxSpeed(d.handle, 0); err == nil {
+		if mebibytes, err := l.DomainMigrateGetMaxSpeed(d.handle(), 0); err == nil {
 			job.Bandwidth = min(mebibytes, 1<<40) << 20
 		}
 		report(job)
@@ -124,11 +124,11 @@ func (h Host) ArrivalDowntime(ctx context.Context, d Domain) (downtime *int64) {
 	defer cancel()
 	for ended := false; !ended && ctx.Err() == nil; {
 		err := h.call(ctx, func(l *libvirt.Libvirt) error {
-			job, err := jobOf(l, d.handle)
+			job, err := jobOf(l, d.handle())
 			if err != nil {
 				return err
 			}
-			kind, params, err := l.DomainGetJobStats(d.handle, libvirt.DomainJobStatsCompleted|libvirt.DomainJobStatsKeepCompleted)
+			kind, params, err := l.DomainGetJobStats(d.handle(), libvirt.DomainJobStatsCompleted|libvirt.DomainJobStatsKeepCompleted)
 			downtime = statsOf(params).downtime()
 			ended = err == nil && (!job.Active || libvirt.DomainJobType(kind) != libvirt.DomainJobNone)
 			return err

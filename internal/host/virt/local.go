@@ -67,7 +67,7 @@ func (h Host) connectBy(ctx context.Context, suffix string) (*client, error) {
 			return nil, fmt.Errorf("connect to libvirt: %w", advice.With(err, "run this as root"))
 		}
 	}
-	return nil, fmt.Errorf("connect to libvirt: %w", advice.With(err, "start libvirtd or virtqemud, or set libvirt-socket"))
+	return nil, fmt.Errorf("connect to libvirt: %w", advice.With(err, "start libvirtd or virtqemud, or set libvirt-socket; without libvirt, set platform"))
 }
 
 func (h Host) sockets() []string {

@@ -1,5 +1,4 @@
-// Package virt is the glue to libvirt: it tells which process is which domain,
-// reaches a QEMU's migration socket, and starts migrations.
+// Package virt is the glue to libvirt: it tells which process is which domain, and starts and follows migrations.
 //
 // It sends no QMP through libvirt, which would taint the domain.
 package virt
@@ -152,9 +151,25 @@ type Domain struct {
 	PID        proc.PID
 	Phase      Phase
 	Running    bool
-
-	handle libvirt.Domain
 }
+
+// handle names the domain in a call.
+func (d Domain) handle() libvirt.Domain {
+	uuid, _ := parseUUID(d.UUID)
+	return libvirt.Domain{Name: d.Name, UUID: uuid}
+}
+
+// LiveXML returns a domain's XML with the ports that its devices have now.
+func (h Host) LiveXML(ctx context.Context, d Domain) (xml string, err error) {
+	err = h.ask(ctx, func(l *libvirt.Libvirt) error {
+		xml, err = l.DomainGetXMLDesc(d.handle(), 0)
+		return err
+	})
+	return xml, err
+}
+
+// Driver returns the process of libvirt that runs the QEMUs. It makes some of their connections.
+func (h Host) Driver() proc.PID { return h.pidOf("driver") }
 
 // Domain looks up an active domain by its UUID.
 func (h Host) Domain(ctx context.Context, uuid string) (Domain, error) {
@@ -194,7 +209,7 @@ func (h Host) lookUp(ctx context.Context, find func(*libvirt.Libvirt) (libvirt.D
 			return err
 		}
 		state, reason, err := l.DomainGetState(domain, 0)
-		d = Domain{Name: domain.Name, UUID: uuidText(domain.UUID), Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning), handle: domain}
+		d = Domain{Name: domain.Name, UUID: uuidText(domain.UUID), Phase: phaseOf(state, reason), Running: state == int32(libvirt.DomainRunning)}
 		if err == nil && state == int32(libvirt.DomainShutoff) {
 			return ErrNoDomain
 		}
@@ -240,7 +255,7 @@ func (h Host) DestroyIncoming(ctx context.Context, d Domain) (bool, error) {
 	if err != nil || now.PID != d.PID || now.Phase != Migrating {
 		return false, err
 	}
-	err = h.ask(ctx, func(l *libvirt.Libvirt) error { return h.change(ctx, now.handle, l.DomainDestroy, "destroy") })
+	err = h.ask(ctx, func(l *libvirt.Libvirt) error { return h.change(ctx, now.handle(), l.DomainDestroy, "destroy") })
 	return err == nil, err
 }
 

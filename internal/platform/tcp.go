@@ -1,4 +1,4 @@
-package virt
+package platform
 
 import (
 	"context"
@@ -7,51 +7,41 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/digitalocean/go-libvirt"
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 )
 
-// TCPListener is a socket that libvirt has had a QEMU open for a migration.
+// TCPListener is a socket that a QEMU has opened for a migration.
 type TCPListener struct {
 	// Disks means that it is the NBD server, and not the migration's own listener.
 	Disks bool
 	// Doubtful means that the domain has QEMU options of its own, which may have opened the socket.
 	Doubtful bool
 
-	pid   proc.PID
-	bound netip.AddrPort
+	pid    proc.PID
+	socket proc.Socket
+	bound  netip.AddrPort
 	// local leads to it from this host. It is the socket's own address, and never a peer's word.
 	local netip.AddrPort
 }
 
-// TCPListeners returns those of a domain's sockets that belong to none of its devices. It never
-// connects to find out, since QEMU takes its first connection for the migration.
-func (h Host) TCPListeners(ctx context.Context, d Domain) (found []*TCPListener, err error) {
-	var description string
-	if err := h.ask(ctx, func(l *libvirt.Libvirt) (err error) {
-		description, err = l.DomainGetXMLDesc(d.handle, 0)
-		return err
-	}); err != nil {
-		return nil, err
-	}
-	err = findListening(d.PID, func(socket int, name unix.Sockaddr) (bool, error) {
+// tcpListeners returns all of a QEMU's. It never connects to one, since QEMU takes its first connection for the migration.
+func tcpListeners(pid proc.PID) (found []*TCPListener, err error) {
+	err = findListening(pid, func(socket int, name unix.Sockaddr) (bool, error) {
 		bound, local := tcpAddresses(socket, name)
-		if !bound.IsValid() || mentionsPort(description, bound.Port()) {
+		if !bound.IsValid() {
 			return false, nil
 		}
+		var stat unix.Stat_t
 		info, err := unix.GetsockoptTCPInfo(socket, unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err == nil {
+		if err = errors.Join(err, unix.Fstat(socket, &stat)); err == nil {
 			backlog := info.Sacked // a listener has it there
-			found = append(found, &TCPListener{
-				Disks: isNBDBacklog(backlog), Doubtful: strings.Contains(description, "<qemu:arg"), pid: d.PID, bound: bound, local: local,
-			})
+			found = append(found, &TCPListener{Disks: isNBDBacklog(backlog), pid: pid, socket: proc.Socket(stat.Ino), bound: bound, local: local})
 		}
 		return false, err
 	})
@@ -63,11 +53,6 @@ func (h Host) TCPListeners(ctx context.Context, d Domain) (found []*TCPListener,
 
 // Takes says whether a connection to an address would come to the socket.
 func (l *TCPListener) Takes(dialled netip.AddrPort) bool { return proc.Reaches(dialled, l.bound) }
-
-// mentionsPort finds the consoles, serial ports and forwarded ports in a domain's XML. The ports of a migration are not in it.
-func mentionsPort(xml string, port uint16) bool {
-	return regexp.MustCompile(fmt.Sprintf(`(?i)(port|service|websocket|start)=['"]?%d\b|:%[1]d\b`, port)).MatchString(xml)
-}
 
 // isNBDBacklog tells QEMU's two listeners apart. It gives the migration's a backlog of its
 // channels, which are fewer than 256, and the NBD server's the most that the host allows.
@@ -115,22 +100,19 @@ func (l *TCPListener) Dial(ctx context.Context) (net.Conn, error) {
 // Close does nothing, since nothing of the socket is held.
 func (*TCPListener) Close() {}
 
-// IsEncryptedPort says whether a port is that of libvirt's TLS or of SSH.
-func IsEncryptedPort(port uint16) bool { return port == 16514 || port == 22 }
-
 // Bypass is a connection that another host has made to a QEMU's listener, and so without the daemons.
 type Bypass struct {
 	proc.Connection
 	Disks bool
 }
 
-// Bypasses returns those of an incoming domain.
-func (h Host) Bypasses(ctx context.Context, d Domain) (found []Bypass, err error) {
-	clients := slices.DeleteFunc(d.PID.Connections(), func(c proc.Connection) bool { return !c.Incoming })
-	if len(clients) == 0 { // which spares libvirt a question
+// Bypasses returns those of an incoming guest.
+func Bypasses(ctx context.Context, p Platform, g Guest) (found []Bypass, err error) {
+	clients := slices.DeleteFunc(g.PID.Connections(), func(c proc.Connection) bool { return !c.Incoming })
+	if len(clients) == 0 { // which spares the platform a question
 		return nil, nil
 	}
-	listeners, err := h.TCPListeners(ctx, d)
+	listeners, err := p.Listeners(ctx, g)
 	for _, client := range clients {
 		if i := slices.IndexFunc(listeners, func(l *TCPListener) bool { return l.Takes(client.Local) }); i >= 0 {
 			found = append(found, Bypass{client, listeners[i].Disks})

@@ -1,4 +1,4 @@
-package virt
+package platform
 
 import (
 	"context"
@@ -21,22 +21,39 @@ const siocUnixFile = unix.SIOCPROTOPRIVATE
 // ErrNotListening means that a QEMU has no migration socket.
 var ErrNotListening = errors.New("its QEMU does not listen for a migration")
 
-// Listener is one QEMU's migration socket. Every incoming QEMU binds the same
-// path, so the path leads to whichever came last. A Listener holds the inode.
-type Listener struct {
+// UnixListener is one QEMU's migration socket. Every incoming QEMU binds the same
+// path, so the path leads to whichever came last. A UnixListener holds the inode.
+type UnixListener struct {
 	pid  proc.PID
 	file *os.File
 }
 
-// FindListener returns the socket that a process has bound to one of the paths.
-func FindListener(pid proc.PID, paths []string) (found *Listener, err error) {
+// ownSocket returns a guest's socket in this host's own folder under socket-dir.
+func (s Settings) ownSocket(g Guest, disks bool) (*UnixListener, error) {
+	path := s.SocketPath
+	if disks {
+		path = s.DisksPath
+	}
+	var paths []string
+	for _, name := range s.OwnNames {
+		paths = append(paths, path(name))
+	}
+	listener, err := findUnixListener(g.PID, paths...)
+	if errors.Is(err, ErrNotListening) {
+		err = fmt.Errorf("%w on %s; the source must know this host by that name, and have the same socket-dir", err, paths[0])
+	}
+	return listener, err
+}
+
+// findUnixListener returns the socket that a process has bound to one of the paths.
+func findUnixListener(pid proc.PID, paths ...string) (found *UnixListener, err error) {
 	err = findListening(pid, func(socket int, name unix.Sockaddr) (bool, error) {
 		if addr, local := name.(*unix.SockaddrUnix); !local || !slices.Contains(paths, addr.Name) {
 			return false, nil
 		}
 		inode, err := unix.IoctlRetInt(socket, siocUnixFile)
 		if err == nil {
-			found = &Listener{pid, os.NewFile(uintptr(inode), "migration socket")}
+			found = &UnixListener{pid, os.NewFile(uintptr(inode), "migration socket")}
 		}
 		return true, err
 	})
@@ -81,7 +98,7 @@ func findListening(pid proc.PID, matches func(socket int, name unix.Sockaddr) (b
 }
 
 // Dial connects to the QEMU, and to no other process.
-func (l *Listener) Dial(ctx context.Context) (net.Conn, error) {
+func (l *UnixListener) Dial(ctx context.Context) (net.Conn, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d", l.file.Fd()))
 	if err != nil {
 		return nil, err
@@ -94,4 +111,4 @@ func (l *Listener) Dial(ctx context.Context) (net.Conn, error) {
 }
 
 // Close lets go of the socket.
-func (l *Listener) Close() { _ = l.file.Close() }
+func (l *UnixListener) Close() { _ = l.file.Close() }

@@ -1,4 +1,4 @@
-package virt
+package platform
 
 import (
 	"encoding/xml"
@@ -14,58 +14,13 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 )
 
-// Transfer is a migration that libvirt has begun, to or from this host. It is comparable, and
-// stays the same for as long as that attempt lasts.
-type Transfer struct {
-	Domain, UUID string
-	QEMU         proc.PID
-	Incoming     bool
-	// Recovers means that it resumes a broken postcopy.
-	Recovers bool
-	// Began is when libvirt began the job, which is the same for a postcopy and for each of its recoveries.
-	Began time.Time
-}
-
-// AsDomain returns the transfer's domain, without asking libvirt.
-func (t Transfer) AsDomain() Domain {
-	uuid, _ := parseUUID(t.UUID)
-	d := Domain{Name: t.Domain, UUID: t.UUID, PID: t.QEMU, handle: libvirt.Domain{Name: t.Domain, UUID: uuid}}
-	if t.Recovers {
-		d.Phase = Postcopy
-	}
-	return d
-}
-
-// Stage is what libvirt has made known of a [Transfer] so far.
-type Stage struct {
-	// Known is false at first, until libvirt has written the flags from which the rest is read.
-	Known bool
-	// Performing means that both hosts are ready, so the guest may be on its way.
-	Performing bool
-	// TLS means that QEMU encrypts the guest and its disks, and Tunnelled that libvirt's own connection carries them.
-	TLS, Tunnelled bool
-	CopiesDisks    bool
-	// AutoConverge and Postcopy mean that the migration has that means of ending.
-	AutoConverge, Postcopy bool
-}
-
-// Activity is what a host's domains are doing.
-type Activity struct {
-	Transfers map[Transfer]Stage
-	// Users are those as whom the QEMUs run. Splitting has those whose guests are leaving by a migration
-	// without TLS that may switch to postcopy, or whose postcopy has broken.
-	Users, Splitting []uint32
-	// Broken are the QEMUs whose postcopy libvirt takes to have failed.
-	Broken []proc.PID
-}
-
-// RunDir reads the status files that libvirt keeps of its active domains.
+// runDir reads the status files that libvirt keeps of its active domains.
 //
 // libvirt's API has no event for the start of a migration, does not tell its flags, and may make a
 // question wait for the migration's own calls. But libvirt rewrites a domain's file before each
-// phase, so that it can take the job up again after a restart. One goroutine at a time may use a RunDir.
-type RunDir struct {
-	Path  string
+// phase, so that it can take the job up again after a restart. One goroutine at a time may use a runDir.
+type runDir struct {
+	path  string
 	files map[string]statusFile
 }
 
@@ -78,11 +33,11 @@ type statusFile struct {
 	stage    Stage
 }
 
-// Read parses only the files that have changed since the last call.
-func (r *RunDir) Read() Activity {
+// read parses only the files that have changed since the last call.
+func (r *runDir) read() Activity {
 	now := Activity{Transfers: map[Transfer]Stage{}}
 	files := map[string]statusFile{}
-	entries, _ := os.ReadDir(r.Path) // libvirt may not have started yet
+	entries, _ := os.ReadDir(r.path) // libvirt may not have started yet
 	for _, entry := range entries {
 		name, isStatus := strings.CutSuffix(entry.Name(), ".xml")
 		if !isStatus {
@@ -94,7 +49,7 @@ func (r *RunDir) Read() Activity {
 		}
 		file := r.files[name]
 		if !os.SameFile(file.info, info) || file.info.ModTime() != info.ModTime() || file.info.Size() != info.Size() {
-			text, _ := os.ReadFile(filepath.Join(r.Path, entry.Name()))
+			text, _ := os.ReadFile(filepath.Join(r.path, entry.Name()))
 			file = parseStatus(name, text)
 			file.info = info
 		}
@@ -140,8 +95,8 @@ func parseStatus(name string, text []byte) (file statusFile) {
 		return file
 	}
 	file.transfer = &Transfer{
-		Domain: name, UUID: status.UUID, QEMU: status.PID, Began: time.UnixMilli(job.Began),
-		Incoming: job.Kind == "migration in", Recovers: strings.HasSuffix(job.Phase, "_resume"),
+		Guest:    Guest{Name: name, ID: status.UUID, PID: status.PID, Recovers: strings.HasSuffix(job.Phase, "_resume")},
+		Incoming: job.Kind == "migration in", Began: time.UnixMilli(job.Began),
 	}
 	file.stage = Stage{
 		Known:        job.Phase != "",
@@ -154,6 +109,3 @@ func parseStatus(name string, text []byte) (file statusFile) {
 	}
 	return file
 }
-
-// Driver returns the process of libvirt that runs the QEMUs. It makes some of their connections.
-func (h Host) Driver() proc.PID { return h.pidOf("driver") }
