@@ -10,7 +10,7 @@ linters:
   settings:
     misspell:
       mode: restricted
-    # Imports point down the table of packages in docs/architecture.md.
+    # Imports point down the list of packages in docs/architecture.md.
     depguard:
       rules:
         product:
@@ -23,6 +23,16 @@ linters:
           list-mode: lax
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal/command, desc: the commands are on top}
+        platform:
+          files: ["**/internal/platform/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/qrdma/qrdma-proxy/internal/config
+            - github.com/qrdma/qrdma-proxy/internal/host
+            - github.com/qrdma/qrdma-proxy/internal/intake
+            - github.com/qrdma/qrdma-proxy/internal/notify
+          deny:
+            - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a platform knows its guests and nothing of the peers}
         settings:
           files: ["**/internal/config/**", "**/internal/certs/**", "!$test"]
           list-mode: lax

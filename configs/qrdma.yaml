@@ -2,17 +2,22 @@
 #
 # A flag (--transport tcp) overrides a variable (QRDMA_TRANSPORT=tcp), which overrides
 # this file. `systemctl reload qrdma-proxy` applies changes to the migrations to come;
-# listen, socket-dir, state-dir, libvirt-run-dir and metrics-listen need a restart.
+# platform, listen, socket-dir, state-dir, libvirt-run-dir and metrics-listen need a restart.
 #
 # A line such as "#verify: false" shows the default, unless the text above it says
 # "for example".
 
 # --- Hosts ---
 
+# Who owns the guests: libvirt, proxmox, or qemu for Ganeti and plain QEMUs. auto finds
+# Proxmox VE and Ganeti, and otherwise takes libvirt. On Proxmox VE, the defaults of name,
+# listen, peers and tls-dir come from the cluster.
+#platform: auto
+
 # What the peers call this host. The default is the short host name; for example:
 #name: hosta
 
-# Where peers connect. It must cover each address that libvirt takes migrations at.
+# Where peers connect. It must cover each address that migrations go to.
 #listen: "[::]:49300"
 
 # The hosts to migrate to and from. The list may include this host, so one file serves a
@@ -25,14 +30,15 @@
 #    address: hostb.example.org:49300
 #    libvirt-uri: qemu+tls://hostb.example.org/system
 
-# Carry libvirt's migrations to the peers, whoever starts them. With require-encryption,
+# Carry the platform's migrations to the peers, whoever starts them. With require-encryption,
 # also refuse those that would cross in the clear, even while the daemon is down.
 # Without this, a migration goes past the daemon unless it names the daemon's sockets:
 # --migrateuri unix:///run/qrdma/PEER/sock --disks-uri unix:///run/qrdma/PEER/disks
 #redirect: false
 
-# libvirt's migration ports. The default is migration_port_min to migration_port_max
-# of /etc/libvirt/qemu.conf, read at each start and reload; for example:
+# The migration ports. The default is the range in /etc/libvirt/qemu.conf, read at each
+# start and reload; 60000-60049 for proxmox; and 8102 for qemu. It is set like this,
+# for example:
 #redirect-ports: 50000-50063
 
 # --- Security ---

@@ -102,7 +102,7 @@ func TestAFileOfVersion1KeepsItsMeaning(t *testing.T) {
 		Peers: []Peer{
 			{"hosta", "hosta:49300", ""}, {"hostb", "hostb.example.org:49302", "qemu+tls://hostb.example.org/system"}, {"hostc", "192.0.2.3:49300", ""},
 		},
-		SocketDir: "/run/migration", SocketOwner: "qemu:kvm", SocketMode: 0o660, MaxMigrations: 8, MetricsListen: "127.0.0.1:9493",
+		Platform: Libvirt, SocketDir: "/run/migration", SocketOwner: "qemu:kvm", SocketMode: 0o660, MaxMigrations: 8, MetricsListen: "127.0.0.1:9493",
 		LibvirtSocket: "/run/libvirt/libvirt-sock", LibvirtRunDir: "/var/run/libvirt/qemu",
 		Compress: "auto", Watch: true, DestinationURI: "qemu+ssh://hostb/system", AutoConverge: true, Persistent: true, UndefineSource: true,
 		RedirectPorts: Ports{49152, 49215}, Concurrency: 2, MaxWait: 2 * time.Minute,
@@ -114,7 +114,7 @@ func defaults() *Config {
 		Name: shortHostName(), TLSDir: "/etc/qrdma/pki", RequireEncryption: true, Transport: "auto", ResumeTimeout: 5 * time.Minute, ResumeTimeoutIsDefault: true,
 		Pinning: rdmaproto.Pinning{Registration: "auto"}, RDMA: rdma.Provider{FirstPort: 49301, LastPort: 49555, Completion: "auto"},
 		Compress: "auto", LogFormat: "text", Listen: "[::]:49300", SocketDir: "/run/qrdma", SocketMode: 0o600, MaxMigrations: 16, LibvirtRunDir: "/run/libvirt/qemu",
-		RedirectPorts: Ports{49152, 49215}, Concurrency: 2, MaxWait: 2 * time.Minute, DefinitionIsDefault: true,
+		Platform: Libvirt, RedirectPorts: Ports{49152, 49215}, Concurrency: 2, MaxWait: 2 * time.Minute, DefinitionIsDefault: true,
 	}
 }
 

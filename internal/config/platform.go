@@ -59,11 +59,11 @@ func (o origins) settlePlatform(c *Config, forDaemon bool) error {
 	if !o.gives("tls-dir") {
 		c.node = cmp.Or(cluster.Name, c.Name)
 	}
+	if len(c.Peers) > 0 { // those have the usual port, so this host keeps it too
+		return fault
+	}
 	if !o.gives("listen") {
 		c.Listen = net.JoinHostPort("::", pve.DaemonPort)
-	}
-	if len(c.Peers) > 0 {
-		return fault
 	}
 	for _, name := range slices.Sorted(maps.Keys(cluster.Nodes)) {
 		address := net.JoinHostPort(cmp.Or(cluster.Nodes[name].Address, name), Peer{Address: c.Listen}.Port())

@@ -87,6 +87,7 @@ type registry struct {
 	recent         []report.Report // the oldest first
 	changes        int             // to those two
 	disks          []*liveDisk
+	relays         int // connections that the daemon only passes on to ssh
 	sent, received totals
 	draining       bool
 }
@@ -134,6 +135,8 @@ func (r *registry) sum(role string) *totals {
 	}
 	return &r.received
 }
+
+func (r *registry) addRelays(n int) { r.state.Update(func() { r.relays += n }) }
 
 func (r *registry) countPassed() { r.state.Update(func() { r.sent.passed++ }) }
 
@@ -256,5 +259,5 @@ func (r *registry) isDraining() bool {
 }
 
 func (r *registry) awaitIdle(ctx context.Context) error {
-	return r.state.Wait(ctx, func() bool { return len(r.live)+len(r.disks) == 0 })
+	return r.state.Wait(ctx, func() bool { return len(r.live)+len(r.disks)+r.relays == 0 })
 }

@@ -157,7 +157,8 @@ func (d *Daemon) refresh(incoming bool) (current []*transfer) {
 // interceptNew takes the tunnels that a transfer has not had before. The caller holds the mutex.
 func (d *Daemon) interceptNew(t *transfer, tunnels []platform.Tunnel) {
 	for _, tunnel := range tunnels {
-		if t.peer = tunnel.Node; d.settings.Load().Redirect && t.job.Err() == nil && !slices.Contains(t.intercepted, tunnel.Path) {
+		t.peer = tunnel.Node
+		if d.settings.Load().Redirect && t.job.Err() == nil && !slices.Contains(t.intercepted, tunnel.Path) {
 			t.intercepted = append(t.intercepted, tunnel.Path)
 			d.workers.Go(func() { d.intercept(t, tunnel) })
 		}

@@ -77,7 +77,11 @@ func (d *Daemon) takeFromTunnel(i interception, conn *net.UnixConn) {
 		_ = conn.Close()
 	case err != nil:
 		d.leaveToSSH(i.transfer, i.tunnel, err)
-		d.workers.Go(func() { relay(d.migrations, conn, i.DialSSH) })
+		d.registry.addRelays(1) // a drain waits for it, since QEMU may say completed while bytes are on their way through
+		d.workers.Go(func() {
+			defer d.registry.addRelays(-1)
+			relay(d.migrations, conn, i.DialSSH)
+		})
 	case i.tunnel.Disks:
 		d.workers.Go(func() { d.sendDisk(by, conn) })
 	default:

@@ -20,7 +20,7 @@ func newEnds() (dialling, accepting *Records) {
 	return NewRecords(secret, "512 3", true), NewRecords(secret, "512 3", false)
 }
 
-// specified is the record that docs/protocol.md describes, made without this package.
+// specified is the record that rdmaproto's documentation describes, made without this package.
 func specified(t *testing.T, name string, number uint64) []byte {
 	key, err1 := hkdf.Expand(sha256.New, secret, name, 32)
 	block, err2 := aes.NewCipher(key)

@@ -52,7 +52,12 @@ func (c *channel) limitRead() int {
 		c.Widen()
 		return maxRead
 	}
-	limit := min(c.leastLeft()/4, maxRead)
+	// A read takes one share of what is left, and QEMU's buffer up to three.
+	const shares = 4
+	limit := min(c.leastLeft()/shares, maxRead)
+	if c.unrestricted == nil && c.buffer.size == 0 { // where the last step would fail, the others only cost time
+		c.unrestricted = c.Restrict(m.qemu(), leastDescription(m.placing.parser.Facts().Machine)/shares)
+	}
 	if c.unrestricted == nil && (c.buffer.size == 0 || c.buffer.size > limit) {
 		c.unrestricted, c.buffer = c.Restrict(m.qemu(), limit), socketBuffer{limit, time.Now()}
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"slices"
 	"strconv"
 
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
@@ -43,6 +44,12 @@ func (c contender) withChannels(n int) contender {
 // withPostcopyOn only allows postcopy, so the migration completes without it.
 func (c contender) withPostcopyOn() contender {
 	c.capabilities = []string{"postcopy-ram"}
+	return c
+}
+
+// asProxmox has Proxmox's capabilities, and so no return path.
+func (c contender) asProxmox() contender {
+	c.capabilities = lab.ProxmoxCapabilities
 	return c
 }
 
@@ -125,6 +132,23 @@ func qemuWithTLS(channels int) contender {
 	}}
 }
 
+// throughSSH is Proxmox's default way, with the fastest cipher of ssh.
+var throughSSH = contender{name: "ssh", channels: 1, prepare: func(t *trial) func() {
+	const firstPort = 20000
+	ssh, port := lab.NewSSH(t), strconv.Itoa(firstPort+t.to.PID()%10000)
+	ownRun := []string{"unshare", "--mount", "sh", "-c", `mount -t tmpfs tmpfs /run && exec "$@"`, "sh"}
+	ssh.Serve(slices.Concat(t.link.destination, ownRun), net.JoinHostPort(t.link.host, port))
+	lab.Start(t, slices.Concat(t.link.source, ssh.Command(), []string{"-c", "aes128-gcm@openssh.com", "-p", port,
+		"-L", t.to.Path("out") + ":" + t.listenOnSocket(), "root@" + t.link.host, "echo online >&2; exec sleep 120"})...).AwaitLog("online")
+	return t.migrateTo("unix:" + t.to.Path("out"))
+}}
+
+// encryptedFromTCP takes QEMU's stream as the redirect does.
+var encryptedFromTCP = contender{name: "encrypted-tcp", channels: 1, prepare: func(t *trial) func() {
+	flags := []string{"--transport", "tcp", "--tls-dir", t.certificates()}
+	return throughProxiesFrom(t, "tcp:127.0.0.1:0", flags...)
+}}
+
 func overQEMUsTCP(t *trial) func() {
 	t.to.Do("migrate-incoming", lab.Args{"uri": "tcp:" + t.link.anyPort()})
 	var reply struct {
@@ -150,11 +174,14 @@ func overQEMUsRDMA(t *trial) func() {
 
 // throughProxies is the daemon's way: both proxies listen, and QEMU comes to them.
 func throughProxies(t *trial, flags ...string) func() {
+	return throughProxiesFrom(t, "unix:"+t.to.Path("out"), flags...)
+}
+
+func throughProxiesFrom(t *trial, from string, flags ...string) func() {
 	receiver, address := lab.Proxies{Both: flags, Prefix: t.link.destination, Listen: t.link.anyPort()}.StartReceiver(t, "--to", "unix:"+t.listenOnSocket())
-	t.proxy = lab.Proxies{Both: flags, Prefix: t.link.source}.StartSender(t, address, "--from", "unix:"+t.to.Path("out"))
-	t.proxy.AwaitLog("listening")
+	t.proxy = lab.Proxies{Both: flags, Prefix: t.link.source}.StartSender(t, address, "--from", from)
 	t.sending, t.receiving = []*lab.Process{t.proxy}, []*lab.Process{receiver}
-	return t.migrateTo("unix:" + t.to.Path("out"))
+	return t.migrateTo(t.proxy.AwaitLog(`listening.* uri=(\S+)\n`))
 }
 
 func throughProxiesByQMP(t *trial, flags ...string) func() {

@@ -69,6 +69,9 @@ func slow(name string, g guest, link linkKind, contenders []contender, rows []ro
 // So the default mostly shows how much was left, and a tight one the switchover itself.
 const defaultLimit, tightLimit = 300, 30
 
+// proxmoxLimit is its default.
+const proxmoxLimit = 100
+
 // On an emulated machine, the devices alone take longer than the default.
 const emulatedLimit = 2000
 
@@ -155,6 +158,18 @@ var scenes = []scene{
 		ratio("real guest, 10 Gbit/s, one channel", totalTime, "encrypted", "qemu-tls", 0.5),
 		ratio("real guest, 10 Gbit/s, one channel", totalTime, "encrypted", "qemu", 0),
 	}),
+	quick("proxmox-real", realGuest("redis", false), shaped(1000), []contender{encrypted(1).asProxmox(), throughSSH.asProxmox()}, []row{
+		ratio("as Proxmox: paused real guest, 1 Gbit/s", totalTime, "encrypted", "ssh", 0.5),
+	}),
+	quick("proxmox-random", guest{size: 2 * gib, data: 2 * gib, private: true, prealloc: true}, loopback,
+		[]contender{encrypted(1).asProxmox(), throughSSH.asProxmox(), encryptedFromTCP.asProxmox()}, []row{
+			ratio("as Proxmox: 2 GiB private, random, loopback", totalTime, "encrypted", "ssh", 0.6),
+			ratio("as Proxmox: 2 GiB private, random, loopback, from TCP", totalTime, "encrypted-tcp", "ssh", 0),
+		}),
+	quick("proxmox-downtime", guest{size: 128 * mib, data: 64 * mib, private: true, load: testguest.Load{Hot: mib, Rate: 8 * mib}, downtimeLimit: proxmoxLimit},
+		linkKind{megabits: 1000, roundTrip: 500 * time.Microsecond}, []contender{encrypted(1).asProxmox(), throughSSH.asProxmox()}, []row{
+			difference("as Proxmox: busy, 1 Gbit/s, 0.5 ms round trip", downtime, "encrypted", "ssh", 20),
+		}),
 	paused(1000, 0, 1.1),
 	paused(2500, 0, 1),
 	paused(5000, 0, 1),

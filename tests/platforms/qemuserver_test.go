@@ -118,7 +118,7 @@ func (v *vm) prepare(secure bool) {
 		v.server = inet(ip, "60001")
 		exportOnPort(v.to, ip, "60001", "drive-scsi0")
 	}
-	v.to.AsProxmox()
+	v.to.Enable(lab.ProxmoxCapabilities...)
 	v.tunnel = v.node.start(slices.Concat(v.ssh.Command(), []string{"-e", "none", "-o", "HostKeyAlias=" + v.peer.name, "root@" + ip, "-o ExitOnForwardFailure=yes"},
 		forwards, []string{"echo tunnel online >&2; exec sleep infinity"})...)
 	v.tunnel.AwaitLog("tunnel online")
@@ -129,7 +129,7 @@ func (v *vm) begin() {
 	if v.disk != nil {
 		lab.Check(v.t, mirror(v.t, v.from, v.server, "drive-scsi0"))
 	}
-	v.from.AsProxmox()
+	v.from.Enable(lab.ProxmoxCapabilities...)
 	v.from.Do("migrate", lab.Args{"uri": v.uri})
 }
 

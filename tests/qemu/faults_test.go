@@ -240,7 +240,12 @@ func (c *cell) judge() (got outcome) {
 		case code == 1 && !c.destinationHasRun() && (got == stays || proxy == c.receiver):
 		// The devices' state is on its way right behind the seal.
 		case code == 3 && r.OutcomeUnknown && c.phase >= switchover:
-			lab.Contains(t, proxy.Log(), "The outcome is unknown", "status", "cont the source")
+			// With postcopy on, a receiver that has seen its QEMU exit says so, and need not ask for its status.
+			ask := "status"
+			if proxy == c.receiver && c.setup.postcopy && c.to.State() == "gone" && !strings.Contains(proxy.Log(), "ask both QEMUs") {
+				ask = "the destination QEMU has exited. If the source QEMU is in postcopy-paused"
+			}
+			lab.Contains(t, proxy.Log(), "The outcome is unknown", ask, "cont the source")
 		default:
 			t.Errorf("%s exited with %d, and the guest %v", r.Role, code, got)
 		}

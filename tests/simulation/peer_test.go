@@ -1,6 +1,7 @@
 package simulation
 
-// This is a source, written from docs/protocol.md. It uses none of the
+// This is a source, written from rdmaproto's documentation.
+// It uses none of the
 // product's codecs, so it stays what it is when they change.
 
 import (

@@ -43,9 +43,3 @@ func (s SSH) Serve(prefix []string, address string) {
 func (s SSH) Command() []string {
 	return []string{NeedProgram(s.t, "ssh"), "-F", os.DevNull, "-i", s.dir + "/key", "-o", "BatchMode=yes", "-o", "UserKnownHostsFile=" + s.dir + "/known_hosts"}
 }
-
-// AsProxmox gives a QEMU the capabilities that Proxmox VE does. They leave it one channel, and no return path.
-func (vm *VM) AsProxmox() {
-	vm.t.Helper()
-	vm.Enable("auto-converge", "xbzrle", "dirty-bitmaps")
-}

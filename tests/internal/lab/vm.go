@@ -177,6 +177,9 @@ func (vm *VM) Enable(capabilities ...string) {
 	vm.SetCapabilities(true, capabilities...)
 }
 
+// ProxmoxCapabilities are those that Proxmox VE turns on. They leave QEMU one channel, and no return path.
+var ProxmoxCapabilities = []string{"auto-converge", "xbzrle", "dirty-bitmaps"}
+
 // SetCapabilities turns migration capabilities on or off.
 func (vm *VM) SetCapabilities(state bool, capabilities ...string) {
 	vm.t.Helper()

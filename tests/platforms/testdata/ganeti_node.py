@@ -17,8 +17,8 @@ parameters = {
     "kvm_path": qemu,
     "kernel_path": "",
     "serial_console": False,
-    # The guest is a BIOS, and under TCG it needs memory of an odd size.
-    "kvm_extra": f"-bios {folder}/bios -m 16392K -chardev file,id=guest,path=/run/serial -device isa-serial,chardev=guest",
+    # The guest is a BIOS, and under TCG it needs memory of an odd size, which Ganeti could not parse behind -m.
+    "kvm_extra": f"-bios {folder}/bios --m 16392K -chardev file,id=guest,path=/run/serial -device isa-serial,chardev=guest",
 }
 instance = objects.Instance(
     name="web.example.org", uuid="7c0a1f0e-55d1-4f6b-9a57-0d6f6a3a8c11", hypervisor=constants.HT_KVM, nics=[], disks=[],
