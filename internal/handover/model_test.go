@@ -202,7 +202,7 @@ func (w *world) lastPart() uint8 {
 
 // forwardable returns how much of the stream the sender may pass on.
 func (w *world) forwardable() uint8 {
-	if w.confirms() && !w.held() && !(w.sawEnd && w.src.completed) {
+	if w.confirms() && !w.held() && (!w.sawEnd || !w.src.completed) {
 		return min(w.src.written, firstPart)
 	}
 	return w.src.written

@@ -88,7 +88,7 @@ func (t Tunnel) Intercept() (*Interception, error) {
 		err = unix.Renameat2(unix.AT_FDCWD, i.aside, unix.AT_FDCWD, i.path, unix.RENAME_EXCHANGE)
 	}
 	if err != nil {
-		_ = i.UnixListener.Close()
+		_ = i.Close()
 		return nil, fmt.Errorf("take the place of ssh's socket: %w", err)
 	}
 	i.SetUnlinkOnClose(false)

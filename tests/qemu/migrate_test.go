@@ -238,8 +238,8 @@ func TestSomebodyElseStartsTheMigration(t *testing.T) {
 	})
 }
 
-// Without a return path, QEMU completes and hangs up as soon as its sockets have
-// taken the stream.
+// Without a return path, QEMU completes and hangs up as soon as its sockets have taken the stream. The proxy
+// cannot prevent that where a relay is in between.
 func TestTheSourceMayCompleteBeforeAnyPageIsPlaced(t *testing.T) {
 	eachRelease(t, func(t *testing.T, g lab.Guest) {
 		g.Size, g.Load = 16*MiB+lab.OddSize, testguest.Load{Hot: 16 << 10, Rate: MiB}
@@ -249,7 +249,7 @@ func TestTheSourceMayCompleteBeforeAnyPageIsPlaced(t *testing.T) {
 		wire := lab.NewWire(t, address)
 		blocks := wire.HoldAt(lab.Message("blocks"))
 		sender, uri := sendFrom(t, lab.Proxies{}, wire.Address, "tcp:127.0.0.1")
-		from.Do("migrate", lab.Args{"uri": uri})
+		from.Do("migrate", lab.Args{"uri": "tcp:" + lab.NewWire(t, strings.TrimPrefix(uri, "tcp:")).Address})
 		blocks.Do(t, func() { from.AwaitMigration("completed") })
 		lab.Completed(t, sender, receiver)
 		lab.Arrived(t, from, to)
