@@ -30,6 +30,8 @@ type guest struct {
 	disk int
 	// readsOnArrival makes it the guest of readerImage.
 	readsOnArrival bool
+	// held gives its destination -S, as Proxmox does. Its downtime ends when both QEMUs have completed.
+	held bool
 	// downtimeLimit is in milliseconds.
 	downtimeLimit int
 }
@@ -48,7 +50,7 @@ func (g guest) describe(prefix []string) lab.Guest {
 // await starts a contender's destination.
 func (g guest) await(t testing.TB, link link, c contender) *lab.VM {
 	options := []string{"-incoming", "defer"}
-	if c.switchesToPostcopy || g.work != "" {
+	if c.switchesToPostcopy || g.work != "" || g.held {
 		// Postcopy would run even a guest that was paused, and a real one cannot check its own memory.
 		options = append(options, "-S")
 	}

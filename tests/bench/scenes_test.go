@@ -166,7 +166,7 @@ var scenes = []scene{
 			ratio("as Proxmox: 2 GiB private, random, loopback", totalTime, "encrypted", "ssh", 0.6),
 			ratio("as Proxmox: 2 GiB private, random, loopback, from TCP", totalTime, "encrypted-tcp", "ssh", 0),
 		}),
-	quick("proxmox-downtime", guest{size: 128 * mib, data: 64 * mib, private: true, load: testguest.Load{Hot: mib, Rate: 8 * mib}, downtimeLimit: proxmoxLimit},
+	quick("proxmox-downtime", guest{size: 128 * mib, data: 64 * mib, private: true, load: testguest.Load{Hot: mib, Rate: 8 * mib}, downtimeLimit: proxmoxLimit, held: true},
 		linkKind{megabits: 1000, roundTrip: 500 * time.Microsecond}, []contender{encrypted(1).asProxmox(), throughSSH.asProxmox()}, []row{
 			difference("as Proxmox: busy, 1 Gbit/s, 0.5 ms round trip", downtime, "encrypted", "ssh", 20),
 		}),

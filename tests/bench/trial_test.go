@@ -79,7 +79,10 @@ func (s scene) migrate(b *testing.B, link link, from *lab.VM, c contender) sampl
 	result[totalTime] = ended.Sub(began).Seconds()
 	result[resident] = float64(t.to.Resident()) / mib
 	result[wire], result[passes] = float64(from.Migration().RAM.Transferred)/mib, float64(from.Migration().RAM.Pass)
-	if s.guest.running() && s.guest.work != "" {
+	if s.guest.held {
+		result[downtime] = ended.Sub(from.Event("STOP")).Seconds() * 1000
+		t.to.Do("cont", nil)
+	} else if s.guest.running() && s.guest.work != "" {
 		result[downtime] = t.to.Event("MIGRATIONcompleted").Sub(from.Event("STOP")).Seconds() * 1000
 	} else if s.guest.running() {
 		lab.Eventually(t, "the guest to resume", func() bool { return !t.to.Event("RESUME").IsZero() })

@@ -34,9 +34,13 @@ func (e *Ending) Next(data []byte) (pass, last []byte) {
 	e.window = append(e.window[max(0, len(e.window)-markerSize+1):], data...)
 	e.kept = append(e.kept, data...)
 	found := lastMarker(e.window)
-	if found < 0 && len(e.kept) <= e.suspect {
+	switch {
+	case found >= 0:
+	case !e.Withhold:
+		return e.Rest(), nil
+	case len(e.kept) <= e.suspect:
 		return nil, nil
-	} else if found < 0 {
+	default:
 		e.suspect = 0
 		return e.take(len(e.kept) - markerSize + 1), nil
 	}
