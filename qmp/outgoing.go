@@ -102,7 +102,7 @@ func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 	if channels == 1 {
 		changes.Capabilities["multifd"] = false
 	} else if channels > 1 && (has["multifd"] || !slices.ContainsFunc(notWithMultifd, func(c string) bool { return has[c] })) {
-		changes.Capabilities["multifd"], changes.Parameters["multifd-channels"] = true, channels
+		changes.Capabilities["multifd"], changes.Parameters["multifd-channels"] = true, float64(channels)
 	}
 	// A zero page in a multifd packet does not clear what the destination held
 	// before. The proxy mends that only in blocks that it places, so it must not
@@ -114,7 +114,7 @@ func (o *Outgoing) Configure(ctx context.Context, w Wishes) (Settings, error) {
 		changes.Capabilities["zero-copy-send"] = false
 	}
 	if is["max-bandwidth"] == float64(defaultBandwidth) {
-		changes.Parameters["max-bandwidth"] = 0
+		changes.Parameters["max-bandwidth"] = 0.0
 	}
 	if credentials, _ := is["tls-creds"].(string); credentials != "" && is["tls-hostname"] == "" {
 		changes.Parameters["tls-hostname"] = w.TLSHostname

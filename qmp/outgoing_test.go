@@ -76,6 +76,11 @@ func TestSettingsAreAddedToTheUsersAndPutBack(t *testing.T) {
 			if _, leaks := shared.Parameters["tls-creds"]; leaks || shared.Capabilities["multifd"] != want["multifd"] {
 				t.Errorf("for the destination: %v", shared)
 			}
+			for name, value := range shared.Parameters {
+				if value != want[name] {
+					t.Errorf("for the destination, %s is the %T %[2]v, and QEMU has the %T %[3]v", name, value, want[name])
+				}
+			}
 			check(t, out.Start(t.Context(), "unix:there"))
 			if check(t, out.Undo(t.Context(), true)); !maps.Equal(q.settings(), before) {
 				t.Errorf("put back: %v\nwant: %v", q.settings(), before)

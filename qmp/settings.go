@@ -9,7 +9,8 @@ import (
 // Settings are migration capabilities and parameters, by QEMU's names.
 type Settings struct {
 	Capabilities map[string]bool
-	Parameters   map[string]any
+	// Parameters have the types that JSON decodes to, so each number is a float64.
+	Parameters map[string]any
 }
 
 // What the destination must have as the source has it. Nothing else is taken from
