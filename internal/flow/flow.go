@@ -101,6 +101,8 @@ type Plan struct {
 	Window int
 	// Batch is how many bytes of QEMU's stream a batch should have.
 	Batch int
+	// Lag bounds the bytes that a sender may keep back, which QEMU takes for sent.
+	Lag int
 	// ReadRate bounds the reading of QEMU's stream. It is 0 for no bound.
 	ReadRate float64
 	// probeWindow, if set, lets the queue drain ahead of a batch that is to measure the round trip.
@@ -141,7 +143,7 @@ func (m *Model) Plan() Plan {
 	p, queue := &m.path, m.queue()
 	switch m.Goal.Phase {
 	case Stopped:
-		return Plan{Window: Unlimited, Batch: Unlimited}
+		return Plan{Window: Unlimited, Batch: Unlimited, Lag: Unlimited}
 	case Postcopy:
 		return Plan{Window: max(postcopyWindow, p.bytesIn(p.roundTrip+p.roundTrip/4+postcopyQueue)), Batch: postcopyWindow / 2}
 	}
@@ -151,6 +153,7 @@ func (m *Model) Plan() Plan {
 	plan := Plan{
 		Window:   p.window(max(queue, p.roundTrip/4), m.jitter()),
 		Batch:    batch,
+		Lag:      max(leastBatches*batch, m.harmlessLag()),
 		ReadRate: m.readRate(),
 	}
 	if p.draining {
@@ -161,6 +164,14 @@ func (m *Model) Plan() Plan {
 
 // harmlessRate is the rate up to which QEMU has too much left to stop the guest.
 func (m *Model) harmlessRate() float64 { return m.Goal.Left / (m.Goal.Downtime + qemuPeriod).Seconds() }
+
+// harmlessLag returns what each sender can read ahead without misleading QEMU. It has gone by the time that QEMU may stop the guest.
+func (m *Model) harmlessLag() int {
+	if m.Goal.Paused {
+		return Unlimited
+	}
+	return int(min(m.harmlessRate()*qemuPeriod.Seconds()/farShare/float64(max(1, m.Goal.Senders)), Unlimited))
+}
 
 // queue returns for how long a batch may wait for the link.
 func (m *Model) queue() time.Duration {

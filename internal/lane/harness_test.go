@@ -153,7 +153,7 @@ var (
 // feed sends batches of the data for a time, as a channel does, and returns their bytes.
 func feed(t *testing.T, pool *Pool, data []byte, d time.Duration) (sent int) {
 	for began := time.Now(); time.Since(began) < d; {
-		b, size := NewBatch(), min(pool.link.BatchSize(), len(data))&^4095
+		b, size := NewBatch(), min(pool.link.Plan().Batch, len(data))&^4095
 		b.AddPages(0, 0, data[:size])
 		if err := pool.Submit(t.Context(), b); err != nil {
 			t.Error(err)

@@ -80,11 +80,11 @@ func (k *Link) Steer(goal flow.Goal) {
 	k.model.Goal = goal
 }
 
-// BatchSize returns how many bytes a batch should have for the queue to stay short.
-func (k *Link) BatchSize() int {
+// Plan returns what holds for the next batch.
+func (k *Link) Plan() flow.Plan {
 	k.state.Lock()
 	defer k.state.Unlock()
-	return k.model.Plan().Batch
+	return k.model.Plan()
 }
 
 // Read takes n bytes that were read from QEMU, which may be none. It returns how long the next read is to wait.

@@ -45,7 +45,7 @@ type filling struct {
 }
 
 // batchSize returns how many bytes the next batch is to have.
-func (o *outbox) batchSize() int { return min(o.maxBatch, o.link.BatchSize()) }
+func (o *outbox) batchSize() int { return min(o.maxBatch, o.link.Plan().Batch) }
 
 func (o *outbox) open(f *filling) *lane.Batch {
 	if f.batch == nil {
@@ -115,9 +115,7 @@ func (o *outbox) inStream() *lane.Batch { return o.open(&o.bytes) }
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
 	if o.isFull(&o.pages) {
-		// QEMU takes what lags for sent, so that is kept to a few of the link's batches.
-		const batches = 4
-		lag := min(o.lag, batches*o.pages.size)
+		lag := min(o.lag, o.link.Plan().Lag)
 		if o.pass.Load() > 1 {
 			lag = 0
 		}

@@ -50,7 +50,7 @@ func (e end) pump(ctx context.Context, to *lane.Lane) error {
 	for {
 		size := maxReply
 		if to.Link != nil {
-			size = min(lane.MaxBatch, to.Link.BatchSize())
+			size = min(lane.MaxBatch, to.Link.Plan().Batch)
 		}
 		batch := lane.NewBatch()
 		n, ended := batch.AddRead(e.conn, size)

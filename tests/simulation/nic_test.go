@@ -18,6 +18,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/dest"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
@@ -230,6 +231,22 @@ func TestAFlippedBitFailsAnEncryptedMigration(t *testing.T) {
 				wantError(w, w.dest.err, "was changed on its way")
 				wantError(w, w.source.err, "was changed on its way")
 			})
+		})
+	}
+}
+
+// A chunk with holes is registered only once it has shown as dense, so its pages must wait for that.
+func TestModelASlowLinkWritesADenseGuestToo(t *testing.T) {
+	const size = 48 * mib
+	for _, from := range []handover.Control{handover.Bare, handover.QMP} {
+		s := large(nic.MLX5, false, 2)
+		s.Guest.Blocks[0].Pages, s.Guest.Dirty, s.Guest.Paused = size/4096, 0, from == handover.QMP
+		s.From, s.Backing, s.Compress, s.NIC.Rate, s.NIC.LockedMemory = from, holes, lane.Off, 3*mib, 8*mib
+		simulate(t, s, nil, func(w *world) {
+			judge(w)
+			if r := w.source.Report(); r.BytesRDMA < size*7/8 {
+				w.t.Errorf("only %d of %d KiB were written", r.BytesRDMA>>10, size>>10)
+			}
 		})
 	}
 }
