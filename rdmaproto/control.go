@@ -38,8 +38,8 @@ type FileRange struct {
 	Size   uint64 `json:"size"`
 }
 
-// Open requests one more connection to the destination QEMU. Channels count from
-// 0, the main one.
+// Open requests a connection to the destination QEMU for each channel up to this one
+// that has none. Channels count from 0, the main one, which is opened alone.
 type Open struct {
 	Channel int `json:"channel"`
 	// ReturnPathUnreadable means that the destination QEMU's result cannot be read

@@ -123,14 +123,14 @@
 // all messages, and [Ping] and [Failure] may come from either side.
 //
 //  1. [Prepare], once.
-//  2. [Open] for channel 0, which makes the destination connect to its QEMU. The source joins the channel's lane,
-//     and sends QEMU's stream up to the block list. If the stream does not open a return path, the source inserts
-//     that command and keeps the replies to itself: they tell the destination how the load has ended.
-//  3. [Open] for each other channel, one at a time and in order. A multifd channel sends its greeting of 64 bytes
-//     at once, because QEMU loads nothing before it has them all.
+//  2. [Open] for channel 0, which makes the destination connect to its QEMU. Meanwhile the source joins the
+//     lanes of all channels and of the pool. It then sends QEMU's stream up to the block list. If that does not open
+//     a return path, the source inserts that command and keeps the replies to itself: they tell the destination how
+//     the load has ended.
+//  3. [Open] for the other channels, once those bytes are acknowledged, and again for any that come later. Those do not
+//     wait for the reply: QEMU may accept no further channel, and loads nothing, before it has each one's greeting.
 //  4. [Blocks], once the bytes before the list are acknowledged. The destination gives the record to its QEMU, and
-//     then page records of its own, to find the blocks. So the next page record must name its block. The source
-//     joins the pool's lanes meanwhile.
+//     then page records of its own, to find the blocks. So the next page record must name its block.
 //  5. The pages. Records of a relayed block, and all that is not a page, go as bytes. Every record of any other
 //     block becomes a page operation.
 //  6. [Seal] with Commit, ahead of the end of the RAM section or of postcopy's package. This is the commit point.

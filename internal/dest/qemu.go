@@ -22,37 +22,35 @@ import (
 // causeTimeout is how long a failed write waits for a better explanation.
 const causeTimeout = 3 * time.Second
 
-func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, error) {
+func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (_ any, err error) {
 	m.opening.Lock()
 	defer m.opening.Unlock()
-	index := request.Channel
-	if index < 0 || index >= rdmaproto.MaxChannels || m.channel(index) != nil || index > 0 && m.channel(index-1) == nil {
+	next := len(m.channels) // only this method changes that
+	switch {
+	case request.Channel < next || request.Channel >= rdmaproto.MaxChannels || request.Channel > 0 && next == 0:
 		return nil, handover.ErrOutOfTurn
+	case next == 0:
+		return nil, m.openMain(ctx, request)
 	}
-	if index == 0 {
-		// A source that knows its QEMU's settings has listed them all.
-		_, told := m.source.Capabilities["postcopy-ram"]
-		setup := handover.Setup{Unreadable: request.ReturnPathUnreadable, MayPostcopy: request.Postcopy || request.ReturnPathUnreadable && !told}
-		if err := m.loop.Send(handover.Event{Kind: handover.StreamOpened, Setup: setup}); err != nil {
-			return nil, err
-		}
+	for ; next <= request.Channel && err == nil; next++ {
+		err = m.openOther(ctx, next)
+	}
+	return nil, err
+}
+
+func (m *Migration) openMain(ctx context.Context, request rdmaproto.Open) error {
+	// A source that knows its QEMU's settings has listed them all.
+	_, told := m.source.Capabilities["postcopy-ram"]
+	setup := handover.Setup{Unreadable: request.ReturnPathUnreadable, MayPostcopy: request.Postcopy || request.ReturnPathUnreadable && !told}
+	if err := m.loop.Send(handover.Event{Kind: handover.StreamOpened, Setup: setup}); err != nil {
+		return err
 	}
 	conn, err := m.dial(ctx)
-	if err != nil && index == 0 {
-		return nil, cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU is not waiting for a migration: %w; start it with -incoming", err))
-	} else if err != nil {
-		return nil, cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU does not take channel %d: %w; give both QEMUs the same multifd settings", index, err))
+	if err != nil {
+		return cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU is not waiting for a migration: %w; start it with -incoming", err))
 	}
-	m.state.Update(func() { m.channels = append(m.channels, &channel{Conn: conn}) })
-	if ctx.Err() != nil { // halt has closed the channels already
-		return nil, context.Cause(ctx)
-	}
-	if index > 0 {
-		m.spawn(func(ctx context.Context) error {
-			_, err := m.passReplies(ctx, index, nil)
-			return err
-		})
-		return nil, nil
+	if err := m.addChannel(ctx, conn); err != nil {
+		return err
 	}
 	if pid := proc.Peer(conn); m.traits.Control == handover.Bare && pid != 0 && pid != m.pid {
 		m.process.Close()
@@ -61,7 +59,28 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, erro
 	}
 	m.spawn(func(ctx context.Context) error { return m.watchMain(ctx, request.ReturnPathUnreadable) })
 	m.spawn(m.limitLoad)
-	return nil, err
+	return err
+}
+
+func (m *Migration) openOther(ctx context.Context, index int) error {
+	conn, err := m.dial(ctx)
+	if err != nil {
+		return cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU does not take channel %d: %w; give both QEMUs the same multifd settings", index, err))
+	}
+	if err := m.addChannel(ctx, conn); err != nil {
+		return err
+	}
+	m.spawn(func(ctx context.Context) error {
+		_, err := m.passReplies(ctx, index, nil)
+		return err
+	})
+	return nil
+}
+
+// addChannel fails if halt has closed the channels already.
+func (m *Migration) addChannel(ctx context.Context, conn net.Conn) error {
+	m.state.Update(func() { m.channels = append(m.channels, &channel{Conn: conn}) })
+	return context.Cause(ctx)
 }
 
 // dial waits out a full accept queue, which a unix socket reports as an error.
@@ -121,11 +140,18 @@ type sink struct {
 	shut bool
 }
 
+// channel waits for one beside the main channel, whose first bytes may overtake the request to open it.
 func (s *sink) channel() (*channel, error) {
-	if c := s.migration.channel(s.index); c != nil {
-		return c, nil
+	m := s.migration
+	m.state.Lock()
+	defer m.state.Unlock()
+	if len(m.channels) == 0 {
+		return nil, fmt.Errorf("the peer uses channel %d, which it has not opened", s.index)
 	}
-	return nil, fmt.Errorf("the peer uses channel %d, which it has not opened", s.index)
+	if err := m.state.Await(m.work, func() bool { return s.index < len(m.channels) }); err != nil {
+		return nil, err
+	}
+	return m.channels[s.index], nil
 }
 
 // Write gives QEMU bytes. If QEMU takes no more, its watcher will say why. It may

@@ -9,8 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
@@ -34,14 +32,8 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	if facts.ReturnPath {
 		defer m.failAtHangUp(ctx, io.EOF)()
 	}
-	// The pool connects while the peer looks for the blocks.
 	var table rdmaproto.Table
-	group, asking := errgroup.WithContext(ctx)
-	group.Go(func() error { return m.session.Call(asking, request, &table) })
-	if request.Relay == "" {
-		group.Go(func() error { return m.session.GrowPool(asking, m.session.PoolSize(int(m.senders.Load()))) })
-	}
-	if err := group.Wait(); err != nil {
+	if err := m.session.Call(ctx, request, &table); err != nil {
 		return err
 	}
 	if !slices.EqualFunc(table.Blocks, request.Blocks, func(a, b rdmaproto.Block) bool { return a.Name == b.Name && a.Size == b.Size }) {

@@ -27,6 +27,7 @@ type connections struct {
 
 	mayPostcopy bool // the settings or the stream say so
 	listed      bool // the main channel has been read up to the block list
+	opened      bool // the destination QEMU has been given that
 	counted     bool // the destination QEMU is set up for just these multifd channels
 	agreed      bool // the peers have settled how each block is placed
 	sealing     bool // a seal has been asked for, and the main channel has gone on

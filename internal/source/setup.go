@@ -8,7 +8,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/qmp"
@@ -196,56 +195,4 @@ func (m *Migration) cut() error {
 		return fmt.Errorf("%w. If it has postcopy-preempt on, turn that on at the destination too", errCut)
 	}
 	return errCut
-}
-
-// openChannels connects the main channel and sends its prologue. The others follow
-// as they come, in order, which is how some QEMUs tell them apart.
-func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qmp.Settings) error {
-	others := len(m.channels()) - 1
-	if n, _ := settings.Parameters["multifd-channels"].(float64); settings.Capabilities["multifd"] {
-		others = max(others, int(n))
-	}
-	m.senders.Store(int32(others))
-	rings, route := newRings(m.session, others, pro.blockList != nil), session.BesidePool
-	if pro.blockList == nil || m.whyRelay(pro.parser.Facts(), settings) != "" {
-		route = session.WithPages
-	}
-	if m.main.Kind == stream.ChannelTLS { // what QEMU has encrypted does not shrink
-		m.session.Link.Compress(lane.Off)
-	}
-	if err := m.session.Call(ctx, rdmaproto.Open{ReturnPathUnreadable: !pro.answered, Postcopy: m.mayPostcopy}, nil); err != nil {
-		return err
-	}
-	if err := m.main.connect(ctx, 0, rings.main, route); err != nil {
-		return err
-	}
-	m.main.relayCopy(pro.before)
-	if err := m.main.sendBytes(ctx); err != nil {
-		return err
-	}
-	if err := m.main.stream.Drain(ctx); err != nil {
-		return err
-	}
-	m.spawn(func(ctx context.Context) error { return m.openOthers(ctx, rings, route) })
-	return nil
-}
-
-func (m *Migration) openOthers(ctx context.Context, rings *rings, route session.Route) error {
-	for index := 1; ; index++ {
-		if err := m.state.Wait(ctx, func() bool { return len(m.others) >= index }); err != nil {
-			return err
-		}
-		if err := m.session.Call(ctx, rdmaproto.Open{Channel: index}, nil); err != nil {
-			return err
-		}
-		c, ringSize := m.channels()[index], rings.next()
-		m.spawn(func(ctx context.Context) error {
-			if err := c.connect(ctx, index, ringSize, route); err != nil {
-				return err
-			} else if c.Kind == stream.ChannelMultifd {
-				return c.pumpMultifd(ctx)
-			}
-			return c.relayRest(ctx, nil)
-		})
-	}
 }

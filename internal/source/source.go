@@ -6,9 +6,9 @@
 //	package lane             shrink it, send it, and keep it until it is acknowledged
 //
 // gate.go stops the channels together, and seal.go ends direct placement. governor.go tells the link
-// what QEMU is about to decide. setup.go has what comes before the first page, and postcopy.go what
-// lets postcopy follow. Who has the guest is decided by [handover.Source] alone, whose effects this
-// file carries out.
+// what QEMU is about to decide. setup.go, opening.go and agree.go have what comes before the first
+// page, and postcopy.go what lets postcopy follow. Who has the guest is decided by [handover.Source]
+// alone, whose effects this file carries out.
 package source
 
 import (

@@ -49,3 +49,20 @@ func TestOneChannelIsSpreadOverSeveralConnections(t *testing.T) {
 		}
 	})
 }
+
+// QEMU 7.2 can listen before it knows of multifd, and then has a backlog of one. It accepts
+// each channel only once it has read the greeting of the last.
+func TestManyChannelsReachAQEMUThatAcceptsOneAtATime(t *testing.T) {
+	t.Parallel()
+	g := lab.Guest{QEMU: "7.2"}
+	from, to := g.Boot(t), g.Await(t)
+	receiver, address := lab.Proxies{}.StartReceiver(t, "--to", listen(t, to, "unix"))
+	for _, vm := range []*lab.VM{from, to} {
+		vm.Enable("multifd")
+		vm.Set(lab.Args{"multifd-channels": 16})
+	}
+	sender, uri := sendFrom(t, lab.Proxies{}, address, "unix")
+	from.Do("migrate", lab.Args{"uri": uri})
+	lab.MostlyDirect(t, lab.Completed(t, sender, receiver))
+	lab.Arrived(t, from, to)
+}
