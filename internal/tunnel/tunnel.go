@@ -10,6 +10,8 @@ import (
 	"net"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -44,6 +46,17 @@ func (e end) EOF() error {
 	return nil
 }
 
+// Read has TCP acknowledge at once. The NBD server of QEMU 7.2 keeps each further reply back until then, by
+// Nagle's algorithm. The client sends no more without those, so each round of requests would wait 40 ms.
+func (e end) Read(p []byte) (int, error) {
+	n, err := e.conn.Read(p)
+	if socket, isTCP := e.conn.(*net.TCPConn); isTCP {
+		raw, _ := socket.SyscallConn() // only a nil socket fails
+		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
+	}
+	return n, err
+}
+
 // pump returns once the peer has all that QEMU has sent, and its end.
 func (e end) pump(ctx context.Context, to *lane.Lane) error {
 	defer context.AfterFunc(ctx, func() { _ = e.conn.Close() })()
@@ -53,7 +66,7 @@ func (e end) pump(ctx context.Context, to *lane.Lane) error {
 			size = min(lane.MaxBatch, to.Link.Plan().Batch)
 		}
 		batch := lane.NewBatch()
-		n, ended := batch.AddRead(e.conn, size)
+		n, ended := batch.AddRead(e, size)
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
