@@ -94,13 +94,14 @@ func playUnconfirmed(t *testing.T, g lab.Guest, network string, held, completed 
 	s := startUnconfirmed(t, proxies, network, g.Boot(t), destination(t, g, held), func(s *scene) { hold = at(s.wire) })
 	hold.Do(t, func() {
 		time.Sleep(300 * time.Millisecond) // a QEMU that could complete has done so by then
-		fault(s)
+		if fault(s); !completed { // a confirmation that still came through would let QEMU complete
+			s.from.AwaitMigration("failed")
+		}
 	})
 	if completed {
 		lab.Arrived(t, s.from, s.to)
 		return
 	}
-	s.from.AwaitMigration("failed")
 	s.from.AwaitRunning()
 	lab.Eventually(t, "the destination to stop loading", func() bool { return s.to.State() != "inmigrate" })
 	if s.destinationHasRun() {
