@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -108,6 +109,8 @@ func (t Source) Run(ctx context.Context, conn Conn, tracker *report.Tracker, byt
 	defer conn.Close() // first, since it may be blocking the sink
 	ctx, cancel := notify.Join(ctx, s.Context())
 	defer cancel(nil)
+	// NBD's server acknowledges each write itself, so no queue misleads QEMU, as with a guest that is paused.
+	s.Link.Steer(flow.Goal{Paused: true, Downtime: flow.DefaultDowntime})
 	qemu := end{conn, bytes}
 	stream, err := s.Connect(ctx, 0, session.WithPages, qemu)
 	if err == nil {
