@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -14,9 +13,6 @@ import (
 	"github.com/qrdma/qrdma-proxy/qmp"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
-
-// DefaultChannels returns the number of multifd channels that suits this host.
-func DefaultChannels() int { return max(2, min(runtime.NumCPU()/2, 8)) }
 
 // QMPSource is the [Outgoing] of a QEMU that the proxy drives.
 type QMPSource struct {
@@ -46,6 +42,9 @@ func NewQMPSource(ctx context.Context, m Monitored, channels int) (*QMPSource, e
 	if err == nil {
 		s.outgoing, err = m.Monitor.Outgoing(ctx)
 	}
+	if own, _ := settings.Parameters["multifd-channels"].(float64); channels == 0 && settings.Capabilities["multifd"] && own > maxChannels {
+		s.channels = int(own)
+	}
 	s.capabilities = settings.Capabilities
 	s.capped = settings.Parameters["max-bandwidth"] != 0.0
 	s.throttles = settings.Capabilities["auto-converge"] && 100*version.QEMU.Major+version.QEMU.Minor >= 902
@@ -60,7 +59,7 @@ func (s *QMPSource) Configure(ctx context.Context, address string, peer rdmaprot
 	wishes := qmp.Wishes{Channels: s.channels, ReturnPath: peer.Held}
 	wishes.TLSHostname, _, _ = net.SplitHostPort(address)
 	if peer.Managed { // otherwise the destination QEMU cannot be made to match
-		wishes.DefaultChannels = DefaultChannels()
+		wishes.Channels, wishes.DefaultChannels = CapChannels(s.channels, s.Log), DefaultChannels()
 	}
 	if peer.OneChannel {
 		s.Log.Warn("the destination QEMU can take only one channel; its proxy's log says why")

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/handover"
+	"github.com/qrdma/qrdma-proxy/internal/host"
 	"github.com/qrdma/qrdma-proxy/internal/placement"
 	"github.com/qrdma/qrdma-proxy/internal/ram"
 	"github.com/qrdma/qrdma-proxy/internal/report"
@@ -38,6 +39,10 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	}
 	if !slices.EqualFunc(table.Blocks, request.Blocks, func(a, b rdmaproto.Block) bool { return a.Name == b.Name && a.Size == b.Size }) {
 		return errors.New("the peer's block table does not match the block list")
+	}
+	// QEMU has made all its channels by now, so a refusal closes them in the order that it survives.
+	if err := host.CheckChannels(len(m.placers()) - 1); err != nil {
+		return err
 	}
 	m.Tracker.SetBlocks(table.Blocks)
 	report.LogPlacements(m.log, table.Blocks)

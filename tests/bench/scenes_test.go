@@ -124,6 +124,16 @@ func keepsTheLimit(work string, megabits int, channels ...int) scene {
 	return s
 }
 
+// mostChannels has as many as the proxy takes, on a host whose CPUs are all taken.
+func mostChannels() scene {
+	const most, title = 32, "busy, loopback, 32 channels, beside 2 busy processes"
+	s := slow("most-channels", guest{size: 256 * mib, data: 256 * mib, load: testguest.Load{Hot: 16 * mib, Rate: 64 * mib}}, loopback,
+		[]contender{encrypted(most), qemuTCP(most)},
+		[]row{bounded(title, downtime, "encrypted", 1.2*defaultLimit), ratio(title, downtime, "encrypted", "qemu", 0)})
+	s.busy = 2
+	return s
+}
+
 // switchover shows what the proxies add to the downtime when QEMU has little left.
 func switchover(name string, size int, link linkKind) scene {
 	title := fmt.Sprintf("busy, %d MiB, limit %d ms", size/mib, tightLimit)
@@ -204,6 +214,7 @@ var scenes = []scene{
 	keepsTheLimit("redis", 100, 1, 8),
 	keepsTheLimit("redis", 1000, 1, 2, 8, 32),
 	keepsTheLimit("churn", 200, 2),
+	mostChannels(),
 	quick("rdma-shared", guest{size: 128 * mib, data: 128 * mib, qemu: newest}, rdmaLink,
 		[]contender{proxiesOverRDMA, qemuRDMA, qemuRDMAInLargeChunks, qemuRDMAPinAll}, []row{
 			ratio("RDMA, 128 MiB", totalTime, "proxy", "rdma", 0.8),

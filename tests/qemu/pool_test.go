@@ -66,3 +66,31 @@ func TestManyChannelsReachAQEMUThatAcceptsOneAtATime(t *testing.T) {
 	lab.MostlyDirect(t, lab.Completed(t, sender, receiver))
 	lab.Arrived(t, from, to)
 }
+
+func TestTooManyChannelsAreCappedOrRefused(t *testing.T) {
+	eachRelease(t, func(t *testing.T, g lab.Guest) {
+		g = small(g)
+		longUnless(t, g.QEMU == "10.0")
+		setMany := func(vm *lab.VM) {
+			vm.Enable("multifd")
+			vm.Set(lab.Args{"multifd-channels": 64})
+		}
+		from, refusing := g.Boot(t), g.Await(t)
+		setMany(from)
+		setMany(refusing)
+		s := bySockets.start(t, lab.Proxies{}, from, refusing)
+		s.sender.Expect(1, "cannot keep the guest's downtime limit, and QEMU has opened 64")
+		from.AwaitMigration("failed")
+		from.AwaitRunning()
+
+		// The first takes QEMU's own setting.
+		for _, p := range []lab.Proxies{{}, channels(64)} {
+			to := g.Await(t)
+			sender, receiver := p.Start(t, from, to)
+			lab.MostlyDirect(t, lab.Completed(t, sender, receiver))
+			lab.Arrived(t, from, to)
+			lab.Contains(t, sender.Log(), "wanted=64 channels=32")
+			from = to
+		}
+	})
+}

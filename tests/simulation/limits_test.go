@@ -131,9 +131,20 @@ func TestALaneTakesOnlyItsOwnKindOfOperation(t *testing.T) {
 	misbehave(t, "> staged", "bytes on a lane that takes none", func(a *actor) error { return a.pool.send(operation{Kind: opBytes}, data("00")) })
 }
 
-func TestQEMUsMostChannelsAreCarried(t *testing.T) {
-	guest := qemusim.Config{Blocks: []qemusim.Block{{Name: "ram", Pages: 40, Shared: true}}, Multifd: 255, Style: qemusim.QEMU72, Dirty: 50}
-	simulate(t, scenario{Guest: guest, Transport: session.TCP}, nil, judge)
+func TestMoreChannelsThanKeepTheDowntimeLimitAreRefused(t *testing.T) {
+	on := func(channels int) scenario {
+		blocks := []qemusim.Block{{Name: "ram", Pages: 40, Shared: true}}
+		return scenario{Guest: qemusim.Config{Blocks: blocks, Multifd: channels, Style: qemusim.QEMU72, Dirty: 50}, Transport: session.TCP}
+	}
+	simulate(t, on(32), nil, judge)
+	for _, channels := range []int{33, 255} {
+		simulate(t, on(channels), nil, func(w *world) {
+			wantError(w, w.source.err, fmt.Sprintf("QEMU has opened %d; lower multifd-channels", channels))
+			if w.checkSafe(); w.started || w.source.Report().BytesDirect > 0 {
+				w.t.Error("pages have gone")
+			}
+		})
+	}
 }
 
 func TestAQEMUWithTooManyConnectionsIsRefusedAtOnce(t *testing.T) {

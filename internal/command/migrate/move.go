@@ -136,10 +136,11 @@ func channelsFor(migrations int) int {
 // describe adds the way to the passage's migration.
 func (m *Move) describe(ctx context.Context) (virt.Migration, error) {
 	d := m.migration()
-	d.Channels = cmp.Or(m.options.Channels, channelsFor(m.atOnce))
+	usual := channelsFor(m.atOnce)
 	if d.Postcopy { // most QEMUs do not have both postcopy and multifd
-		d.Channels = cmp.Or(m.options.Channels, 1)
+		usual = 1
 	}
+	d.Channels = host.CapChannels(cmp.Or(m.options.Channels, usual), m.log)
 	to, redirects, err := m.destination(ctx)
 	d.Destination = to.LibvirtURI
 	if err != nil {
