@@ -15,6 +15,21 @@ import (
 	"github.com/qrdma/qrdma-proxy/tests/internal/lab"
 )
 
+func TestTooManyChannelsAreRefusedOrCapped(t *testing.T) {
+	lab.Long(t)
+	a, b := hosts(t)
+	g := a.boot(spec{})
+	g.hurry()
+	if g.startMigration("--parallel", "--parallel-connections", "40").Wait() == 0 {
+		t.Fatal("virsh has moved the guest")
+	}
+	lab.Contains(t, a.ended(g).Error, "QEMU has opened 40", "--parallel-connections")
+
+	command := a.start(lab.Binary, "migrate", g.name, b.name, "--channels", "40")
+	g.placedDirectly(g.arrives(command))
+	lab.Contains(t, command.Log(), "wanted=40 channels=32")
+}
+
 func TestTheMigrateCommand(t *testing.T) {
 	a, b := hosts(t)
 	g := a.boot(spec{})

@@ -94,7 +94,8 @@ func playUnconfirmed(t *testing.T, g lab.Guest, network string, held, completed 
 	s := startUnconfirmed(t, proxies, network, g.Boot(t), destination(t, g, held), func(s *scene) { hold = at(s.wire) })
 	hold.Do(t, func() {
 		time.Sleep(300 * time.Millisecond) // a QEMU that could complete has done so by then
-		if fault(s); !completed {          // a confirmation that still came through would let QEMU complete
+		fault(s)
+		if !completed { // a confirmation that still came through would let QEMU complete
 			s.from.AwaitMigration("failed")
 		}
 	})
