@@ -73,8 +73,12 @@ page:	dec esi
 	call survey
 	cmp eax, [SUM]
 	jne corrupt
-awake:	mov eax, ebp
+	# TCG tracks a write only if the page is new to its TLB, or it has reset that at a sync of the
+	# dirty bitmap. QEMU 11.1 omits many resets if postcopy-ram is on, so each visit drops the entries.
+awake:	invlpg [esp - 4]
+	mov eax, ebp
 	call value
+	invlpg [edi]
 	repe scasd
 	jne corrupt
 	add edi, 4096 - 8 * EDGE
