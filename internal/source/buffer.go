@@ -15,16 +15,16 @@ type socketBuffer struct {
 
 // fitBuffer follows the size of the channel's reads. A change costs a search of QEMU's
 // descriptors, so it is made seldom, and not while the guest waits.
-func (c *channel) fitBuffer(readSize int, drained bool) {
+func (c *channel) fitBuffer(asked int, drained bool) {
 	const settle = 50 * time.Millisecond
-	b, size := &c.buffer, readSize
+	b, size := &c.buffer, asked
 	if size < maxRead {
 		size /= 2 // the kernel doubles it
 	}
 	widens := size == maxRead && b.size != maxRead
 	differs := size*2 < b.size || size > b.size*2
 	// A socket that the last read has emptied is no queue, and a read below the least batch is one of few.
-	follows := differs && !drained && readSize >= flow.MinBatch && time.Since(b.since) >= settle
+	follows := differs && !drained && asked >= flow.MinBatch && time.Since(b.since) >= settle
 	if !widens && !follows || c.migration.loop.Is((*handover.Source).Stopped) {
 		return
 	}

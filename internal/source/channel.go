@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
@@ -96,11 +97,7 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	if err != nil {
 		return err
 	}
-	// What is read ahead waits for the link like any batch, so on a slow link little is.
-	size := c.batchSize()
-	if size == c.maxBatch {
-		size = maxRead
-	}
+	size := readSize(c.link.Plan())
 	if betweenRecords {
 		c.gate.leave()
 	}
@@ -121,6 +118,15 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	}
 	c.ring.end += n
 	return cmp.Or(context.Cause(ctx), err)
+}
+
+// readSize follows the link and not the ring. What is read ahead, or lies in QEMU's socket, waits like
+// any batch. So that is little where the link is slow, or where many channels share it.
+func readSize(plan flow.Plan) int {
+	if plan.Batch >= cachedBatch {
+		return maxRead
+	}
+	return plan.Batch
 }
 
 func (c *channel) interrupt() { _ = c.Conn.SetDeadline(time.Unix(1, 0)) }
