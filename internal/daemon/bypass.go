@@ -39,11 +39,15 @@ func (d *Daemon) oversee(t *transfer) {
 			d.refresh(false) // root need not be held any more
 			break
 		}
-		if t.Incoming {
+		switch closed := d.refusesGuest(d.settings.Load(), t); {
+		case t.Incoming && closed != nil:
+			d.keepOut(t, closed)
+			interval = firstLook // the source may connect at any time, and a small guest crosses in a tenth of a second
+		case t.Incoming:
 			d.lookAtIncoming(t, now)
-		} else if now.stage.Performing || now.stage.Tunnelled {
+		case now.stage.Performing || now.stage.Tunnelled:
 			d.lookAtOutgoing(t, now)
-		} else {
+		default:
 			interval = firstLook
 		}
 	}
@@ -79,17 +83,12 @@ func (d *Daemon) lookAtOutgoing(t *transfer, now transfer) {
 // in its usual way, whereas to destroy the domain could lose a guest that has arrived meanwhile.
 func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 	s := d.settings.Load()
-	domain := t.Guest
-	bypasses, _ := platform.Bypasses(t.job, d.platform, domain)
-	if closed := d.refusesGuest(s, t); closed != nil {
-		d.keepOut(t, bypasses, closed)
-		return
-	}
+	bypasses, _ := platform.Bypasses(t.job, d.platform, t.Guest)
 	bypasses = slices.DeleteFunc(bypasses, func(b platform.Bypass) bool { return !isInUse(t.PID, b) })
 	if len(bypasses) == 0 || !now.stage.Known {
 		return
 	}
-	socket, err := d.platform.Socket(domain, false)
+	socket, err := d.platform.Socket(t.Guest, false)
 	bySocket := err == nil
 	if bySocket {
 		socket.Close()
@@ -109,7 +108,8 @@ func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 }
 
 // keepOut stops a migration that is coming to a cordoned host past the daemons.
-func (d *Daemon) keepOut(t *transfer, bypasses []platform.Bypass, cause error) {
+func (d *Daemon) keepOut(t *transfer, cause error) {
+	bypasses, _ := platform.Bypasses(t.job, d.platform, t.Guest)
 	for _, b := range bypasses {
 		if isInUse(t.PID, b) && t.PID.Cut(b.Socket) == nil {
 			d.transfers.update(func() { t.peer, t.cause = b.Remote.Addr().String(), cause })

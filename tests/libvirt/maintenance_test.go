@@ -151,7 +151,8 @@ func TestACordonedHostTakesNoGuestInAnyWay(t *testing.T) {
 	t.Log("one that goes past the source's daemon is stopped")
 	a.stop()
 	earlier := b.latest(g).ID
-	g.startMigration("--unsafe", "--bandwidth", "1").Expect(1)
+	g.prolong()
+	g.startMigration("--unsafe").Expect(1)
 	g.runsOn(a)
 	if r := b.awaitRow(g, earlier); r.Status != report.Refused || !strings.Contains(r.Error, "cordoned") {
 		t.Errorf("the destination's row: %+v", r)
