@@ -38,6 +38,8 @@ const (
 	minQueue, ampleQueue = 4 * time.Millisecond, 20 * time.Millisecond
 	// maxQueue is far below the half second after which an RDMA device gives a connection up.
 	maxQueue = 100 * time.Millisecond
+	// maxHold bounds the wait of a read. An outage looks like a very slow link, and only more batches can correct that.
+	maxHold = time.Second
 	// In postcopy, a page that the guest waits for comes behind the queue.
 	postcopyQueue, postcopyWindow = 250 * time.Microsecond, 256 << 10
 
@@ -217,6 +219,7 @@ func (m *Model) Read(now Time, n int) time.Duration {
 	}
 	// What a late timer has lost is made up for.
 	m.unpaid = max(m.unpaid-rate*elapsed.Seconds(), -rate*minQueue.Seconds()) + float64(n)
+	m.unpaid = min(m.unpaid, rate*maxHold.Seconds())
 	if m.unpaid <= 0 {
 		return 0
 	}

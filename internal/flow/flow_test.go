@@ -240,3 +240,26 @@ func TestOnlyAProbeWaitsForTheQueueToDrain(t *testing.T) {
 		t.Errorf("the plan is %+v", plan)
 	}
 }
+
+// One small batch that has waited out an outage gives a rate of a few bytes a second.
+func TestAnOutageDoesNotStopTheReads(t *testing.T) {
+	m, now := New(0), ms
+	m.Acked(now, m.Sent(0, 100, 100), Ack{})
+	large, small := m.Sent(now, 16*MinBatch, 2*MinBatch), m.Sent(now, 100, 100)
+	m.Encoded(Work{}, 1, 16*MinBatch, 0, 2*MinBatch)
+	now += 30 * time.Second
+	m.Acked(now, small, Ack{})
+	m.Acked(now, large, Ack{})
+	if rate := m.Plan().ReadRate; rate == 0 || rate > 100 {
+		t.Fatalf("the outage has left the reads a rate of %v", rate)
+	}
+	back := now
+	for range 100 {
+		now += m.Read(now, MinBatch)
+		m.Acked(now+ms, m.Sent(now, MinBatch, MinBatch), Ack{})
+		now += ms
+	}
+	if now-back > 10*time.Second {
+		t.Errorf("100 batches have taken %v on a link that needs 1 ms for each", now-back)
+	}
+}
