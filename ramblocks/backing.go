@@ -80,6 +80,14 @@ func (b *backing) punchProbe(pageSize int) bool {
 		unix.Fallocate(int(b.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(b.Offset), int64(pageSize)) == nil
 }
 
+// takesWrites says whether a write to the file does the same as a copy into its mapping. It would
+// hide that a file has shrunk, so that must be sealed. It would also get no transparent huge pages.
+func (b *backing) takesWrites() bool {
+	seals, err := unix.FcntlInt(b.file.Fd(), unix.F_GET_SEALS, 0)
+	hugePages, _ := os.ReadFile("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+	return err == nil && seals&unix.F_SEAL_SHRINK != 0 && b.fileSystem == "tmpfs" && bytes.Contains(hugePages, []byte("[never]"))
+}
+
 // extents returns where the first size bytes of the mapping have data.
 func (b *backing) extents(size uint64) (extents []Extent, err error) {
 	var stat unix.Stat_t

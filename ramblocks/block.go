@@ -3,6 +3,7 @@ package ramblocks
 import (
 	"fmt"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,6 +30,9 @@ type Block struct {
 
 	backing *backing
 	mapped  []byte
+	// fillable means that Fill may write to the file, which it does while it holds filling.
+	fillable bool
+	filling  sync.Mutex
 }
 
 func (b *backing) mapBlock(size uint64) (*Block, error) {
@@ -49,6 +53,7 @@ func (b *backing) mapBlock(size uint64) (*Block, error) {
 	if block.FileSystem == "tmpfs" {
 		_ = unix.Madvise(mapped, unix.MADV_RANDOM) // or unmapping marks each page as lately used, which is slow
 	}
+	block.fillable = b.takesWrites()
 	var statx unix.Statx_t
 	block.DAX = unix.Statx(int(b.file.Fd()), "", unix.AT_EMPTY_PATH, 0, &statx) == nil && statx.Attributes&unix.STATX_ATTR_DAX != 0
 	return block, nil
@@ -61,6 +66,18 @@ func (b *Block) Pinnable() bool { return b.FileSystem == "tmpfs" || b.FileSystem
 // Resident says whether the block has no holes, as with prealloc=on.
 func (b *Block) Resident() bool {
 	return len(b.Extents) == 1 && b.Extents[0].Length == uint64(len(b.Memory))
+}
+
+// Fill tries to store data through the block's file, and says whether it has. That fills a hole
+// sooner than a copy into Memory, for which the kernel clears each page first. The kernel
+// lets one thread write to a file at a time, so Fill leaves all others to Memory.
+func (b *Block) Fill(offset uint64, data []byte) bool {
+	if !b.fillable || offset > uint64(len(b.Memory)) || len(data) > len(b.Memory[offset:]) || !b.filling.TryLock() {
+		return false
+	}
+	defer b.filling.Unlock()
+	_, err := b.backing.file.WriteAt(data, int64(b.backing.Offset+offset))
+	return err == nil
 }
 
 // Settle is the last step after writing. It makes persistent memory durable, and

@@ -83,6 +83,8 @@ type Goal struct {
 	Capped bool
 	// Senders is how many goroutines fill batches.
 	Senders int
+	// Memory, if set, is how many bytes of QEMU's stream they can keep until those are acknowledged.
+	Memory int
 }
 
 // Limit is what holds a migration back.
@@ -281,6 +283,9 @@ func (m *Model) keepsUp(codec Stage, takes time.Duration, size int) bool {
 	backlog := p.timeFor(p.inFlight) - p.roundTrip
 	// Batches whose acknowledgements are only held up are no backlog.
 	usual := min(ampleQueue/3+p.timeFor(p.heldUp()), m.queue()/2+p.timeFor(m.jitter()))
+	if m.Goal.Memory > 0 { // the better pages shrink, the shorter is the backlog that fills it
+		usual = min(usual, p.timeFor(int(float64(m.Goal.Memory)*m.ratios.recent))/3)
+	}
 	return takes.Seconds() < terms.gain*p.timeFor(size).Seconds() ||
 		backlog >= takes && backlog.Seconds() >= terms.margin*usual.Seconds()
 }

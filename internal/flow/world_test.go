@@ -38,6 +38,8 @@ type link struct {
 	onCPU bool
 	// peerRate is the most that the peer can store, or 0 for no limit.
 	peerRate float64
+	// memory is the most of the stream that the sender can keep, or 0 for no limit.
+	memory int
 
 	// data has the kinds of page in the stream, which take turns.
 	data []pages
@@ -130,6 +132,7 @@ type world struct {
 func (l link) run(p policy) outcome {
 	w := &world{link: l, policy: p, model: New(0), cpu: NewCPU(l.cores), workers: max(2, l.cores/2), load: Load{Idle: 1}}
 	w.limits, w.random = map[Limit]int{}, rand.New(rand.NewPCG(l.seed, 1))
+	w.model.Goal.Memory = l.memory
 	// A migration opens with a few bytes, which are acknowledged before the pages begin.
 	w.now = l.roundTripAt(0)
 	w.model.Acked(w.now, w.model.Sent(0, 100, 100), Ack{})
@@ -171,7 +174,7 @@ func (w *world) pump() {
 			plan.Batch = min(plan.Batch, maxBatch)
 		}
 		size := min(plan.Batch, w.size-w.read)
-		if w.admitted > 0 && w.admitted+size > plan.WindowFor(size) {
+		if w.admitted > 0 && (w.admitted+size > plan.WindowFor(size) || w.memory > 0 && w.read+size-w.acked > w.memory) {
 			return
 		}
 		if wait = max(min(wait, 10*ms), w.readFree-w.now); wait > 0 {

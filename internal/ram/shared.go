@@ -54,6 +54,9 @@ func Mapped(block *ramblocks.Block, qemu *proc.Process, postcopy bool) Found {
 
 func (s *shared) Write(pieces []Piece) error {
 	for _, p := range pieces {
+		if !s.resident && len(p.Data) >= hostPage && s.Fill(p.Offset, p.Data) {
+			continue
+		}
 		target := s.Memory[p.Offset:][:len(p.Data)]
 		s.populate(target)
 		copy(target, p.Data)

@@ -5,7 +5,6 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/klauspost/compress/zstd"
 	"golang.org/x/sys/unix"
 )
 
@@ -36,7 +35,7 @@ func (p *Pool) Take(ctx context.Context) (*Worker, error) {
 // Worker is the right to keep one core busy, and the memory for that.
 type Worker struct {
 	pool          *Pool
-	strong        *zstd.Encoder
+	strong        *zstdEncoder
 	input, output []byte
 	digests       digests // of the page at hand
 }

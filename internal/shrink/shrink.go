@@ -2,16 +2,15 @@
 //
 //	pool.go     the workers that bound its threads
 //	shrink.go   compression
+//	zstd.go     the strong codec, by libzstd; a build without cgo has Go's
 //	digest.go   the keyed digests of a page's parts
 //	table.go    the digests of what the peer holds, within a budget
 package shrink
 
 import (
 	"fmt"
-	"sync"
 
 	"github.com/klauspost/compress"
-	"github.com/klauspost/compress/zstd"
 	"github.com/minio/minlz"
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -27,11 +26,10 @@ func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byt
 		w.output, _ = minlz.Encode(w.output[:cap(w.output)], w.input, minlz.LevelSuperFast) // no frame is too large for it
 		return w.output
 	}
-	if w.strong == nil { // only a wrong option can fail
-		w.strong, _ = zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1),
-			zstd.WithEncoderCRC(false), zstd.WithWindowSize(rdmaproto.MaxPacked/2))
+	if w.strong == nil {
+		w.strong = newZstdEncoder()
 	}
-	w.output = w.strong.EncodeAll(w.input, w.output[:0])
+	w.output = w.strong.encode(w.output, w.input)
 	return w.output
 }
 
@@ -61,13 +59,6 @@ func Promising(pieces [][]byte) bool {
 	return float64(compress.ShannonEntropyBits(sample)) < noiseBits*float64(len(sample))
 }
 
-var strongDecoder = sync.OnceValue(func() *zstd.Decoder {
-	// Only a wrong option can fail. The decoder starts no goroutine, and needs no Close.
-	d, _ := zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true),
-		zstd.WithDecoderMaxMemory(rdmaproto.MaxPacked), zstd.WithDecoderMaxWindow(rdmaproto.MaxPacked))
-	return d
-})
-
 // Unpack fills into, which must be exactly the size of what was packed. It allocates nothing
 // by the word of the data. It may use the spare capacity of into.
 func Unpack(codec rdmaproto.Codec, into, packed []byte) (err error) {
@@ -78,11 +69,7 @@ func Unpack(codec rdmaproto.Codec, into, packed []byte) (err error) {
 			_, err = minlz.Decode(into, packed)
 		}
 	case rdmaproto.CodecZstd:
-		var unpacked []byte
-		unpacked, err = strongDecoder().DecodeAll(packed, into[:0])
-		if size = len(unpacked); size > 0 && size == len(into) && &unpacked[0] != &into[0] {
-			copy(into, unpacked)
-		}
+		size, err = decodeZstd(into, packed)
 	default:
 		return fmt.Errorf("codec %d is unknown", codec)
 	}

@@ -53,6 +53,7 @@ func (m *Migration) steer() {
 		Paused:   status.Paused,
 		Capped:   status.Limits.Bandwidth > 0,
 		Senders:  int(m.senders.Load()),
+		Memory:   int(m.ringBytes.Load()),
 	}
 	if m.inPostcopy.Load() {
 		goal.Phase = flow.Postcopy

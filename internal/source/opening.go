@@ -24,6 +24,7 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qm
 		m.session.Link.Compress(lane.Off)
 	}
 	rings, route := newRings(m.session, others, pro.blockList != nil), session.WithPages
+	m.ringBytes.Store(int64(max(1, others) * rings.each))
 	group, opening := errgroup.WithContext(ctx)
 	if pro.blockList != nil && m.whyRelay(pro.parser.Facts(), settings) == "" {
 		route = session.BesidePool

@@ -73,9 +73,10 @@ type Migration struct {
 
 	connections
 	gate gate
-	// These steer the link: how far the first pass is, how many channels have pages, and whether the guest waits for some.
+	// These steer the link: how far the first pass is, how many channels have pages, the size of their rings, and whether the guest waits for some.
 	firstPass  atomic.Pointer[firstPass]
 	senders    atomic.Int32
+	ringBytes  atomic.Int64
 	inPostcopy atomic.Bool
 
 	replies  replies
