@@ -15,11 +15,11 @@ description: |
 
 overrides:
   deb:
-    depends: ["libc6 (>= ${GLIBC})", libibverbs1 (>= 28), librdmacm1]
+    depends: ["libc6 (>= ${GLIBC})", libibverbs1 (>= 28), librdmacm1, libzstd1 (>= 1.4)]
     recommends: [ibverbs-providers]
     suggests: [libvirt-daemon-system, qemu-system-x86]
   rpm:
-    depends: ["libc.so.6(GLIBC_${GLIBC})(64bit)", libibverbs.so.1()(64bit), librdmacm.so.1()(64bit)]
+    depends: ["libc.so.6(GLIBC_${GLIBC})(64bit)", libibverbs.so.1()(64bit), librdmacm.so.1()(64bit), libzstd.so.1()(64bit)]
 
 scripts:
   postinstall: packaging/reload-units

@@ -78,6 +78,29 @@ func TestSettleNoticesAFileThatHasShrunk(t *testing.T) {
 	}
 }
 
+func TestFillTakesOnlyAFileThatCannotShrink(t *testing.T) {
+	hugePages, _ := os.ReadFile("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+	for _, sealed := range []bool{false, true} {
+		q, file := start(t), memfd(4*mib)
+		if sealed {
+			_, err := unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW)
+			check(t, err)
+		}
+		guest := q.add("ram", file, mib, 2*mib, unix.MAP_SHARED)
+		block := probe(t, q.request())[0].Block
+		want := sealed && strings.Contains(string(hugePages), "[never]")
+		if filled := block.Fill(2*mib-4, []byte("last")); filled != want || (string(guest[2*mib-4:]) == "last") != want {
+			t.Errorf("if sealed is %t, filled is %t, and the guest has %q", sealed, filled, guest[2*mib-4:])
+		}
+		if block.Fill(2*mib-3, []byte("over")) || block.Fill(2*mib+1, []byte("past")) {
+			t.Error("it has written outside the block")
+		}
+		if block.Close(); block.Fill(0, []byte("late")) {
+			t.Error("it has written to a block that is closed")
+		}
+	}
+}
+
 func TestCloseCanBeRepeated(t *testing.T) {
 	q := start(t)
 	q.addShared("ram", mib)

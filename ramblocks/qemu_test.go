@@ -49,7 +49,7 @@ func (q *fakeQEMU) addPrivate(name string, size int) []byte {
 }
 
 func memfd(size int) *os.File {
-	fd, err := unix.MemfdCreate("memory-backend-memfd", unix.MFD_CLOEXEC)
+	fd, err := unix.MemfdCreate("memory-backend-memfd", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err == nil {
 		err = unix.Ftruncate(fd, int64(size))
 	}

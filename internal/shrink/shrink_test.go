@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/klauspost/compress/zstd"
+
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -40,6 +42,19 @@ func TestWhatIsPackedComesBackOnlyAtItsOwnSize(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+// One peer may be built with cgo, and the other without.
+func TestLibzstdAndGosZstdReadEachOther(t *testing.T) {
+	data, into := text(rdmaproto.MaxPacked), make([]byte, rdmaproto.MaxPacked)
+	encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderCRC(false))
+	if err := Unpack(rdmaproto.CodecZstd, into, encoder.EncodeAll(data, nil)); err != nil || !bytes.Equal(into, data) {
+		t.Errorf("Go's frame has not come back: %v", err)
+	}
+	decoder, _ := zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecoderMaxWindow(rdmaproto.MaxPacked))
+	if back, err := decoder.DecodeAll(new(Worker).Pack(rdmaproto.CodecZstd, data, nil), nil); err != nil || !bytes.Equal(back, data) {
+		t.Errorf("Go has not read the frame: %v", err)
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 	"unsafe"
 )
 
-// zstdEncoder is libzstd's, which takes a third less time than Go's for as few bytes.
+// zstdEncoder is libzstd's, which needs less CPU time than Go's for as few bytes.
 type zstdEncoder struct{ context *C.ZSTD_CCtx }
 
 func newZstdEncoder() *zstdEncoder {

@@ -90,7 +90,7 @@ func TestAFreshClone(t *testing.T) {
 		}
 		lab.Contains(t, query("--list"), append(inBothPackages, "/usr/share/zsh/site-functions/_qrdma-proxy", "/usr/share/licenses/qrdma-proxy/LICENSE")...)
 		lab.Contains(t, query("--configfiles"), "/etc/qrdma/qrdma.yaml")
-		lab.Contains(t, query("--requires"), "libc.so.6(GLIBC_2.", "libibverbs.so.1", "librdmacm.so.1")
+		lab.Contains(t, query("--requires"), "libc.so.6(GLIBC_2.", "libibverbs.so.1", "librdmacm.so.1", "libzstd.so.1")
 	})
 	t.Run("builds a deb whose docs have no dead link", func(t *testing.T) {
 		root := t.TempDir()
