@@ -66,7 +66,6 @@ type conn struct {
 
 	connected, destroyed bool
 	removed              atomic.Bool
-	unwatch              func()
 	aborting, freeing    sync.Once
 
 	state     notify.Cond    // guards posting and the fields below
@@ -122,9 +121,9 @@ func (c *conn) createQueues(out, in slots) error {
 	if c.queue, err = c.endpoint.NewQueuePair(c.pd, c.capacity); err != nil {
 		return c.provider.explainPinning("a connection's queues", err)
 	}
-	if c.unwatch, err = watchDevice(c); err != nil {
-		return err
-	}
+	live.Lock()
+	live.conns[c] = true
+	live.Unlock()
 	return c.createSlots(out, in)
 }
 
@@ -170,8 +169,9 @@ func (c *conn) start() {
 	c.connected = true
 	c.workers.Go(func() {
 		err := c.takeCompletions()
-		if errors.Is(err, verbs.ErrFlushed) {
-			_ = notify.Sleep(c.ctx, causeTimeout)
+		for began := time.Now(); errors.Is(err, verbs.ErrFlushed) && c.ctx.Err() == nil && time.Since(began) < causeTimeout; {
+			deliverErrors(c.device)
+			_ = notify.Sleep(c.ctx, causeTimeout/100)
 		}
 		c.fail(err)
 	})
@@ -235,9 +235,9 @@ func (c *conn) Abort() {
 		}
 		c.queue.Interrupt()
 		c.workers.Wait()
-		if c.unwatch != nil {
-			c.unwatch()
-		}
+		live.Lock()
+		delete(live.conns, c)
+		live.Unlock()
 		c.state.Lock() // a post that has not seen the end yet holds it
 		defer c.state.Unlock()
 		if c.domain != nil && c.connected && !c.limits.EarlyFlush && c.fence() {

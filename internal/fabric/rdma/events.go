@@ -58,64 +58,21 @@ func explain(event verbs.Event) error {
 	return fmt.Errorf("unexpected event %d of the connection manager (status %d)", event.Type, event.Status)
 }
 
-// A device has one queue of asynchronous events for the whole process, so its
-// connections share a reader. It runs only while there are any.
-var watchers = struct {
-	sync.Mutex // guards byDevice and each watcher's conns
-	byDevice   map[verbs.Device]*watcher
-}{byDevice: map[verbs.Device]*watcher{}}
+// live has the connections that have queues. A device has one queue of asynchronous events for the
+// whole process, so one connection may take an event that concerns another.
+var live = struct {
+	sync.Mutex
+	conns map[*conn]bool
+}{conns: map[*conn]bool{}}
 
-type watcher struct {
-	events verbs.AsyncEvents
-	conns  map[*conn]bool
-	done   chan struct{}
-}
-
-// watchDevice fails c when its device reports an error for it, until unwatch.
-func watchDevice(c *conn) (unwatch func(), err error) {
-	watchers.Lock()
-	defer watchers.Unlock()
-	w := watchers.byDevice[c.device]
-	if w == nil {
-		events, err := c.device.AsyncEvents()
-		if err != nil {
-			return nil, err
-		}
-		w = &watcher{events, map[*conn]bool{}, make(chan struct{})}
-		watchers.byDevice[c.device] = w
-		go func() {
-			defer close(w.done)
-			events.Watch(func() { deliverErrors(c.device) })
-		}()
-	}
-	w.conns[c] = true
-	return func() {
-		watchers.Lock()
-		delete(w.conns, c)
-		last := len(w.conns) == 0
-		if last {
-			delete(watchers.byDevice, c.device)
-		}
-		watchers.Unlock()
-		if last {
-			w.events.Close()
-			<-w.done
-		}
-	}, nil
-}
-
-// deliverErrors fails the connections that the device has reported errors for.
+// deliverErrors fails the connections that the device has reported errors for. Nobody waits for those,
+// since each also flushes the connection's receives or disconnects it. They only say why.
 func deliverErrors(device verbs.Device) {
-	watchers.Lock()
-	defer watchers.Unlock()
-	w := watchers.byDevice[device]
-	for w != nil {
-		event, found := w.events.Take()
-		if !found {
-			return
-		}
-		for c := range w.conns {
-			if event.Concerns(c.queue) {
+	live.Lock()
+	defer live.Unlock()
+	for event, found := device.TakeError(); found; event, found = device.TakeError() {
+		for c := range live.conns {
+			if c.device == device && event.Concerns(c.queue) {
 				c.fail(event.Cause)
 			}
 		}

@@ -31,12 +31,6 @@ type listener struct {
 	serving  sync.WaitGroup
 }
 
-// port is one address that is listened on.
-type port struct {
-	endpoint verbs.Endpoint
-	domain   *domain
-}
-
 // Listen implements fabric.Provider.
 func (p *Provider) Listen(local netip.Addr, peers []netip.Addr, options fabric.Options) (fabric.Listener, error) {
 	addrs, err := p.choose(local.Unmap(), peers)
@@ -69,7 +63,7 @@ func (l *listener) listenOn(addr netip.Addr) error {
 	d.own(endpoint)
 	l.addrs = append(l.addrs, bound.String())
 	d.serving.Add(1)
-	l.serving.Go(func() { l.serve(&port{endpoint, d}) })
+	l.serving.Go(func() { l.serve(endpoint, d) })
 	return nil
 }
 
@@ -97,23 +91,23 @@ func (p *Provider) listenOnFreePort(addr netip.Addr) (verbs.Endpoint, netip.Addr
 	return nil, netip.AddrPort{}, fmt.Errorf("ports %d to %d are all in use; widen rdma-ports", first, last)
 }
 
-func (l *listener) serve(p *port) {
-	removed := l.takeRequests(p)
-	p.domain.serving.Done()
+func (l *listener) serve(endpoint verbs.Endpoint, d *domain) {
+	removed := l.takeRequests(endpoint, d)
+	d.serving.Done()
 	if removed {
-		for c := range p.domain.snapshotConns() { // their own events may not have come yet
+		for c := range d.snapshotConns() { // their own events may not have come yet
 			c.fail(errRemoved)
 		}
 		// The kernel may wait for the device's resources before it lets it go.
-		p.domain.close()
+		d.close()
 		l.provider.letGo()
 	}
 }
 
-func (l *listener) takeRequests(p *port) (removed bool) {
+func (l *listener) takeRequests(endpoint verbs.Endpoint, d *domain) (removed bool) {
 	for {
-		event, err := p.endpoint.Next()
-		if err != nil && !p.domain.ending.Load() {
+		event, err := endpoint.Next()
+		if err != nil && !d.ending.Load() {
 			l.options.Log.Warn("no more RDMA connections can be taken", "cause", err)
 		}
 		if err != nil || event.Type == verbs.DeviceRemoval {
@@ -125,7 +119,7 @@ func (l *listener) takeRequests(p *port) (removed bool) {
 		if event.Request == nil {
 			continue
 		}
-		r := &request{listener: l, domain: p.domain, endpoint: event.Request}
+		r := &request{listener: l, domain: d, endpoint: event.Request}
 		r.terms, r.greeting, err = cutTerms(event.Data)
 		if err = cmp.Or(err, checkMTU(r.endpoint)); err != nil {
 			r.Reject(err.Error())

@@ -72,7 +72,7 @@ func (e *endpoint) Next() (Event, error) {
 		return Event{}, err
 	}
 	event, id := Event{Type: EventType(raw.event), Status: int(raw.status)}, raw.id
-	if param := C.shim_event_param(raw); param.private_data != nil {
+	if param := (*C.struct_rdma_conn_param)(unsafe.Pointer(&raw.param)); param.private_data != nil {
 		event.Data = C.GoBytes(param.private_data, C.int(param.private_data_len))
 	}
 	if rc, errno := C.rdma_ack_cm_event(raw); rc != 0 {

@@ -36,12 +36,13 @@ func (d device) Name() string { return C.GoString(C.ibv_get_device_name(d.contex
 
 func (d device) Query() (Attributes, error) {
 	const chelsio = 0x1425
-	var a C.struct_shim_device
-	err := checkCode("ibv_query_device", C.shim_query(d.context, &a))
+	var all C.struct_ibv_device_attr_ex
+	err := checkCode("ibv_query_device", C.ibv_query_device_ex(d.context, nil, &all))
+	a, odp := &all.orig_attr, &all.odp_caps
 	return Attributes{
-		RegionSize: uint64(a.max_region_size), Regions: int(a.max_regions), Requests: int(a.max_requests),
-		Segments: int(a.max_segments), Completions: int(a.max_completions), OnDemand: a.on_demand != 0,
-		IWARP: d.context.device.transport_type == C.IBV_TRANSPORT_IWARP, Firmware: C.GoString(&a.firmware[0]), EarlyFlush: a.vendor == chelsio,
+		RegionSize: uint64(a.max_mr_size), Regions: int(a.max_mr), Requests: int(a.max_qp_wr), Segments: int(a.max_sge), Completions: int(a.max_cqe),
+		OnDemand: odp.general_caps&C.IBV_ODP_SUPPORT != 0 && odp.per_transport_caps.rc_odp_caps&C.IBV_ODP_SUPPORT_WRITE != 0,
+		IWARP:    d.context.device.transport_type == C.IBV_TRANSPORT_IWARP, Firmware: C.GoString(&a.fw_ver[0]), EarlyFlush: a.vendor_id == chelsio,
 	}, err
 }
 
@@ -56,27 +57,11 @@ func (e *endpoint) Port() (Port, error) {
 	return port, err
 }
 
-type asyncEvents struct {
-	device device
-	events *poller
-}
-
-func (d device) AsyncEvents() (AsyncEvents, error) {
-	events, err := newPoller(int(d.context.async_fd))
-	return asyncEvents{d, events}, err
-}
-
-func (a asyncEvents) Watch(ready func()) {
-	_ = a.events.await(func() error { // only Close ends it
-		ready()
-		return syscall.EAGAIN
-	})
-}
-
-func (a asyncEvents) Take() (event AsyncError, found bool) {
+func (d device) TakeError() (event AsyncError, found bool) {
+	_ = syscall.SetNonblock(int(d.context.async_fd), true) // an open device has this descriptor
 	for {
 		var subject C.uintptr_t
-		typ := C.shim_take_async_event(a.device.context, &subject)
+		typ := C.shim_take_async_event(d.context, &subject)
 		if typ < 0 { // none is waiting, or the device is gone, which each connection hears of
 			return AsyncError{}, false
 		}
@@ -89,8 +74,6 @@ func (a asyncEvents) Take() (event AsyncError, found bool) {
 		}
 	}
 }
-
-func (a asyncEvents) Close() { a.events.close() }
 
 // checkCode is check for a call that returns its errno. Some drivers give it with a sign.
 func checkCode(call string, code C.int) error {

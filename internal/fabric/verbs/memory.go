@@ -29,7 +29,8 @@ func (p protectionDomain) Register(mem []byte, access Access) (Region, error) {
 type registration struct{ mr *C.struct_ibv_mr }
 
 func (r registration) Prefetch(offset uint64, length uint32) error {
-	return checkCode("ibv_advise_mr", C.shim_prefetch(r.mr, C.uint64_t(offset), C.uint32_t(length)))
+	part := C.struct_ibv_sge{addr: C.uint64_t(uintptr(r.mr.addr)) + C.uint64_t(offset), length: C.uint32_t(length), lkey: r.mr.lkey}
+	return checkCode("ibv_advise_mr", C.ibv_advise_mr(r.mr.pd, C.IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE, C.IB_UVERBS_ADVISE_MR_FLAG_FLUSH, &part, 1))
 }
 
 func (r registration) Close() error { return checkCode("ibv_dereg_mr", C.ibv_dereg_mr(r.mr)) }

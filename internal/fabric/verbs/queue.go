@@ -71,7 +71,7 @@ func (q *queuePair) Post(receives []Segment, requests []Request, segments []Segm
 }
 
 func (q *queuePair) Poll(into []Completion, spin time.Duration, arm bool) ([]Completion, error) {
-	n, errno := C.shim_poll(q.cq, (*C.struct_shim_completion)(unsafe.Pointer(&into[0])), C.int(len(into)), C.int64_t(spin), C.bool(arm))
+	n, errno := C.shim_poll(q.cq, (*C.struct_ibv_wc)(unsafe.Pointer(&into[0])), C.int(len(into)), C.int64_t(spin), C.bool(arm))
 	if n < 0 {
 		return nil, check("poll the completion queue", true, errno)
 	}

@@ -10,6 +10,7 @@
 // verbs.go has these numbers, so that it builds without C.
 _Static_assert(IBV_ACCESS_LOCAL_WRITE == 1 && IBV_ACCESS_REMOTE_WRITE == 2 && IBV_ACCESS_ON_DEMAND == 1 << 6 &&
 	       IBV_ACCESS_RELAXED_ORDERING == 1 << 20, "rights");
+_Static_assert(sizeof(struct ibv_wc) == 48 && offsetof(struct ibv_wc, status) == 8 && offsetof(struct ibv_wc, byte_len) == 20, "layout");
 _Static_assert(IBV_WC_SUCCESS == 0 && IBV_WC_WR_FLUSH_ERR == 5, "statuses");
 _Static_assert(RDMA_CM_EVENT_ADDR_RESOLVED == 0 && RDMA_CM_EVENT_CONNECT_REQUEST == 4 && RDMA_CM_EVENT_CONNECT_ERROR == 6 &&
 	       RDMA_CM_EVENT_DEVICE_REMOVAL == 11 && RDMA_CM_EVENT_ADDR_CHANGE == 14, "events");
@@ -24,25 +25,6 @@ __attribute__((constructor)) static void keep_to_one_arena(void)
 }
 #endif
 
-int shim_query(struct ibv_context *device, struct shim_device *out)
-{
-	struct ibv_device_attr_ex attr = {0};
-	int err = ibv_query_device_ex(device, NULL, &attr);
-
-	*out = (struct shim_device){
-		.max_region_size = attr.orig_attr.max_mr_size,
-		.max_regions = attr.orig_attr.max_mr,
-		.max_requests = attr.orig_attr.max_qp_wr,
-		.max_segments = attr.orig_attr.max_sge,
-		.max_completions = attr.orig_attr.max_cqe,
-		.vendor = attr.orig_attr.vendor_id,
-		.on_demand = (attr.odp_caps.general_caps & IBV_ODP_SUPPORT) &&
-			     (attr.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_WRITE),
-	};
-	memcpy(out->firmware, attr.orig_attr.fw_ver, sizeof(attr.orig_attr.fw_ver));
-	return err;
-}
-
 int shim_query_port(struct ibv_context *device, uint8_t port, struct ibv_port_attr *out)
 {
 	return ibv_query_port(device, port, out);
@@ -51,13 +33,6 @@ int shim_query_port(struct ibv_context *device, uint8_t port, struct ibv_port_at
 struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
 {
 	return ibv_reg_mr(pd, (void *)addr, length, access);
-}
-
-int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length)
-{
-	struct ibv_sge range = {(uintptr_t)mr->addr + offset, length, mr->lkey};
-
-	return ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, IBV_ADVISE_MR_FLAG_FLUSH, &range, 1);
 }
 
 // A receive's id is its buffer's address. chain and list are scratch space.
@@ -105,9 +80,8 @@ static int64_t now_ns(void)
 }
 
 // The spin is here, since Go's scheduler would park a locked thread at each turn.
-int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int64_t spin_ns, bool arm)
+int shim_poll(struct ibv_cq *cq, struct ibv_wc *polled, int max, int64_t spin_ns, bool arm)
 {
-	struct ibv_wc polled[max];
 	int n = 0;
 
 	if (spin_ns > 0) {
@@ -123,8 +97,6 @@ int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int64_t s
 			return -1;
 		n = ibv_poll_cq(cq, max, polled);
 	}
-	for (int i = 0; i < n; i++)
-		out[i] = (struct shim_completion){polled[i].wr_id, polled[i].byte_len, polled[i].status};
 	return n;
 }
 
@@ -149,11 +121,6 @@ int shim_take_async_event(struct ibv_context *device, uintptr_t *subject)
 	*subject = (uintptr_t)event.element.qp;
 	ibv_ack_async_event(&event);
 	return event.event_type;
-}
-
-struct rdma_conn_param *shim_event_param(struct rdma_cm_event *event)
-{
-	return &event->param.conn;
 }
 
 int shim_offer(struct rdma_cm_id *id, const void *data, uint8_t length, int accept)

@@ -1,4 +1,4 @@
-// Helpers for what cgo cannot reach: inline functions, unions and linked lists.
+// Helpers for what cgo cannot reach, such as macros and linked lists, and for what should take one call.
 #include <rdma/rdma_cma.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -9,27 +9,13 @@ struct shim_request {
 	uint8_t write, signalled;
 };
 
-struct shim_completion {
-	uint64_t id;
-	uint32_t length, status;
-};
-
-struct shim_device {
-	uint64_t max_region_size;
-	int max_regions, max_requests, max_segments, max_completions, on_demand, vendor;
-	char firmware[65];
-};
-
-int shim_query(struct ibv_context *device, struct shim_device *out);
 int shim_query_port(struct ibv_context *device, uint8_t port, struct ibv_port_attr *out);
 struct ibv_mr *shim_register(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
-int shim_prefetch(struct ibv_mr *mr, uint64_t offset, uint32_t length);
 int shim_post(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_sge *list,
 	      const struct ibv_sge *receives, int receive_count,
 	      const struct shim_request *requests, int request_count,
 	      const struct ibv_sge *segments, int segment_count);
-int shim_poll(struct ibv_cq *cq, struct shim_completion *out, int max, int64_t spin_ns, bool arm);
+int shim_poll(struct ibv_cq *cq, struct ibv_wc *polled, int max, int64_t spin_ns, bool arm);
 int shim_take_cq_event(struct ibv_comp_channel *channel);
 int shim_take_async_event(struct ibv_context *device, uintptr_t *subject);
-struct rdma_conn_param *shim_event_param(struct rdma_cm_event *event);
 int shim_offer(struct rdma_cm_id *id, const void *data, uint8_t length, int accept);

@@ -64,8 +64,8 @@ type Device interface {
 	Name() string
 	Query() (Attributes, error)
 	NewProtectionDomain() (ProtectionDomain, error)
-	// AsyncEvents starts reading the device's one queue of asynchronous events.
-	AsyncEvents() (AsyncEvents, error)
+	// TakeError returns the next error in the device's one queue of asynchronous events. It does not wait.
+	TakeError() (event AsyncError, found bool)
 }
 
 // Attributes are a device's limits.
@@ -87,16 +87,6 @@ type Port struct {
 	Node   numa.Node
 	// PathMTU is the size of the endpoint's packets, or 0 if it has no route or is on iWARP.
 	PathMTU int
-}
-
-// AsyncEvents reads a device's asynchronous events.
-type AsyncEvents interface {
-	// Watch calls ready whenever there may be events to Take, until Close.
-	Watch(ready func())
-	// Take returns the next event that is an error, if there is one. It does not wait.
-	Take() (event AsyncError, found bool)
-	// Close ends the reading, and waits for Watch to return from ready.
-	Close()
 }
 
 // AsyncError is an asynchronous event that breaks a connection.
@@ -190,11 +180,13 @@ type Request struct {
 	Write, Signalled bool
 }
 
-// Completion is laid out as struct shim_completion. A receive's ID is the address of its buffer.
+// Completion is laid out as struct ibv_wc. A receive's ID is the address of its buffer.
 type Completion struct {
 	ID     uint64
-	Length uint32
 	Status uint32
+	_      [2]uint32
+	Length uint32
+	_      [3]uint64
 }
 
 // The statuses that have a meaning of their own.

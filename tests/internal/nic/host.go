@@ -230,11 +230,5 @@ func (h *Host) Query() (verbs.Attributes, error) {
 		OnDemand: h.OnDemand, IWARP: h.IWARP, Firmware: "model", EarlyFlush: h.EarlyFlush}, nil
 }
 
-// AsyncEvents are none: each failure shows as a completion.
-func (h *Host) AsyncEvents() (verbs.AsyncEvents, error) { return make(noEvents), nil }
-
-type noEvents chan struct{}
-
-func (e noEvents) Watch(func())                 { <-e }
-func (noEvents) Take() (verbs.AsyncError, bool) { return verbs.AsyncError{}, false }
-func (e noEvents) Close()                       { close(e) }
+// TakeError implements [verbs.Device]. The model has no asynchronous events.
+func (h *Host) TakeError() (verbs.AsyncError, bool) { return verbs.AsyncError{}, false }
