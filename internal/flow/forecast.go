@@ -1,6 +1,7 @@
 package flow
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
@@ -22,7 +23,8 @@ type Sample struct {
 	Pass int
 	// Sent counts pages with data and all that is relayed, and Zeros the other pages.
 	Sent, Zeros uint64
-	DirtyRate   uint64
+	// DirtyRate is 0 where QEMU does not say.
+	DirtyRate uint64
 	// Downtime is the limit, or 0 if that is not known.
 	Downtime time.Duration
 	// Settled means that the guest dirties no more memory here: it is stopped, or in postcopy.
@@ -40,6 +42,8 @@ type Forecast struct {
 	// These are of the last pass that has ended.
 	passSize uint64
 	passTime time.Duration
+	// dirtied is the rate at which the guest wrote what that pass has sent, during the one before.
+	dirtied uint64
 
 	smallest    uint64
 	improved    Sample // when the smallest pass ended
@@ -73,6 +77,9 @@ func (f *Forecast) Note(s Sample) {
 
 	if passes := s.Pass - f.passBegan.Pass; passes > 0 && f.passBegan.Pass > 0 {
 		f.passSize = (s.Sent - f.passBegan.Sent) / uint64(passes)
+		if f.passTime > 0 {
+			f.dirtied = uint64(float64(f.passSize) / f.passTime.Seconds())
+		}
 		f.passTime = s.At.Sub(f.passBegan.At) / time.Duration(passes)
 		if f.smallest == 0 || float64(f.passSize) <= improvement*float64(f.smallest) {
 			f.smallest, f.improved = max(f.passSize, 1), s
@@ -81,12 +88,15 @@ func (f *Forecast) Note(s Sample) {
 	if s.Pass > f.passBegan.Pass {
 		f.passBegan = s
 	}
-	if s.DirtyRate == 0 || float64(s.DirtyRate) < improvement*f.rate() {
+	if dirty := f.DirtyRate(); dirty == 0 || float64(dirty) < improvement*f.rate() {
 		f.outrunSince = time.Time{}
 	} else if f.outrunSince.IsZero() {
 		f.outrunSince = s.At
 	}
 }
+
+// DirtyRate returns QEMU's own figure, or else what the passes show. It is 0 while neither is known.
+func (f *Forecast) DirtyRate() uint64 { return cmp.Or(f.last.DirtyRate, f.dirtied) }
 
 // rate returns the bytes of guest memory that are sent in a second.
 func (f *Forecast) rate() float64 {
@@ -122,7 +132,7 @@ func (f *Forecast) LeftOfPass() uint64 {
 // TimeLeft takes what is left of this pass, and returns false if no time can be told.
 func (f *Forecast) TimeLeft(remaining uint64) (time.Duration, bool) {
 	const tooFar = 1000 * time.Hour
-	left, rate, dirty := float64(remaining), f.rate(), float64(f.last.DirtyRate)
+	left, rate, dirty := float64(remaining), f.rate(), float64(f.DirtyRate())
 	if !f.last.Settled && dirty < improvement*rate { // each pass then sends what was dirtied during the one before
 		left += dirty * f.last.At.Sub(f.passBegan.At).Seconds()
 		rate -= dirty

@@ -120,3 +120,19 @@ func TestAHigherLimitGetsTwoPassesIfItMayBeEnough(t *testing.T) {
 		t.Error("the limit is never given up")
 	}
 }
+
+func TestThePassesShowTheDirtyRateWhereQEMUDoesNot(t *testing.T) {
+	p := newPrecopy(1000, 1000, 50, 100)
+	var silent Forecast
+	for p.now.Pass < 4 {
+		p.run(forecastStep)
+		sample := p.now
+		sample.DirtyRate = 0
+		if silent.Note(sample); p.now.Pass < 3 && silent.DirtyRate() != 0 {
+			t.Fatalf("a rate is told in pass %d, before any has sent dirty pages to its end", p.now.Pass)
+		}
+	}
+	if rate := silent.DirtyRate() / forecastMiB; rate < 48 || rate > 52 {
+		t.Errorf("it is %d MiB/s, not 50", rate)
+	}
+}

@@ -36,7 +36,7 @@ func (c *channel) leastLeft() int {
 	facts := m.placing.parser.Facts()
 	least, first := leastDescription(facts.Machine), m.firstPass.Load()
 	// Each page that the first pass has yet to reach takes a record, unless QEMU leaves pages out or has other channels for them.
-	if first == nil || facts.PageSize == 0 || m.senders.Load() > 0 || c.pageCount*uint64(facts.PageSize) < first.reached.Load() {
+	if first == nil || facts.PageSize == 0 || m.rings.Load().others > 0 || c.pageCount*uint64(facts.PageSize) < first.reached.Load() {
 		return least
 	}
 	for records := m.leftOfFirstPass() / uint64(facts.PageSize); uint64(2*least) <= records*leastRecord; {

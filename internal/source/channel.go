@@ -30,7 +30,7 @@ type channel struct {
 	buffer    socketBuffer
 	// unrestricted is why QEMU's buffer cannot be kept small, once that has been tried.
 	unrestricted error
-	// worked is how long the channel has spent between its reads, the last of which ended at readAt.
+	// worked is how long the channel has spent between its reads since the last outlook. The last read ended at readAt.
 	worked atomic.Int64
 	readAt time.Time
 
@@ -80,7 +80,7 @@ func (c *channel) turnsBack(block int, offset uint64) bool {
 	c.pageCount++
 	if back {
 		c.passes++
-		c.migration.notices.notePass(c.passes, c.tracker)
+		raise(c.pass, uint64(c.passes))
 	}
 	return back && c.passes > 1
 }

@@ -46,14 +46,14 @@ func (m *Migration) leftOfFirstPass() uint64 {
 
 // steer tells the link what the migration asks of it now.
 func (m *Migration) steer() {
-	link, status := m.session.Link, m.Host.Status()
+	link, status, rings := m.session.Link, m.Host.Status(), m.rings.Load()
 	goal := flow.Goal{
 		Downtime: cmp.Or(status.Limits.Downtime, flow.DefaultDowntime),
 		Left:     float64(m.leftOfFirstPass()),
 		Paused:   status.Paused,
 		Capped:   status.Limits.Bandwidth > 0,
-		Senders:  int(m.senders.Load()),
-		Memory:   int(m.ringBytes.Load()),
+		Senders:  rings.others,
+		Memory:   max(1, rings.others) * rings.each,
 	}
 	if m.inPostcopy.Load() {
 		goal.Phase = flow.Postcopy

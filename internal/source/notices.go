@@ -18,32 +18,12 @@ const noticeInterval = 100 * time.Millisecond
 // notices is what the peer and the report are told of the migration's progress.
 type notices struct {
 	urgent chan struct{} // gets one token, when postcopy is entered
-	pass   atomic.Int64
+	pass   atomic.Uint64
 
-	mu sync.Mutex // guards the fields below
-	// When the last two passes began, and how much had been sent by the last.
-	passBegan [2]time.Time
-	passBytes uint64
-	dirtyRate uint64
-	tail      watch.Tail
+	mu   sync.Mutex // guards the fields below
+	tail watch.Tail
 	// runState is the guest's before switchover, once that has been looked for. It is "" if it cannot be told.
 	runState *string
-}
-
-// notePass also estimates the dirty rate: a pass sends what the guest wrote
-// during the one before.
-func (n *notices) notePass(pass int, tracker *report.Tracker) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if int64(pass) <= n.pass.Load() {
-		return
-	}
-	n.pass.Store(int64(pass))
-	sent := tracker.Direct.Load() + tracker.Relayed.Load()
-	if took := n.passBegan[1].Sub(n.passBegan[0]); pass > 2 && took > 0 {
-		n.dirtyRate = uint64(float64(sent-n.passBytes) / took.Seconds())
-	}
-	n.passBegan, n.passBytes = [2]time.Time{n.passBegan[1], time.Now()}, sent
 }
 
 // noteTail takes the next bytes behind the commit point. Only the main channel's worker
@@ -80,20 +60,18 @@ func (m *Migration) staysPaused() bool {
 	return *n.runState != "running" && *n.runState != "suspended"
 }
 
-// passes returns QEMU's own figures, or else the stream's. Those that come through libvirt lag behind.
-func (m *Migration) passes() (pass int, dirtyRate uint64) {
-	status := m.Host.Status()
-	if status.Pass > 0 && m.Host.Control() == handover.QMP {
-		return status.Pass, status.DirtyRate
+// pass returns QEMU's own count, or else the stream's. One that comes through libvirt lags behind.
+func (m *Migration) pass() int {
+	pass := m.Host.Status().Pass
+	if pass > 0 && m.Host.Control() == handover.QMP {
+		return pass
 	}
-	m.notices.mu.Lock()
-	defer m.notices.mu.Unlock()
-	return max(status.Pass, int(m.notices.pass.Load())), cmp.Or(status.DirtyRate, m.notices.dirtyRate)
+	return max(pass, int(m.notices.pass.Load()))
 }
 
 // announce keeps the peer, the session and the report up to date.
 func (m *Migration) announce(ctx context.Context) error {
-	m.Tracker.Follow(func(r *report.Report) { r.Pass, r.DirtyRate = m.passes() })
+	m.Tracker.Follow(func(r *report.Report) { r.Pass, r.DirtyRate = m.pass(), cmp.Or(m.Host.Status().DirtyRate, r.DirtyRate) })
 	var sent rdmaproto.Progress
 	var ahead outlook
 	for {
@@ -106,8 +84,9 @@ func (m *Migration) announce(ctx context.Context) error {
 		}
 		m.steer()
 		notice := rdmaproto.Progress{Postcopy: m.loop.Is((*handover.Source).PostcopyEntered), Switchover: m.limitWait(ctx)}
-		notice.Pass, notice.DirtyRate = m.passes()
 		m.lookAhead(&ahead)
+		notice.Pass, notice.DirtyRate = m.pass(), ahead.forecast.DirtyRate()
+		m.Tracker.Update(func(r *report.Report) { r.DirtyRate = notice.DirtyRate })
 		notice.Paused, notice.Outlook = m.staysPaused(), ahead.latest
 		// While the link is down, notices must not pile up and block this loop.
 		due := notice != sent && m.session.Idle() || notice.Postcopy != sent.Postcopy

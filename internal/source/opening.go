@@ -19,12 +19,11 @@ func (m *Migration) openChannels(ctx context.Context, pro *prologue, settings qm
 	if n, _ := settings.Parameters["multifd-channels"].(float64); settings.Capabilities["multifd"] {
 		others = max(others, int(n))
 	}
-	m.senders.Store(int32(others))
 	if m.main.Kind == stream.ChannelTLS { // what QEMU has encrypted does not shrink
 		m.session.Link.Compress(lane.Off)
 	}
 	rings, route := newRings(m.session, others, pro.blockList != nil), session.WithPages
-	m.ringBytes.Store(int64(max(1, others) * rings.each))
+	m.rings.Store(rings)
 	group, opening := errgroup.WithContext(ctx)
 	if pro.blockList != nil && m.whyRelay(pro.parser.Facts(), settings) == "" {
 		route = session.BesidePool
@@ -78,7 +77,7 @@ func (m *Migration) carryOthers(ctx context.Context, rings *rings, route session
 		if err := m.state.Wait(ctx, func() bool { return len(m.others) >= index }); err != nil {
 			return err
 		}
-		c, ringSize := m.channels()[index], rings.next()
+		c, ringSize := m.channels()[index], rings.of(index)
 		m.spawn(func(ctx context.Context) error {
 			if err := c.connect(ctx, index, ringSize, route); err != nil {
 				return err

@@ -26,7 +26,7 @@ type outbox struct {
 	pool    *lane.Pool
 	link    *lane.Link
 	tracker *report.Tracker
-	pass    *atomic.Int64
+	pass    *atomic.Uint64
 
 	maxBatch int // bytes in a batch, where the link allows that many
 	// lag is how many bytes of the first pass wait, so that a chunk shows as dense before its first page goes.

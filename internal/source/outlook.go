@@ -20,9 +20,8 @@ type outlook struct {
 	latest *rdmaproto.Outlook
 
 	// The counters when latest was made.
-	at     time.Time
-	sent   uint64
-	worked map[*channel]time.Duration
+	at   time.Time
+	sent uint64
 }
 
 // lookAhead takes one more sample, and from time to time renews the outlook.
@@ -31,14 +30,13 @@ func (m *Migration) lookAhead(o *outlook) {
 	now := flow.Sample{
 		At: time.Now(), Pass: cmp.Or(int(m.notices.pass.Load()), status.Pass),
 		Sent: m.Tracker.Direct.Load() + m.Tracker.Relayed.Load(), Zeros: m.Tracker.Zero.Load(),
-		Downtime: status.Limits.Downtime,
-		Settled:  m.loop.Is((*handover.Source).Decided), Outage: m.session.Broken(),
+		Downtime: status.Limits.Downtime, DirtyRate: status.DirtyRate,
+		Settled: m.loop.Is((*handover.Source).Decided), Outage: m.session.Broken(),
 	}
 	if now.Sent == 0 && !now.Outage {
 		o.at = now.At
 		return
 	}
-	_, now.DirtyRate = m.passes()
 	o.forecast.Note(now)
 	if now.At.Sub(o.at) < outlookInterval {
 		return
@@ -70,12 +68,9 @@ func (m *Migration) lookAhead(o *outlook) {
 func (m *Migration) limitedBy(o *outlook, now flow.Sample, status host.Status) string {
 	elapsed := now.At.Sub(o.at)
 	var busiest time.Duration
-	worked := map[*channel]time.Duration{}
 	for _, c := range m.channels() {
-		worked[c] = time.Duration(c.worked.Load())
-		busiest = max(busiest, worked[c]-o.worked[c])
+		busiest = max(busiest, time.Duration(c.worked.Swap(0)))
 	}
-	o.worked = worked
 	// QEMU keeps to its own cap in bursts of 100 ms, so one more or less falls into an interval.
 	qemuCap := float64(cmp.Or(status.QEMUBandwidth, status.Limits.Bandwidth))
 	atQEMUCap := qemuCap > 0 && !now.Settled && float64(now.Sent-o.sent) > 0.7*qemuCap*elapsed.Seconds()

@@ -98,27 +98,27 @@ func (r *ring) room() (room []byte, oldest uint64) {
 	return r.mem[r.end:limit], oldest
 }
 
-// rings shares out the memory for rings.
-type rings struct{ main, each, left int }
+// rings shares out the memory for rings, among the main channel and so many others.
+type rings struct{ all, main, each, others int }
 
 func newRings(s *session.Source, others int, parsed bool) *rings {
 	const pageSize, fewOthers, idleMain = 4096, 8, 1 << 20
+	r := &rings{others: others}
 	if !parsed && others == 0 {
 		others = fewOthers // they may be yet to come
 	}
-	all, each := s.Rings(others)
-	r := &rings{each: max(minRing, each&^(pageSize-1))}
+	r.all, r.each = s.Rings(others)
+	r.each = max(minRing, r.each&^(pageSize-1))
 	if r.main = r.each; parsed && others > 0 {
 		r.main = min(r.each, idleMain)
 	}
-	r.left = all - r.main
 	return r
 }
 
-func (r *rings) next() int {
-	if r.left < r.each {
+// of returns the size of a further channel's ring. They count from 1.
+func (r *rings) of(index int) int {
+	if r.main+index*r.each > r.all {
 		return minRing
 	}
-	r.left -= r.each
 	return r.each
 }

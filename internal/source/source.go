@@ -73,10 +73,9 @@ type Migration struct {
 
 	connections
 	gate gate
-	// These steer the link: how far the first pass is, how many channels have pages, the size of their rings, and whether the guest waits for some.
+	// These steer the link: how far the first pass is, what the channels can hold, and whether the guest waits for some.
 	firstPass  atomic.Pointer[firstPass]
-	senders    atomic.Int32
-	ringBytes  atomic.Int64
+	rings      atomic.Pointer[rings]
 	inPostcopy atomic.Bool
 
 	replies  replies
@@ -89,6 +88,7 @@ func New(options Options) *Migration {
 	m := &Migration{Options: options, log: options.Log.With("migration", options.Tracker.Report().ID), downtime: host.Downtime{Max: options.MaxDowntime, Raised: options.Tracker.RaisedDowntime}}
 	m.loop = handover.NewLoop(handover.NewSource(m.Host.Control()), m.Tracker.FollowPhases(m.log))
 	m.work, m.stop = context.WithCancel(context.Background())
+	m.rings.Store(new(rings))
 	m.replies.note, m.notices.urgent = m.loop.Note, make(chan struct{}, 1)
 	return m
 }
