@@ -33,8 +33,8 @@ const (
 	// OpReceived has QEMU note pages as loaded. Its payload is a [Received], which takes
 	// up the lane's byte stream from Offset on.
 	OpReceived OpKind = 7
-	// OpPacked has a piece of a compressed frame, whose operations take its place. Block is 0
-	// if more pieces follow. In the last it is the [Codec], and Offset is the frame's size.
+	// OpPacked has a piece of a compressed frame, whose operations take its place. Block is the
+	// [Codec], and Offset the frame's size plus the bytes of the pieces before. The last piece ends its batch.
 	OpPacked OpKind = 8
 	// OpPart has whole parts of one page, to be copied into the range.
 	OpPart OpKind = 9

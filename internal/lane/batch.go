@@ -34,7 +34,7 @@ type Batch struct {
 
 	// These come about while it is filled.
 	contents
-	owned []byte // backs the pieces that AddCopy and AddRead made
+	owned []byte // backs the pieces that are not in the ring
 	size  int    // of its data
 	span  span   // of its pages
 
@@ -46,8 +46,8 @@ type Batch struct {
 
 	// These are the link's.
 	admitted *int
-	weight   int     // bytes in the window
-	packed   *packed // if set, it is sent in place of the contents
+	weight   int // bytes in the window
+	scratch  scratch
 	ticket   flow.Ticket
 	capped   bool
 
@@ -67,10 +67,7 @@ func (b *Batch) free() {
 	if b.Ring != nil {
 		b.Ring.Release(b.Start)
 	}
-	if b.packed != nil {
-		sparePacked.Put(b.packed)
-	}
-	*b = Batch{contents: b.emptied(), owned: b.owned[:0], held: b.held[:0]}
+	*b = Batch{contents: b.emptied(), scratch: b.scratch, owned: b.owned[:0], held: b.held[:0]}
 	spareBatches.Put(b)
 }
 
@@ -169,14 +166,6 @@ func (b *Batch) add(next rdmaproto.Op, data []byte) {
 }
 
 func (b *Batch) hasPages() bool { return b.span.end > 0 }
-
-// wireSize returns about how many bytes the batch puts on the wire.
-func (b *Batch) wireSize() int {
-	if b.packed != nil {
-		return rdmaproto.FrameHeaderSize + rdmaproto.OpSize + len(b.packed.data)
-	}
-	return b.frameSize()
-}
 
 // frameSize returns the size of the contents as one frame, with all pages staged.
 func (c *contents) frameSize() int {

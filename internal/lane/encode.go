@@ -3,21 +3,19 @@ package lane
 import (
 	"context"
 	"math/bits"
-	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// packed is a batch as one compressed frame.
-type packed struct {
-	codec rdmaproto.Codec
-	size  int // of the frame
-	data  []byte
+// scratch is the memory in which a batch is encoded.
+type scratch struct {
+	sent, kept contents
+	frame      rdmaproto.Frame
+	header     []byte
+	payload    [][]byte
 }
-
-var sparePacked = sync.Pool{New: func() any { return new(packed) }}
 
 // encode gives a queued batch the form in which it is sent, and sent again after a break. It waits
 // for a worker if one is needed, and not for the work.
@@ -62,7 +60,7 @@ func (k *Link) finish(b *Batch, l *Lane, work flow.Work, worker *shrink.Worker) 
 	if worker != nil {
 		worker.Release()
 	}
-	wire := b.wireSize()
+	wire := b.frameSize()
 	k.state.Lock()
 	if wire < b.weight {
 		k.state.Broadcast()
@@ -110,16 +108,10 @@ func (b *Batch) forget(table *shrink.Table, dataToo bool) {
 	}
 }
 
-// rewriting is the memory that dropUnchanged works in.
-type rewriting struct{ sent, kept contents }
-
-var spareRewriting = sync.Pool{New: func() any { return new(rewriting) }}
-
 // dropUnchanged leaves of each page only the parts that the peer lacks. It returns the bytes
 // that it has dropped, and those of them that were whole pages. With keep, it only takes the digests.
 func (b *Batch) dropUnchanged(table *shrink.Table, worker *shrink.Worker, keep bool) (unchanged, same int) {
-	r := spareRewriting.Get().(*rewriting)
-	defer spareRewriting.Put(r)
+	r := &b.scratch
 	r.sent, r.kept = r.sent.emptied(), r.kept.emptied()
 	pageSize := table.PageSize()
 	for o, pieces := range b.all {
@@ -151,7 +143,7 @@ func (b *Batch) dropUnchanged(table *shrink.Table, worker *shrink.Worker, keep b
 }
 
 // addPage adds the changed parts of a page, and returns the size of the others.
-func (r *rewriting) addPage(whole rdmaproto.Op, page []byte, changed shrink.Parts) (dropped int) {
+func (r *scratch) addPage(whole rdmaproto.Op, page []byte, changed shrink.Parts) (dropped int) {
 	dropped = len(page) - bits.OnesCount8(uint8(changed))*rdmaproto.PartSize
 	if dropped <= 0 {
 		r.sent.add(whole, page)
@@ -169,24 +161,14 @@ func (r *rewriting) addPage(whole rdmaproto.Op, page []byte, changed shrink.Part
 	return dropped
 }
 
-// packing is the memory that pack works in.
-type packing struct {
-	frame   rdmaproto.Frame
-	header  []byte
-	payload [][]byte
-}
-
-var sparePacking = sync.Pool{New: func() any { return new(packing) }}
-
-// pack compresses the batch, unless that saves too little to be worth the peer's time and the
-// loss of WRITEs. It returns the bytes saved.
+// pack replaces the contents by their compressed frame, unless that saves too little to be worth
+// the peer's time and the loss of WRITEs. It returns the bytes saved.
 func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec) (saved int) {
 	size := b.frameSize()
 	if size > rdmaproto.MaxPacked {
 		return 0
 	}
-	p := sparePacking.Get().(*packing)
-	defer sparePacking.Put(p)
+	p := &b.scratch
 	p.frame, p.payload = rdmaproto.Frame{Ops: p.frame.Ops[:0]}, p.payload[:0]
 	for o, pieces := range b.all {
 		p.frame.Ops = append(p.frame.Ops, o)
@@ -202,7 +184,7 @@ func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec) (saved int) {
 	if len(data) > size-size/16 {
 		return 0
 	}
-	b.packed = sparePacked.Get().(*packed)
-	*b.packed = packed{codec, size, append(b.packed.data[:0], data...)}
+	b.contents, b.owned = b.emptied(), append(b.owned[:0], data...)
+	b.contents.add(rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: uint16(codec), Offset: uint64(size), Length: uint32(len(data))}, b.owned)
 	return size - len(data)
 }

@@ -109,7 +109,7 @@ func (k *Link) LimitedBy() (limit flow.Limit) {
 // no more of one stream until another has come far enough, so none may depend on the others for room.
 func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 	const small = flow.MinBatch / 8 // a sync point need not queue behind the pages
-	b.weight, b.admitted = b.wireSize(), admitted
+	b.weight, b.admitted = b.frameSize(), admitted
 	k.state.Lock()
 	defer k.state.Unlock()
 	err := k.state.Await(ctx, func() bool {

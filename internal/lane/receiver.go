@@ -143,22 +143,23 @@ func (t *Tally) add(op rdmaproto.Op) {
 
 var spareUnpacked = sync.Pool{New: func() any { return new([]byte) }}
 
-// unpack takes a piece of a packed frame, and applies the frame once it is whole.
+// unpack takes a piece of a packed frame, and applies the frame with the last, which ends its batch.
 func (r *receiver) unpack(op rdmaproto.Op, data []byte) error {
 	const slack = 64 // lets a decoder copy in whole words
-	if len(r.packed)+len(data) > rdmaproto.MaxPacked || op.Offset > rdmaproto.MaxPacked {
+	size := op.Offset - uint64(len(r.packed))
+	if len(r.packed)+len(data) > rdmaproto.MaxPacked || size > rdmaproto.MaxPacked {
 		return fmt.Errorf("the peer sent a packed frame of more than %d bytes", rdmaproto.MaxPacked)
 	}
-	if isLast := op.Block != 0; !isLast || len(r.packed) > 0 {
+	if r.frame.Seq == 0 {
 		r.packed = append(r.packed, data...)
-		if !isLast {
-			return nil
-		}
-		data, r.packed = r.packed, r.packed[:0]
+		return nil
+	} else if len(r.packed) > 0 {
+		data = append(r.packed, data...)
+		r.packed = data[:0]
 	}
 	buffer := spareUnpacked.Get().(*[]byte)
 	defer spareUnpacked.Put(buffer)
-	*buffer = slices.Grow((*buffer)[:0], int(op.Offset)+slack)[:op.Offset]
+	*buffer = slices.Grow((*buffer)[:0], int(size)+slack)[:size]
 	err := shrink.Unpack(rdmaproto.Codec(op.Block), *buffer, data)
 	if err == nil {
 		err = r.inner.Decode(*buffer)

@@ -37,14 +37,14 @@ func receive(messages ...[]byte) error {
 
 func TestAPackedFrameIsBoundedAndChecked(t *testing.T) {
 	inner := frame(0, rdmaproto.Op{Kind: rdmaproto.OpBytes}, text()[:5000])
-	piece := frame(0, rdmaproto.Op{Kind: rdmaproto.OpPacked}, make([]byte, rdmaproto.MaxPacked/2))
+	piece := frame(0, rdmaproto.Op{Kind: rdmaproto.OpPacked, Offset: rdmaproto.MaxPacked}, make([]byte, rdmaproto.MaxPacked/2))
 	for want, messages := range map[string][][]byte{
 		"":                  {packedFrame(rdmaproto.CodecMinLZ, inner), packedFrame(rdmaproto.CodecZstd, inner)},
 		"inside another":    {packedFrame(rdmaproto.CodecMinLZ, packedFrame(rdmaproto.CodecMinLZ, inner))},
 		"of more than":      {piece, piece, piece},
 		"more than 2097152": {frame(1, rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: 1, Offset: 1 << 40}, []byte{0})},
 		"codec 9":           {frame(1, rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: 9, Offset: 1}, []byte{0})},
-		"in the middle":     {frame(1, rdmaproto.Op{Kind: rdmaproto.OpPacked}, []byte{0})},
+		"in the middle":     {piece, frame(1, rdmaproto.Op{Kind: rdmaproto.OpBytes}, nil)},
 		"operations claim":  {packedFrame(rdmaproto.CodecZstd, inner[:4000])},
 		"out of place":      {frame(1, rdmaproto.Op{Kind: rdmaproto.OpCommit}, nil)},
 	} {

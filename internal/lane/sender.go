@@ -66,18 +66,6 @@ func (s *sender) next() *Batch {
 
 func (s *sender) sendBatch(ctx context.Context, b *Batch, seq uint64) (err error) {
 	s.pool, b.written = b.pool, 0
-	if p := b.packed; p != nil {
-		err = s.addPacked(p)
-	} else {
-		err = s.addContents(ctx, b)
-	}
-	if err != nil {
-		return err
-	}
-	return s.post(seq)
-}
-
-func (s *sender) addContents(ctx context.Context, b *Batch) (err error) {
 	for o, pieces := range b.all {
 		s.piece, s.pieces = nil, pieces
 		if o.Kind == rdmaproto.OpStaged && s.pool.Router != nil && s.domain > 0 {
@@ -86,27 +74,10 @@ func (s *sender) addContents(ctx context.Context, b *Batch) (err error) {
 			err = s.addInline(o)
 		}
 		if err != nil {
-			break
-		}
-	}
-	return err
-}
-
-// addPacked adds a packed frame, which may be split anywhere. Only its last piece names the codec.
-func (s *sender) addPacked(p *packed) error {
-	s.piece, s.pieces = p.data, nil
-	for len(s.piece) > 0 {
-		room, err := s.makeRoom(1)
-		if err != nil {
 			return err
 		}
-		o := rdmaproto.Op{Kind: rdmaproto.OpPacked, Length: uint32(min(room, len(s.piece)))}
-		if room >= len(s.piece) {
-			o.Block, o.Offset = uint16(p.codec), uint64(p.size)
-		}
-		s.message = s.takeData(s.message, o)
 	}
-	return nil
+	return s.post(seq)
 }
 
 func (s *sender) addPages(ctx context.Context, b *Batch, rest rdmaproto.Op) error {
@@ -159,7 +130,7 @@ func (s *sender) addWrite(op rdmaproto.Op, key rdmaproto.Key) error {
 // addInline adds an op whose data travels in the message, split where it must be.
 func (s *sender) addInline(rest rdmaproto.Op) error {
 	const worthSplitting = 4096
-	splits := rest.Kind == rdmaproto.OpBytes || rest.Kind == rdmaproto.OpStaged
+	splits := rest.Kind == rdmaproto.OpBytes || rest.Kind == rdmaproto.OpStaged || rest.Kind == rdmaproto.OpPacked
 	for {
 		part, need := rest, rest.PayloadSize()
 		if splits {
