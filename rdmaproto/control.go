@@ -218,7 +218,7 @@ type Done struct {
 	DowntimeMS *int64 `json:"downtime_ms,omitempty"`
 }
 
-// Ping is a request that has an empty reply.
+// Ping is a notice that asks only for the acknowledgement of its batch.
 type Ping struct{}
 
 // Revoke asks a check to end all access, as a seal does. The reply is [Revoked].

@@ -120,7 +120,7 @@
 //
 // Each [Envelope] follows its length, a u32. A request's id is not 0, and is unique among its sender's open ones.
 // Requests may be answered in any order, and one that fails gets [Failure] in place of a reply. The source sends
-// all messages, and [Ping] and [Failure] may come from either side.
+// all messages, and [Failure] may come from either side.
 //
 //  1. [Prepare], once.
 //  2. [Open] for channel 0, which makes the destination connect to its QEMU. Meanwhile the source joins the
@@ -243,9 +243,8 @@
 //
 // # Limits and versions
 //
-// Beside the constants, a session fails beyond an envelope of 1 MiB, 64 open requests, 1,028 replies owed to pings,
-// or 1,024 blocks with names of 255 bytes. A connection breaks beyond a TCP message of 260 KiB and a tag, or a SEND
-// of its slot's size.
+// Beside the constants, a session fails beyond an envelope of 1 MiB, 64 open requests, or 1,024 blocks with names
+// of 255 bytes. A connection breaks beyond a TCP message of 260 KiB and a tag, or a SEND of its slot's size.
 //
 // A hello of another [Version] is refused, be it for a session, a check, a question or a lane. That welcome's own
 // versions are 0. A source that gets a welcome of another version closes the connection. Unknown JSON fields,

@@ -2,6 +2,7 @@ package dest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -25,14 +26,13 @@ const checkTimeout = 30 * time.Second
 // would to a block, to measure the link.
 type check struct {
 	session *session.Destination
-	inbox   chan session.Incoming
 	memory  memory
 	scratch []byte
 }
 
 // NewCheck returns the handler for a session that asks for a check.
 func NewCheck(s *session.Destination, budget *placement.Budget) session.Handler {
-	c := &check{session: s, inbox: make(chan session.Incoming, maxRequests)}
+	c := &check{session: s}
 	c.memory.init(s, budget, report.NewTracker("", "", "", ""))
 	return c
 }
@@ -44,20 +44,9 @@ func (c *check) Pages() lane.PageSink {
 	return &pages{memory: &c.memory, isUnwanted: func() bool { return false }}
 }
 
-func (c *check) Handle(in session.Incoming) {
-	if in.Type == (rdmaproto.Done{}).Type() {
-		c.session.ExpectEnd()
-	}
-	select {
-	case c.inbox <- in:
-	default: // the peer waits in vain
-	}
-}
-
 func (c *check) Run(ctx context.Context) {
-	ctx, cancel := notify.Join(ctx, c.session.Context())
-	defer cancel(nil)
-	defer time.AfterFunc(checkTimeout, func() { cancel(errors.New("the check takes too long")) }).Stop()
+	ctx, cancel := context.WithTimeoutCause(ctx, checkTimeout, errors.New("the check takes too long"))
+	defer cancel()
 	if err := c.serve(ctx); err != nil {
 		c.session.Abort(rdmaproto.Failure{Cause: err.Error()})
 	}
@@ -65,27 +54,25 @@ func (c *check) Run(ctx context.Context) {
 	_ = unix.Munmap(c.scratch)
 }
 
-func (c *check) serve(ctx context.Context) (err error) {
-	for err == nil {
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case in := <-c.inbox:
-			switch in.Type {
-			case rdmaproto.Blocks{}.Type():
-				err = answer(ctx, in, c.agree)
-			case rdmaproto.Register{}.Type():
-				err = answer(ctx, in, c.memory.register)
-			case rdmaproto.Revoke{}.Type():
-				err = answer(ctx, in, c.revoke)
-			case rdmaproto.Done{}.Type():
-				return nil
-			default:
-				err = in.Unexpected()
-			}
+func (c *check) serve(ctx context.Context) error {
+	for {
+		in, err := c.session.Receive(ctx)
+		switch in.Type {
+		case rdmaproto.Blocks{}.Type():
+			err = answer(ctx, in, c.agree)
+		case rdmaproto.Register{}.Type():
+			err = answer(ctx, in, c.memory.register)
+		case rdmaproto.Revoke{}.Type():
+			err = answer(ctx, in, c.revoke)
+		case rdmaproto.Done{}.Type():
+			return nil
+		default:
+			err = cmp.Or(err, in.Unexpected())
+		}
+		if err != nil {
+			return err
 		}
 	}
-	return err
 }
 
 // revoke shows whether the device keeps to a fence, while the peer writes on.

@@ -60,7 +60,6 @@ type Migration struct {
 	session *session.Destination
 	log     *slog.Logger
 	loop    *handover.Loop[*handover.Destination]
-	inbox   chan session.Incoming
 	memory  memory
 
 	// work ends, and workers is waited for, when the machine says to halt.
@@ -90,7 +89,7 @@ type channel struct {
 
 // New returns the handler for an admitted session.
 func New(s *session.Destination, options Options) *Migration {
-	m := &Migration{Options: options, traits: options.Host.Traits(), session: s, log: s.Log, inbox: make(chan session.Incoming, maxRequests)}
+	m := &Migration{Options: options, traits: options.Host.Traits(), session: s, log: s.Log}
 	m.loop = handover.NewLoop(handover.NewDestination(m.traits.Control, m.traits.Held, m.traits.StaysPaused), m.Tracker.FollowPhases(m.log))
 	if m.traits.Recovers {
 		m.loop.Note(handover.PostcopyEntered)

@@ -22,7 +22,7 @@ import (
 // causeTimeout is how long a failed write waits for a better explanation.
 const causeTimeout = 3 * time.Second
 
-func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (_ any, err error) {
+func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (any, error) {
 	m.opening.Lock()
 	defer m.opening.Unlock()
 	next := len(m.channels) // only this method changes that
@@ -32,10 +32,16 @@ func (m *Migration) open(ctx context.Context, request rdmaproto.Open) (_ any, er
 	case next == 0:
 		return nil, m.openMain(ctx, request)
 	}
-	for ; next <= request.Channel && err == nil; next++ {
-		err = m.openOther(ctx, next)
+	for index := next; index <= request.Channel; index++ {
+		if _, err := m.connect(ctx); err != nil {
+			return nil, cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU does not take channel %d: %w; give both QEMUs the same multifd settings", index, err))
+		}
+		m.spawn(func(ctx context.Context) error {
+			_, err := m.passReplies(ctx, index, nil)
+			return err
+		})
 	}
-	return nil, err
+	return nil, nil
 }
 
 func (m *Migration) openMain(ctx context.Context, request rdmaproto.Open) error {
@@ -45,12 +51,9 @@ func (m *Migration) openMain(ctx context.Context, request rdmaproto.Open) error 
 	if err := m.loop.Send(handover.Event{Kind: handover.StreamOpened, Setup: setup}); err != nil {
 		return err
 	}
-	conn, err := m.dial(ctx)
+	conn, err := m.connect(ctx)
 	if err != nil {
 		return cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU is not waiting for a migration: %w; start it with -incoming", err))
-	}
-	if err := m.addChannel(ctx, conn); err != nil {
-		return err
 	}
 	if pid := proc.Peer(conn); m.traits.Control == handover.Bare && pid != 0 && pid != m.pid {
 		m.process.Close()
@@ -62,35 +65,18 @@ func (m *Migration) openMain(ctx context.Context, request rdmaproto.Open) error 
 	return err
 }
 
-func (m *Migration) openOther(ctx context.Context, index int) error {
-	conn, err := m.dial(ctx)
+// connect adds a channel. It waits out a full accept queue, which a unix socket reports as an error.
+// It fails if halt has closed the channels already.
+func (m *Migration) connect(ctx context.Context) (net.Conn, error) {
+	conn, err := m.Host.Dial(ctx)
+	for errors.Is(err, syscall.EAGAIN) && notify.Sleep(ctx, time.Millisecond) == nil {
+		conn, err = m.Host.Dial(ctx)
+	}
 	if err != nil {
-		return cmp.Or(proc.Shortage(err), fmt.Errorf("the destination QEMU does not take channel %d: %w; give both QEMUs the same multifd settings", index, err))
+		return nil, err
 	}
-	if err := m.addChannel(ctx, conn); err != nil {
-		return err
-	}
-	m.spawn(func(ctx context.Context) error {
-		_, err := m.passReplies(ctx, index, nil)
-		return err
-	})
-	return nil
-}
-
-// addChannel fails if halt has closed the channels already.
-func (m *Migration) addChannel(ctx context.Context, conn net.Conn) error {
 	m.state.Update(func() { m.channels = append(m.channels, &channel{Conn: conn}) })
-	return context.Cause(ctx)
-}
-
-// dial waits out a full accept queue, which a unix socket reports as an error.
-func (m *Migration) dial(ctx context.Context) (net.Conn, error) {
-	for {
-		conn, err := m.Host.Dial(ctx)
-		if !errors.Is(err, syscall.EAGAIN) || notify.Sleep(ctx, time.Millisecond) != nil {
-			return conn, err
-		}
-	}
+	return conn, context.Cause(ctx)
 }
 
 func (m *Migration) channel(index int) *channel {
@@ -136,7 +122,7 @@ func (m *Migration) passReplies(ctx context.Context, index int, watch func([]byt
 type sink struct {
 	migration *Migration
 	index     int
-	// shut means that a condition for the bytes that follow has not been met, so QEMU never gets them.
+	// shut means that a write has failed, or a condition for the bytes that follow. QEMU never gets those.
 	shut bool
 }
 
@@ -191,7 +177,7 @@ func (s *sink) Bytes(p []byte) error {
 	if err == nil {
 		m.state.Update(func() { c.fed += len(p) })
 	}
-	s.fail(err)
+	s.require(err)
 	return nil
 }
 
@@ -207,14 +193,11 @@ func (s *sink) AwaitCommit() {
 	s.require(cmp.Or(m.loop.Await(m.work, (*handover.Destination).Committed), context.Cause(m.work)))
 }
 
-// require shuts the sink at an error.
+// require shuts the sink at an error. That fails the migration but keeps the lane, whose end would hide the cause from the peer.
 func (s *sink) require(err error) {
 	s.shut = s.shut || err != nil
-	s.fail(err)
+	s.migration.loop.Fail(err)
 }
-
-// fail fails the migration but keeps the lane, whose end would hide the cause from the peer.
-func (s *sink) fail(err error) { s.migration.loop.Fail(err) }
 
 // MarkReceived implements [lane.Director].
 func (s *sink) MarkReceived(r rdmaproto.Received) error {
@@ -233,7 +216,7 @@ func (s *sink) MarkReceived(r rdmaproto.Received) error {
 		}
 		_, err = s.Write(records)
 	}
-	s.fail(err)
+	s.require(err)
 	return nil
 }
 

@@ -11,50 +11,16 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// maxRequests bounds the control messages that wait or are being handled.
-const maxRequests = 64
-
-var errTooManyRequests = fmt.Errorf("the peer has more than %d requests out at once", maxRequests)
-
-// Handle implements [session.Handler].
-func (m *Migration) Handle(in session.Incoming) {
-	if in.Type == (rdmaproto.Done{}).Type() {
-		m.session.ExpectEnd()
-	}
-	select {
-	case m.inbox <- in:
-	default:
-		m.loop.Fail(errTooManyRequests)
-	}
-}
-
-// serve handles notices in order, and requests side by side. What the peer has said
-// before the session fails still counts.
+// serve handles notices in order, and requests side by side.
 func (m *Migration) serve(ctx context.Context) error {
-	busy := make(chan struct{}, maxRequests)
 	for {
-		var in session.Incoming
-		select {
-		case in = <-m.inbox:
-		case <-ctx.Done():
-			return nil
-		case <-m.session.Context().Done():
-			if len(m.inbox) == 0 {
-				return context.Cause(m.session.Context())
-			}
-			continue
-		}
-		switch {
+		switch in, err := m.session.Receive(ctx); {
+		case err != nil:
+			return err
 		case in.ID == 0:
 			m.loop.Fail(m.handle(ctx, in))
-		case len(busy) == maxRequests:
-			return errTooManyRequests
 		default:
-			busy <- struct{}{}
-			m.spawn(func(ctx context.Context) error {
-				defer func() { <-busy }()
-				return m.handle(ctx, in)
-			})
+			m.spawn(func(ctx context.Context) error { return m.handle(ctx, in) })
 		}
 	}
 }

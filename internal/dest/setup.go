@@ -47,10 +47,6 @@ func (m *Migration) refuseSourceFiles() error {
 		return nil
 	}
 	mappings, _ := ramblocks.SharedMappings(int(m.pid))
-	return m.refuseAmong(mappings)
-}
-
-func (m *Migration) refuseAmong(mappings []ramblocks.Mapping) error {
 	if i := slices.IndexFunc(mappings, m.isSources); i >= 0 && !m.source.Capabilities["x-ignore-shared"] {
 		return fmt.Errorf("both QEMUs keep guest memory in the same file, %s; give the destination its own mem-path", mappings[i].Path)
 	}
@@ -79,7 +75,7 @@ func (m *Migration) agree(ctx context.Context, request rdmaproto.Blocks) (any, e
 		return nil, err
 	}
 	mappings, unseen := ramblocks.SharedMappings(probe.PID)
-	if err := cmp.Or(m.refuseAmong(mappings), m.checkSizes(probe.Request, mappings)); err != nil {
+	if err := m.checkSizes(probe.Request, mappings); err != nil {
 		return nil, err
 	}
 	if _, err := probe.QEMU.Write(request.Record); err != nil {
@@ -129,7 +125,7 @@ func (m *Migration) probeRequest(request rdmaproto.Blocks) (probe ram.Request, e
 		slices.ContainsFunc(probe.Blocks, func(b stream.Block) bool { return len(b.Name) > maxName }) {
 		return probe, errors.New("the peer's block list is malformed")
 	}
-	return probe, nil
+	return probe, m.refuseSourceFiles()
 }
 
 // find probes the blocks, unless relay says why not, or unseen why QEMU's mappings

@@ -12,13 +12,13 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// accepted is a lane and its connections. The fields are guarded by state.
+// accepted is a lane and its connections. All but the lane is guarded by joining.
 type accepted struct {
 	lane    *lane.Lane
 	attempt uint32
-	latest  connection // its conn is nil before the first
-	taken   bool       // the lane's goroutine has taken latest, and will close it
-	running bool
+	latest  connection
+	// offered has latest until the lane's goroutine takes it, and then closes it. It is nil before that goroutine starts.
+	offered chan connection
 }
 
 func (s *Destination) acceptRDMA() {
@@ -60,16 +60,13 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 		return errNoSession
 	}
 	a := s.accepted(id)
-	s.state.Lock()
-	replayed := join.Attempt <= a.attempt
-	a.attempt = max(a.attempt, join.Attempt)
-	domain, wasOnRDMA := s.number(rdma), a.latest.domain > 0
-	s.state.Unlock()
-	if replayed {
+	if join.Attempt <= a.attempt {
 		return errors.New("the token has been used before")
 	}
-	s.fence(a)
+	a.attempt = join.Attempt
+	a.fence()
 
+	domain := s.number(rdma)
 	conn, err := accept(domain)
 	if err != nil {
 		return err
@@ -80,33 +77,32 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	switch status := s.Status(); {
 	case rdma != nil && status.Reason != fellBack:
 		s.setTransport(RDMA, "")
-	case rdma == nil && status.Transport == RDMA && (isPool(id) || wasOnRDMA):
+	case rdma == nil && status.Transport == RDMA && (isPool(id) || a.latest.domain > 0):
 		s.setTransport(TCP, fellBack)
 	}
-	s.attach(id, s.newConnection(conn, domain))
+	s.attach(a, s.newConnection(conn, domain))
 	return nil
 }
 
-// fence ends a lane's latest connection, so that no write from it can land. The caller holds joining.
-func (s *Destination) fence(a *accepted) {
-	s.state.Lock()
-	old, taken := a.latest.conn, a.taken
-	a.latest.conn = nil
-	s.state.Unlock()
-	switch {
-	case old == nil:
-	case taken:
-		old.Abort()
+// fence ends the latest connection, so that no write from it can land.
+func (a *accepted) fence() {
+	select {
+	case unused := <-a.offered:
+		unused.conn.Close()
 	default:
-		old.Close()
+		if a.latest.conn != nil {
+			a.latest.conn.Abort()
+		}
 	}
 }
 
-// number returns a domain's number. The caller holds state.
+// number returns a domain's number.
 func (s *Destination) number(rdma fabric.Domain) int {
 	if rdma == nil {
 		return 0
 	}
+	s.state.Lock()
+	defer s.state.Unlock()
 	if !slices.Contains(s.domains, rdma) {
 		s.domains = append(s.domains, rdma)
 	}
@@ -129,25 +125,20 @@ func (s *Destination) accepted(id int) *accepted {
 }
 
 // attach hands a connection to the lane's goroutine, which the first one starts.
-func (s *Destination) attach(id int, c connection) {
-	a := s.accepted(id)
-	s.state.Lock()
-	defer s.state.Unlock()
-	a.latest, a.taken = c, !a.running
-	s.state.Broadcast()
-	if a.running {
+func (s *Destination) attach(a *accepted, c connection) {
+	if a.latest = c; a.offered != nil {
+		a.offered <- c // the fence has made room
 		return
 	}
-	a.running = true
-	s.workers.Go(func() {
-		s.keep(id, a.lane, c, func(ctx context.Context, _ bool) (connection, error) {
-			s.state.Lock()
-			defer s.state.Unlock()
-			if err := s.state.Await(ctx, func() bool { return a.latest.conn != nil && !a.taken }); err != nil {
-				return connection{}, err
-			}
-			a.taken = true
-			return a.latest, nil
-		})
-	})
+	a.offered = make(chan connection, 1)
+	s.workers.Go(func() { s.keep(a.lane, c, a.next) })
+}
+
+func (a *accepted) next(ctx context.Context, _ bool) (connection, error) {
+	select {
+	case c := <-a.offered:
+		return c, nil
+	case <-ctx.Done():
+		return connection{}, context.Cause(ctx)
+	}
 }

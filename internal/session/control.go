@@ -1,12 +1,14 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unicode"
 
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -35,6 +37,7 @@ func (in Incoming) Reply(ctx context.Context, body any) error {
 	if in.ID == 0 {
 		return nil
 	}
+	in.session.control.open.Add(-1)
 	return in.session.control.send(ctx, rdmaproto.Envelope{ID: in.ID}, body)
 }
 
@@ -47,26 +50,25 @@ func (in Incoming) Unexpected() error {
 	return fmt.Errorf("the peer sent the request %.64q, which this side does not take", in.Type)
 }
 
-// maxOwed bounds the replies that wait for room on the lane. Each RDMA
-// lane may have a ping out, so a peer that keeps to the protocol stays well below it.
-const maxOwed = 4 * rdmaproto.MaxChannels
+// maxRequests bounds the peer's requests that have no reply yet, and its messages that wait for Receive.
+const maxRequests = 64
 
 // control is the sink of lane 0. The goroutine that delivers to it also takes the
 // peer's acknowledgements, which alone make room on the lane, so it must never send.
 type control struct {
 	session *Session
 	lane    *lane.Lane
-	handle  func(Incoming) // must not wait for the peer
 	partial []byte
-	owed    chan rdmaproto.Envelope
+	inbox   chan Incoming
+	open    atomic.Int32 // the peer's requests that have no reply yet
 
 	mu      sync.Mutex // guards the fields below
 	lastID  uint64
 	waiting map[uint64]chan rdmaproto.Envelope
 }
 
-func newControl(s *Session, handle func(Incoming)) *control {
-	c := &control{session: s, handle: handle, owed: make(chan rdmaproto.Envelope, maxOwed), waiting: map[uint64]chan rdmaproto.Envelope{}}
+func newControl(s *Session) *control {
+	c := &control{session: s, inbox: make(chan Incoming, maxRequests), waiting: map[uint64]chan rdmaproto.Envelope{}}
 	c.lane = &lane.Lane{Stream: c}
 	return c
 }
@@ -74,6 +76,26 @@ func newControl(s *Session, handle func(Incoming)) *control {
 // Notify sends a notice.
 func (s *Session) Notify(ctx context.Context, notice rdmaproto.Message) error {
 	return s.control.send(ctx, rdmaproto.Envelope{Type: notice.Type()}, notice)
+}
+
+// ping returns once the peer has been heard on the control lane. Its acknowledgement is the answer.
+func (s *Session) ping(ctx context.Context) error {
+	return cmp.Or(s.Notify(ctx, rdmaproto.Ping{}), s.control.lane.Drain(ctx))
+}
+
+// Receive returns the source's next request or notice. What that has said before the session fails still comes.
+func (s *Destination) Receive(ctx context.Context) (Incoming, error) {
+	select {
+	case in := <-s.control.inbox:
+		return in, nil
+	case <-ctx.Done():
+		return Incoming{}, context.Cause(ctx)
+	case <-s.ctx.Done():
+	}
+	if len(s.control.inbox) > 0 {
+		return <-s.control.inbox, nil
+	}
+	return Incoming{}, context.Cause(s.ctx)
 }
 
 // Idle says whether the peer has taken all control messages.
@@ -120,29 +142,6 @@ func (c *control) send(ctx context.Context, e rdmaproto.Envelope, body any) (err
 	return c.lane.Write(ctx, encoded)
 }
 
-// owe queues a reply without waiting. A notice, whose ID is 0, gets none.
-func (c *control) owe(reply rdmaproto.Envelope) {
-	if reply.ID == 0 {
-		return
-	}
-	select {
-	case c.owed <- reply:
-	default:
-		c.session.fail(fmt.Errorf("the peer has more than %d requests out at once", maxOwed))
-	}
-}
-
-func (c *control) sendOwed() {
-	for {
-		select {
-		case reply := <-c.owed:
-			_ = c.send(c.session.life, reply, nil) // it fails only when the session has ended
-		case <-c.session.life.Done():
-			return
-		}
-	}
-}
-
 func (c *control) Bytes(p []byte) error {
 	c.partial = append(c.partial, p...)
 	for {
@@ -168,7 +167,6 @@ func (c *control) dispatch(in Incoming) error {
 			delete(c.waiting, in.ID)
 		}
 	case rdmaproto.Ping{}.Type():
-		c.owe(rdmaproto.Envelope{ID: in.ID})
 	case rdmaproto.Failure{}.Type():
 		failure := new(rdmaproto.Failure)
 		if err := in.Decode(failure); err != nil {
@@ -178,8 +176,24 @@ func (c *control) dispatch(in Incoming) error {
 		s.state.Update(func() { s.peerFailure = failure })
 		s.fail(&PeerFailed{failure.Cause})
 	default:
-		c.handle(in)
+		if err := c.queue(in); err != nil {
+			s.fail(err) // the lane lives on, so that the peer can be told
+		}
 	}
+	return nil
+}
+
+// queue keeps a message for Receive.
+func (c *control) queue(in Incoming) error {
+	switch {
+	case !c.session.accepts:
+		return in.Unexpected()
+	case in.ID != 0 && c.open.Add(1) > maxRequests || len(c.inbox) == maxRequests:
+		return fmt.Errorf("the peer has more than %d requests out at once", maxRequests)
+	case in.Type == rdmaproto.Done{}.Type(): // its lanes may close before Receive is called
+		c.session.ExpectEnd()
+	}
+	c.inbox <- in
 	return nil
 }
 

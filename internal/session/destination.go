@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"slices"
 	"sync"
@@ -28,25 +27,27 @@ type Destination struct {
 	handler   Handler
 	listener  fabric.Listener
 	accepting sync.WaitGroup
-	forget    func()
+	server    *Server
 	inflow    *lane.Inflow
 	welcome   rdmaproto.Welcome
+	refusal   error // why it was not admitted
 
 	joining      sync.Mutex // one join at a time; taken before state
 	helloAttempt uint32     // the latest that was welcomed; guarded by joining
 
 	// Guarded by state.
+	decided bool // the first hello has been answered
 	lanes   map[int]*accepted
 	domains []fabric.Domain
 }
 
-func newDestination(config Config, hello rdmaproto.Hello, log *slog.Logger) *Destination {
+func newDestination(config Config, hello rdmaproto.Hello, server *Server) *Destination {
 	for _, text := range []*string{&hello.ID, &hello.Host, &hello.GuestUUID} {
 		*text = Printable((*text)[:min(len(*text), 255)])
 	}
-	s := &Destination{Hello: hello, Config: config, helloAttempt: hello.Attempt, lanes: map[int]*accepted{}}
-	s.init(log.With("migration", hello.ID), config.TLS != nil, func(in Incoming) { s.handler.Handle(in) })
-	s.secret, s.controlClosed = make([]byte, rdmaproto.SecretSize), true
+	s := &Destination{Hello: hello, Config: config, server: server, helloAttempt: hello.Attempt, lanes: map[int]*accepted{}}
+	s.init(server.Log.With("migration", hello.ID), config.TLS != nil)
+	s.secret = make([]byte, rdmaproto.SecretSize)
 	s.accepts, s.inflow = true, config.shared().NewInflow()
 	rand.Read(s.id[:])
 	rand.Read(s.secret)
@@ -90,19 +91,12 @@ func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 	return w, nil
 }
 
-func (s *Destination) start(control fabric.Conn) {
-	s.state.Update(func() { s.controlClosed = false })
-	s.attachFirst(control)
-	if s.listener != nil {
-		s.accepting.Go(s.acceptRDMA)
-	}
-}
-
 // attachFirst gives the control lane a connection that has carried a welcome.
-func (s *Destination) attachFirst(control fabric.Conn) {
-	c := s.newConnection(control, 0)
+func (s *Destination) attachFirst(stream net.Conn) {
+	s.state.Update(func() { s.controlClosed = false })
+	c := s.newConnection(s.overTCP(stream, controlLane, 0), 0)
 	c.first = true
-	s.attach(controlLane, c)
+	s.attach(s.accepted(controlLane), c)
 }
 
 // Replies returns the lane that takes a channel's bytes back to the source.
@@ -141,15 +135,13 @@ func (s *Destination) Revoke() (err error) {
 
 // Close ends the session. Once it returns, no sink is called any more.
 func (s *Destination) Close() {
-	s.forget()
+	s.server.forget(s)
 	s.joining.Lock()
 	s.ExpectEnd()
 	s.joining.Unlock()
 	s.hangUp()
 	for _, a := range s.lanes {
-		if a.latest.conn != nil && !a.taken {
-			a.latest.conn.Close()
-		}
+		a.fence()
 	}
 	if s.listener != nil {
 		s.listener.Close()

@@ -34,7 +34,7 @@ type Source struct {
 // describes the migration.
 func Dial(ctx context.Context, config Config, address string, hello rdmaproto.Hello, log *slog.Logger) (*Source, error) {
 	s := &Source{config: config, address: address}
-	s.init(log, config.TLS != nil, s.handle)
+	s.init(log, config.TLS != nil)
 	if err := s.start(ctx, hello); err != nil {
 		s.Close()
 		return nil, fmt.Errorf("peer %s: %w", address, err)
@@ -43,7 +43,6 @@ func Dial(ctx context.Context, config Config, address string, hello rdmaproto.He
 }
 
 func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
-	s.controlClosed = true
 	if err := s.config.check(); err != nil {
 		return err
 	}
@@ -86,12 +85,6 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 		return nil
 	}
 	return s.tryRDMA(ctx)
-}
-
-func (s *Source) handle(in Incoming) {
-	if err := in.Unexpected(); err != nil {
-		s.fail(err)
-	}
 }
 
 func (s *Source) mayFallBack() bool { return s.config.Transport != RDMA && s.Welcome.Transport != RDMA }

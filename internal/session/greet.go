@@ -67,14 +67,16 @@ func (c *Config) greet(parent context.Context, address string, hello rdmaproto.H
 		silence <- matching{explainSilence(socket, timeout), ErrSlow}
 		_ = socket.Close()
 	})
-	stream := socket
+	stream, exact := socket, &exactReader{Conn: socket}
 	if c.TLS != nil {
 		config := c.TLS.Clone()
 		config.ServerName, _, _ = net.SplitHostPort(address)
-		stream = tls.Client(&exactReader{Conn: socket}, config)
+		stream = tls.Client(exact, config)
 	}
 	if err = rdmaproto.WriteGreeting(stream, hello); err == nil {
+		exact.bytewise = hello.Join != nil
 		welcome, err = rdmaproto.ReadGreeting[rdmaproto.Welcome](stream)
+		exact.bytewise = false
 	}
 	switch {
 	case !stop():

@@ -166,7 +166,6 @@ func (p *pair) dial(config Config) (*Source, error) {
 func (p *pair) Describe(*rdmaproto.Welcome) {}
 func (p *pair) Stream(int) lane.Sink        { return nil }
 func (p *pair) Pages() lane.PageSink        { return nil }
-func (p *pair) Handle(Incoming)             {}
 
 func (p *pair) Run(context.Context) {
 	<-p.link.closed
@@ -179,7 +178,7 @@ func (p *pair) works() {
 	ctx, cancel := context.WithTimeout(p.t.Context(), time.Minute)
 	defer cancel()
 	for name, s := range map[string]*Session{"source": &p.source.Session, "destination": &p.destination.Session} {
-		if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil || s.Context().Err() != nil {
+		if err := s.ping(ctx); err != nil || s.Context().Err() != nil {
 			p.t.Fatalf("the %s's ping gives %v, and its session %v", name, err, context.Cause(s.Context()))
 		}
 	}

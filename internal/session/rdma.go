@@ -94,7 +94,7 @@ func (s *Source) RoundTrip(ctx context.Context) (least time.Duration, err error)
 	defer cancel()
 	for try := 0; try < 2 && err == nil; try++ {
 		began := time.Now()
-		err = s.Call(ctx, rdmaproto.Ping{}, nil)
+		err = s.ping(ctx)
 		took := time.Since(began)
 		least = min(cmp.Or(least, took), took)
 	}

@@ -2,9 +2,7 @@ package session
 
 import (
 	"crypto/tls"
-	"encoding/binary"
 	"fmt"
-	"io"
 	"net"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
@@ -46,29 +44,17 @@ func (s *Session) overTCP(stream net.Conn, lane int, attempt uint32) *tcp.Conn {
 // The source sends nothing behind its hello until it is welcomed, so TLS has read no more than that.
 func (c *caller) beneathTLS() net.Conn { return c.Conn }
 
-// exactReader keeps TLS from reading ahead, since the peer's first record may follow its welcome at once.
+// exactReader can keep TLS from reading ahead, since the peer's first record may follow its welcome at once.
 type exactReader struct {
 	net.Conn
-	header [5]byte
-	unread []byte // of the header
-	left   int    // of the TLS record's body
+	bytewise bool
 }
 
 func (r *exactReader) beneathTLS() net.Conn { return r.Conn }
 
 func (r *exactReader) Read(p []byte) (int, error) {
-	if len(r.unread)+r.left == 0 {
-		if _, err := io.ReadFull(r.Conn, r.header[:]); err != nil {
-			return 0, err
-		}
-		r.unread, r.left = r.header[:], int(binary.BigEndian.Uint16(r.header[3:]))
+	if r.bytewise {
+		p = p[:min(len(p), 1)]
 	}
-	if len(r.unread) > 0 {
-		n := copy(p, r.unread)
-		r.unread = r.unread[n:]
-		return n, nil
-	}
-	n, err := r.Conn.Read(p[:min(len(p), r.left)])
-	r.left -= n
-	return n, err
+	return r.Conn.Read(p)
 }

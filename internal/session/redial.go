@@ -49,7 +49,7 @@ func (d *dialled) closeKept() {
 func (s *Source) run(d *dialled, l *lane.Lane) {
 	s.workers.Go(func() {
 		defer d.closeKept()
-		s.keep(d.id, l, d.connection, func(ctx context.Context, fruitless bool) (connection, error) {
+		s.keep(l, d.connection, func(ctx context.Context, fruitless bool) (connection, error) {
 			if fruitless {
 				d.fruitless, d.link = d.fruitless+1, d.link+1
 				_ = notify.Sleep(ctx, maxBackoff) // redial sees the end of ctx
@@ -129,7 +129,7 @@ func (s *Source) redialRDMA(ctx context.Context, d *dialled) (givenUp, err error
 		return nil, nil
 	}
 	// RDMA is to blame only if it fails while the peer answers on TCP.
-	if err := s.Call(ctx, rdmaproto.Ping{}, nil); err != nil {
+	if err := s.ping(ctx); err != nil {
 		return nil, err
 	}
 	if err = s.dialRDMA(ctx, d); ctx.Err() != nil {

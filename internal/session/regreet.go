@@ -4,6 +4,7 @@ package session
 // the destination knows it by its nonce. So a session is admitted once, however many welcomes are lost.
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -75,54 +76,13 @@ func (c *Config) greetThroughResets(ctx context.Context, address string, hello r
 	}
 }
 
-// opening is what has become of the first hello with some nonce.
-type opening struct {
-	nonce   [nonceSize]byte
-	decided chan struct{}
-	session *Destination // set before decided is closed, unless the hello was refused
-}
-
-// claim returns the opening of a nonce. Either that has a session, or it is new and the caller
-// must close decided. A hello that comes while its like is being admitted waits for the result.
-func (srv *Server) claim(ctx context.Context, nonce []byte) (*opening, error) {
-	own := &opening{decided: make(chan struct{})}
-	if len(nonce) != nonceSize {
-		return own, nil
-	}
-	own.nonce = [nonceSize]byte(nonce)
-	for {
-		o := srv.register(own)
-		if o == own {
-			return o, nil
-		}
-		select {
-		case <-o.decided:
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-		if o.session != nil {
-			return o, nil
-		}
-	}
-}
-
-// register returns the opening that has o's nonce, which is o itself if there was none.
-func (srv *Server) register(o *opening) *opening {
-	srv.mu.Lock()
-	defer srv.mu.Unlock()
-	if earlier := srv.openings[o.nonce]; earlier != nil {
-		return earlier
-	}
-	if srv.openings == nil {
-		srv.openings = map[[nonceSize]byte]*opening{}
-	}
-	srv.openings[o.nonce] = o
-	return o
-}
-
 // welcomeAgain makes stream the session's first connection, in place of one whose welcome was lost.
-// A hello that was overtaken by a later one must not displace that, since the source may be using it.
-func (s *Destination) welcomeAgain(stream net.Conn, attempt uint32, welcome func(rdmaproto.Welcome) error) error {
+// A hello that comes while the first is being admitted shares its result. One that was overtaken
+// by a later one must not displace that, since the source may be using it.
+func (s *Destination) welcomeAgain(ctx context.Context, stream net.Conn, attempt uint32, welcome func(rdmaproto.Welcome) error) error {
+	if err := s.state.Wait(ctx, func() bool { return s.decided }); err != nil || s.refusal != nil {
+		return cmp.Or(err, s.refusal)
+	}
 	s.joining.Lock()
 	defer s.joining.Unlock()
 	if s.needless(controlLane) {
@@ -136,10 +96,10 @@ func (s *Destination) welcomeAgain(stream net.Conn, attempt uint32, welcome func
 	if err := s.exportSecret(stream); err != nil {
 		return err
 	}
-	s.fence(s.accepted(controlLane))
+	s.accepted(controlLane).fence()
 	if err := welcome(s.welcome); err != nil {
 		return err
 	}
-	s.attachFirst(s.overTCP(stream, controlLane, 0))
+	s.attachFirst(stream)
 	return nil
 }

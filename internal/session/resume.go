@@ -36,13 +36,13 @@ func (s *Session) newConnection(conn fabric.Conn, domain int) connection {
 type connector func(ctx context.Context, fruitless bool) (connection, error)
 
 // keep runs a lane, on c and then on whatever next brings, until the session ends.
-func (s *Session) keep(id int, l *lane.Lane, c connection, next connector) {
+func (s *Session) keep(l *lane.Lane, c connection, next connector) {
 	defer func() {
 		if err := l.Finish(); err != nil {
 			s.fail(err)
 		}
 	}()
-	var since time.Time
+	id, since := l.Number, time.Time{}
 	for {
 		began, acked, hadWork := time.Now(), l.Acked(), l.Queued() > 0
 		err := l.Run(s.life, c.conn, c.domain)

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -32,9 +33,7 @@ type Handler interface {
 	// Stream returns where a channel's lane delivers, and Pages where one of the pool does. Either may be nil.
 	Stream(channel int) lane.Sink
 	Pages() lane.PageSink
-	// Handle takes a control message. It must not wait for the peer.
-	Handle(Incoming)
-	// Run returns when the handler is done, and must close the session. It is
+	// Run takes the control messages by [Destination.Receive], and must close the session. It is
 	// called once for each admitted session, even one that has failed already.
 	Run(ctx context.Context)
 }
@@ -49,9 +48,8 @@ type Server struct {
 	Answer func(context.Context, rdmaproto.Hello) rdmaproto.Answer
 	Log    *slog.Logger
 
-	mu       sync.Mutex // guards the fields below
+	mu       sync.Mutex // guards sessions
 	sessions map[[rdmaproto.SessionSize]byte]*Destination
-	openings map[[nonceSize]byte]*opening
 }
 
 // Serve returns when the listener is closed and all sessions have ended. The end
@@ -210,20 +208,16 @@ func (srv *Server) open(ctx, serving context.Context, config Config, stream net.
 	if err != nil {
 		return nil, err
 	}
-	o, err := srv.claim(ctx, hello.Nonce)
-	if err != nil {
+	s := newDestination(config, hello, srv)
+	if earlier, err := srv.remember(s); err != nil {
 		return nil, err
+	} else if earlier != nil {
+		return nil, earlier.welcomeAgain(ctx, stream, hello.Attempt, welcome)
 	}
-	if o.session != nil {
-		return nil, o.session.welcomeAgain(stream, hello.Attempt, welcome)
-	}
-	defer close(o.decided)
-
-	s := newDestination(config, hello, srv.Log)
-	s.forget = func() { srv.forget(s, o) }
-	if err := srv.admit(ctx, serving, s, stream); err != nil {
+	defer s.state.Update(func() { s.decided = true })
+	if s.refusal = srv.admit(ctx, serving, s, stream); s.refusal != nil {
 		s.Close()
-		return nil, err
+		return nil, s.refusal
 	}
 	if !hello.Check {
 		s.Log.Info("session opened", who...)
@@ -233,8 +227,12 @@ func (srv *Server) open(ctx, serving context.Context, config Config, stream net.
 	if err := welcome(s.welcome); errors.Is(err, errNoGreeting) {
 		s.fail(fmt.Errorf("welcome the peer: %w", err))
 	}
-	s.start(s.overTCP(stream, controlLane, 0))
-	o.session = s
+	s.joining.Lock()
+	defer s.joining.Unlock()
+	s.attachFirst(stream)
+	if s.listener != nil {
+		s.accepting.Go(s.acceptRDMA)
+	}
 	return s.handler, nil
 }
 
@@ -246,44 +244,39 @@ func (srv *Server) admit(ctx, serving context.Context, s *Destination, stream ne
 	if s.welcome, err = s.negotiate(stream); err != nil {
 		return err
 	}
-	if err := srv.remember(s); err != nil {
-		return err
-	}
 	admission, end := notify.Join(ctx, serving)
 	defer end(nil)
 	s.handler, err = srv.Admit(admission, s)
 	return err
 }
 
-// remember lets lanes find a session until it is closed. None can join before the
-// welcome has given out the secret.
-func (srv *Server) remember(s *Destination) error {
+// remember lets lanes and repeated hellos find a session until it is closed, or returns the one that
+// has its nonce. No lane can join before the welcome has given out the secret.
+func (srv *Server) remember(s *Destination) (earlier *Destination, err error) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	checks := 0
 	for _, other := range srv.sessions {
-		if other.Hello.Check {
+		if len(s.Hello.Nonce) == nonceSize && bytes.Equal(other.Hello.Nonce, s.Hello.Nonce) {
+			return other, nil
+		} else if other.Hello.Check {
 			checks++
 		}
 	}
 	if s.Hello.Check && checks >= MaxChecks {
-		return advice.With(fmt.Errorf("it takes only %d checks of the link at once", MaxChecks), "try again")
+		return nil, advice.With(fmt.Errorf("it takes only %d checks of the link at once", MaxChecks), "try again")
 	}
 	if srv.sessions == nil {
 		srv.sessions = map[[rdmaproto.SessionSize]byte]*Destination{}
 	}
 	srv.sessions[s.id] = s
-	return nil
+	return nil, nil
 }
 
-// forget keeps lanes and repeated hellos from a session that is closing.
-func (srv *Server) forget(s *Destination, o *opening) {
+func (srv *Server) forget(s *Destination) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	delete(srv.sessions, s.id)
-	if srv.openings[o.nonce] == o {
-		delete(srv.openings, o.nonce)
-	}
 }
 
 func (srv *Server) join(stream net.Conn, greeting []byte, welcome func(rdmaproto.Welcome) error) error {

@@ -66,7 +66,7 @@ type Session struct {
 	placingEnded  bool
 	poolRetired   bool // a fence breaks its connections, and they are not made anew
 	closing       bool
-	controlClosed bool // the control lane has ended
+	controlClosed bool // the control lane has ended, or has not begun
 	broken        int  // lanes that wait for a connection
 	outage        bool
 	outageBegan   time.Time
@@ -75,12 +75,11 @@ type Session struct {
 	peerFailure   *rdmaproto.Failure
 }
 
-func (s *Session) init(log *slog.Logger, secure bool, handle func(Incoming)) {
-	s.Log, s.secure, s.transport = log, secure, TCP
+func (s *Session) init(log *slog.Logger, secure bool) {
+	s.Log, s.secure, s.transport, s.controlClosed = log, secure, TCP, true
 	s.ctx, s.fail = context.WithCancelCause(context.Background())
 	s.life, s.endLife = context.WithCancel(context.Background())
-	s.control = newControl(s, handle)
-	s.workers.Go(s.control.sendOwed)
+	s.control = newControl(s)
 }
 
 // Context ends, with the cause, when the peer fails or the link stays broken.

@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -40,22 +41,15 @@ func TestALaneThatIsRetiredWhileItDialsIsNotMissed(t *testing.T) {
 	})
 }
 
-// burst sends n requests in one batch, so that all arrive before any reply is
-// acknowledged. It returns where the replies come.
-func burst(t *testing.T, s *Session, kind string, n int) chan rdmaproto.Envelope {
-	replies := make(chan rdmaproto.Envelope, n)
+// burst sends n requests in one batch, so that all arrive before any reply is acknowledged.
+func burst(t *testing.T, s *Session, kind string, n int) {
 	var batch []byte
-	s.control.mu.Lock()
-	for range n {
-		s.control.lastID++
-		s.control.waiting[s.control.lastID] = replies
-		batch, _ = rdmaproto.Envelope{Type: kind, ID: s.control.lastID}.Append(batch)
+	for id := range uint64(n) {
+		batch, _ = rdmaproto.Envelope{Type: kind, ID: 1 + id}.Append(batch)
 	}
-	s.control.mu.Unlock()
 	if err := s.control.lane.Write(t.Context(), batch); err != nil {
 		t.Fatal(err)
 	}
-	return replies
 }
 
 func TestAPingFromEachChannelAtOnceIsAnswered(t *testing.T) {
@@ -66,10 +60,17 @@ func TestAPingFromEachChannelAtOnceIsAnswered(t *testing.T) {
 			if toSource {
 				asker = &p.destination.Session
 			}
-			replies := burst(t, asker, "ping", rdmaproto.MaxChannels)
+			var answered atomic.Int32
+			for range rdmaproto.MaxChannels {
+				go func() {
+					if asker.ping(t.Context()) == nil {
+						answered.Add(1)
+					}
+				}()
+			}
 			time.Sleep(time.Minute)
-			if len(replies) != rdmaproto.MaxChannels {
-				t.Fatalf("%d of %d were answered", len(replies), rdmaproto.MaxChannels)
+			if answered.Load() != rdmaproto.MaxChannels {
+				t.Fatalf("%d of %d were answered", answered.Load(), rdmaproto.MaxChannels)
 			}
 		})
 	}
@@ -83,11 +84,46 @@ func TestAnUnknownRequestEndsTheSession(t *testing.T) {
 	})
 }
 
-func TestAFloodOfPingsEndsTheSession(t *testing.T) {
+func TestAPingIsNotAnsweredWhileTheLinkIsSilent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := newPair(t, explicit(time.Minute), explicit(time.Minute))
-		burst(t, &p.source.Session, "ping", 2000)
-		p.givesUp(&p.destination.Session, time.Now(), 0, "requests out at once")
+		p := newPair(t, byDefault, byDefault)
+		p.link.set(oneWay)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		if p.source.ping(ctx) == nil {
+			t.Error("it was answered")
+		}
+	})
+}
+
+func TestAFloodOfRequestsEndsTheSession(t *testing.T) {
+	for name, received := range map[string]bool{"that wait": false, "that are being handled": true} {
+		inBubble(t, name, func(t *testing.T) {
+			p := newPair(t, explicit(time.Minute), explicit(time.Minute))
+			burst(t, &p.source.Session, "register", maxRequests)
+			for i := 0; received && i < maxRequests; i++ {
+				if _, err := p.destination.Receive(t.Context()); err != nil {
+					t.Fatal(err)
+				}
+			}
+			p.works()
+			burst(t, &p.source.Session, "register", 1)
+			p.givesUp(&p.destination.Session, time.Now(), 0, "requests out at once")
+		})
+	}
+}
+
+func TestWhatThePeerHasSaidBeforeAFailureIsStillReceived(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPair(t, byDefault, byDefault)
+		burst(t, &p.source.Session, "register", 20)
+		p.source.Abort(rdmaproto.Failure{Cause: "no room"})
+		p.givesUp(&p.destination.Session, time.Now(), 0, "no room")
+		for i := range 21 {
+			if _, err := p.destination.Receive(t.Context()); (err == nil) != (i < 20) {
+				t.Fatalf("message %d gives %v", i, err)
+			}
+		}
 	})
 }
 

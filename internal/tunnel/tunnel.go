@@ -10,6 +10,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
@@ -131,18 +132,13 @@ type Destination struct {
 	session *session.Destination
 	tracker *report.Tracker
 	ended   func(error)
-
-	life   context.Context
-	finish context.CancelCauseFunc
 }
 
 var errDone = errors.New("the source is done")
 
 // New takes over conn. ended is called once everything is released.
 func New(s *session.Destination, conn Conn, tracker *report.Tracker, bytes *atomic.Uint64, ended func(error)) *Destination {
-	t := &Destination{end: end{conn, bytes}, session: s, tracker: tracker, ended: ended}
-	t.life, t.finish = context.WithCancelCause(s.Context())
-	return t
+	return &Destination{end: end{conn, bytes}, session: s, tracker: tracker, ended: ended}
 }
 
 // Describe implements [session.Handler].
@@ -159,15 +155,16 @@ func (t *Destination) Stream(channel int) lane.Sink {
 	return t.end
 }
 
-// Handle implements [session.Handler].
-func (t *Destination) Handle(in session.Incoming) {
-	var progress rdmaproto.Progress
-	switch in.Type {
-	case rdmaproto.Done{}.Type():
-		t.session.ExpectEnd()
-		t.finish(errDone)
-	case progress.Type():
-		if in.Decode(&progress) == nil && progress.Outlook != nil {
+// serve takes the source's messages, and returns errDone after the last.
+func (t *Destination) serve(ctx context.Context) error {
+	for {
+		var progress rdmaproto.Progress
+		switch in, err := t.session.Receive(ctx); {
+		case err != nil:
+			return err
+		case in.Type == rdmaproto.Done{}.Type():
+			return errDone
+		case in.Type == progress.Type() && in.Decode(&progress) == nil && progress.Outlook != nil:
 			t.tracker.SetDisksOutlook(*progress.Outlook)
 		}
 	}
@@ -176,13 +173,10 @@ func (t *Destination) Handle(in session.Incoming) {
 // Run implements [session.Handler].
 func (t *Destination) Run(ctx context.Context) {
 	t.tracker.FollowDisk(&t.session.Session, t.bytes)
-	ctx, cancel := notify.Join(ctx, t.life)
-	defer cancel(nil)
-	if err := t.pump(ctx, t.session.Replies(0)); err != nil {
-		cancel(err)
-	}
-	<-ctx.Done()
-	err := context.Cause(ctx)
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return t.serve(ctx) })
+	group.Go(func() error { return t.pump(ctx, t.session.Replies(0)) })
+	err := group.Wait()
 	if errors.Is(err, errDone) {
 		err = nil
 	} else {

@@ -234,7 +234,7 @@ func (h *passHandler) Describe(*rdmaproto.Welcome) {}
 func (h *passHandler) Stream(int) lane.Sink        { return nil }
 func (h *passHandler) Pages() lane.PageSink        { return copier{} }
 
-func (h *passHandler) Handle(in session.Incoming) {
+func (h *passHandler) handle(in session.Incoming) {
 	h.requests.Add(1)
 	go func() {
 		defer h.requests.Add(-1)
@@ -267,7 +267,12 @@ func (h *passHandler) answer(in session.Incoming) (any, error) {
 	return h.registrar.Table([]rdmaproto.Block{{Size: h.size, Placement: rdmaproto.Staged}}, []ramblocks.Result{{Block: block}}), nil
 }
 
-func (h *passHandler) Run(context.Context) {
+func (h *passHandler) Run(ctx context.Context) {
+	go func() {
+		for in, err := h.session.Receive(ctx); err == nil; in, err = h.session.Receive(ctx) {
+			h.handle(in)
+		}
+	}()
 	for !h.ended.Load() || h.requests.Load() > 0 {
 		time.Sleep(10 * time.Millisecond)
 	}
