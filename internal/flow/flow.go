@@ -38,7 +38,7 @@ const (
 	minQueue, ampleQueue = 4 * time.Millisecond, 20 * time.Millisecond
 	// maxQueue is far below the half second after which an RDMA device gives a connection up.
 	maxQueue = 100 * time.Millisecond
-	// maxHold bounds the wait of a read. An outage looks like a very slow link, and only more batches can correct that.
+	// maxHold bounds the wait of a read. A stall looks like a very slow link, and only more batches can correct that.
 	maxHold = time.Second
 	// In postcopy, a page that the guest waits for comes behind the queue.
 	postcopyQueue, postcopyWindow = 250 * time.Microsecond, 256 << 10

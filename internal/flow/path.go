@@ -43,6 +43,8 @@ type Ack struct {
 	PeerBusy float64
 	// Capped means that either side's cap has held the batch back.
 	Capped bool
+	// Replayed means that it has waited for a new connection, so its time says nothing of the link.
+	Replayed bool
 }
 
 // path estimates a link from its acknowledgements, one epoch at a time.
@@ -135,6 +137,10 @@ func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
 func (p *path) acked(now Time, t Ticket, ack Ack) {
 	took, bytes := max(now-t.sentAt, 1), float64(t.bytes)
 	p.inFlight -= t.bytes
+	if ack.Replayed {
+		p.lastAck, p.leftByAck, p.epoch = now, p.inFlight, epoch{began: now}
+		return
+	}
 	if p.roundTrip == 0 || took < p.roundTrip || t.probe {
 		p.roundTrip = took
 	}

@@ -51,7 +51,9 @@ type Batch struct {
 	ticket   flow.Ticket
 	capped   bool
 
-	ready bool // it may be sent; the lane's lock guards it
+	// The lane's lock guards these.
+	ready    bool // it may be sent
+	replayed bool // it was queued while the lane had no connection
 }
 
 var spareBatches = sync.Pool{New: func() any { return new(Batch) }}

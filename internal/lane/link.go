@@ -126,7 +126,7 @@ func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 // acknowledge takes a batch out of the window.
 func (k *Link) acknowledge(b *Batch, frame *rdmaproto.Frame) {
 	now := k.shared.now()
-	ack := flow.Ack{PeerBusy: float64(frame.Busy) / 100, Capped: frame.Capped || b.capped}
+	ack := flow.Ack{PeerBusy: float64(frame.Busy) / 100, Capped: frame.Capped || b.capped, Replayed: b.replayed}
 	k.state.Lock()
 	defer k.state.Unlock()
 	k.model.Acked(now, b.ticket, ack)

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"context"
 	"math"
 	"runtime"
 	"sync"
@@ -218,6 +219,34 @@ func TestALaneUnderATinyCapLivesAndWakesWhenThatIsLifted(t *testing.T) {
 		}
 		if err := pool.Drain(t.Context()); err != nil || time.Since(began).Round(time.Second) != time.Minute {
 			t.Errorf("the batch has crossed after %v: %v", time.Since(began), err)
+		}
+	})
+}
+
+func TestAnOutageIsNotTakenForASlowLink(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, stop := context.WithCancel(t.Context())
+		p, k := &path{rate: 12.5e6, roundTrip: ms}, NewLink(unmetered(0), Off)
+		pool, ends := NewPool(k, nil), [...]*Lane{{Link: k}, {Pages: slowSink(0)}}
+		pool.Add(ends[0])
+		var running sync.WaitGroup
+		defer running.Wait()
+		defer stop()
+		connect := func() (abort func()) {
+			there, back := p.connect(ctx)
+			running.Go(func() { _ = ends[0].Run(ctx, there, 0) })
+			running.Go(func() { _ = ends[1].Run(ctx, back, 0) })
+			return there.abort
+		}
+		abort := connect()
+		feed(t, pool, noise(), time.Second)
+		before := k.Plan().Window
+		abort()
+		running.Wait()
+		time.Sleep(30 * time.Second)
+		connect()
+		if err := pool.Drain(ctx); err != nil || k.Plan().Window < before*3/4 {
+			t.Errorf("the window was %d bytes, and is %d: %v", before, k.Plan().Window, err)
 		}
 	})
 }

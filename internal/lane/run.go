@@ -61,6 +61,11 @@ func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
 	r := &run{Lane: l, conn: conn, domain: domain, sent: l.Acked(), ackDue: true, receiving: make(chan struct{})}
 	previous := l.latest
 	l.latest = r
+	l.state.Update(func() {
+		for _, b := range l.queue {
+			b.replayed = true
+		}
+	})
 	r.applying.Store(true)
 	ctx, stop := context.WithCancelCause(ctx)
 	node := numa.Anywhere
