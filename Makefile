@@ -49,7 +49,7 @@ test: lab
 test-long: lab
 	@scripts/install-deps long
 	@tests/lab/prepare siw ganeti firewalld-1.3 firewalld-2.3 qemu-7.2-more qemu-10.0-more qemu-11.1-more >/dev/null
-	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j2 libvirt-tests guest-tests unit-tests verbs-tests TIMEOUT=3h RACE_SEEDS=0-1999
+	@QRDMA_TEST_LONG=1 $(MAKE) --no-print-directory -k -j2 $(filter-out verbs-tests,$(SUITES)) verbs-tests TIMEOUT=3h RACE_SEEDS=0-1999
 
 # The suites are the parts of test, and count on lab.
 # The race detector would take minutes over the search of the hand-over, the model of the link and the

@@ -84,8 +84,11 @@ func (b *backing) punchProbe(pageSize int) bool {
 // hide that a file has shrunk, so that must be sealed. It would also get no transparent huge pages.
 func (b *backing) takesWrites() bool {
 	seals, err := unix.FcntlInt(b.file.Fd(), unix.F_GET_SEALS, 0)
+	if err != nil || seals&unix.F_SEAL_SHRINK == 0 || b.fileSystem != "tmpfs" {
+		return false
+	}
 	hugePages, _ := os.ReadFile("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
-	return err == nil && seals&unix.F_SEAL_SHRINK != 0 && b.fileSystem == "tmpfs" && bytes.Contains(hugePages, []byte("[never]"))
+	return bytes.Contains(hugePages, []byte("[never]"))
 }
 
 // extents returns where the first size bytes of the mapping have data.

@@ -39,9 +39,8 @@ func (d *Daemon) oversee(t *transfer) {
 			d.refresh(false) // root need not be held any more
 			break
 		}
-		switch closed := d.refusesGuest(d.settings.Load(), t); {
-		case t.Incoming && closed != nil:
-			d.keepOut(t, closed)
+		switch {
+		case t.Incoming && d.keepOut(t):
 			interval = firstLook // the source may connect at any time, and a small guest crosses in a tenth of a second
 		case t.Incoming:
 			d.lookAtIncoming(t, now)
@@ -82,9 +81,7 @@ func (d *Daemon) lookAtOutgoing(t *transfer, now transfer) {
 // lookAtIncoming stops a migration by cutting its connections. libvirt then fails the migration
 // in its usual way, whereas to destroy the domain could lose a guest that has arrived meanwhile.
 func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
-	s := d.settings.Load()
-	bypasses, _ := platform.Bypasses(t.job, d.platform, t.Guest)
-	bypasses = slices.DeleteFunc(bypasses, func(b platform.Bypass) bool { return !isInUse(t.PID, b) })
+	s, bypasses := d.settings.Load(), d.bypassesInUse(t)
 	if len(bypasses) == 0 || !now.stage.Known {
 		return
 	}
@@ -107,23 +104,31 @@ func (d *Daemon) lookAtIncoming(t *transfer, now transfer) {
 	d.recordBypassed(t, now.stage.TLS, stopped)
 }
 
-// keepOut stops a migration that is coming to a cordoned host past the daemons.
-func (d *Daemon) keepOut(t *transfer, cause error) {
-	bypasses, _ := platform.Bypasses(t.job, d.platform, t.Guest)
-	for _, b := range bypasses {
-		if isInUse(t.PID, b) && t.PID.Cut(b.Socket) == nil {
+// keepOut says whether this host refuses the guest, as a cordoned one does. It then stops a migration
+// that is coming past the daemons.
+func (d *Daemon) keepOut(t *transfer) bool {
+	cause := d.refusesGuest(d.settings.Load(), t)
+	if cause == nil {
+		return false
+	}
+	for _, b := range d.bypassesInUse(t) {
+		if t.PID.Cut(b.Socket) == nil {
 			d.transfers.update(func() { t.peer, t.cause = b.Remote.Addr().String(), cause })
 		}
 	}
+	return true
 }
 
-// isInUse says whether a connection is a disk's past its handshake, or a main channel that QEMU has
-// answered. It is false for one that the guard has reset, and for a multifd channel, which must not
+// bypassesInUse returns the connections that are a disk's past its handshake, or a main channel that QEMU has
+// answered. It leaves out one that the guard has reset, and a multifd channel, which must not
 // be cut before the main one.
-func isInUse(qemu proc.PID, b platform.Bypass) bool {
+func (d *Daemon) bypassesInUse(t *transfer) []platform.Bypass {
 	const nbdHandshake = 256
-	sent, received := qemu.Traffic(b.Socket)
-	return sent > 0 && (!b.Disks || received > nbdHandshake)
+	bypasses, _ := platform.Bypasses(t.job, d.platform, t.Guest)
+	return slices.DeleteFunc(bypasses, func(b platform.Bypass) bool {
+		sent, received := t.PID.Traffic(b.Socket)
+		return sent == 0 || b.Disks && received <= nbdHandshake
+	})
 }
 
 // noteReset takes the guard's notice. It does not tell whose the connection was, so a transfer
