@@ -109,17 +109,9 @@ type Plan struct {
 	Lag int
 	// ReadRate bounds the reading of QEMU's stream. It is 0 for no bound.
 	ReadRate float64
-	// probeWindow, if set, lets the queue drain ahead of a batch that is to measure the round trip.
-	probeWindow int
-}
-
-// WindowFor returns the window for a batch of so many bytes. One that was filled before a probe
-// fell due cannot be that probe, so the link does not go idle for it.
-func (p Plan) WindowFor(bytes int) int {
-	if p.probeWindow > 0 && bytes < maxProbe {
-		return p.probeWindow
-	}
-	return p.Window
+	// ProbeWindow, if set, asks for an empty batch ahead of the next, to measure the round trip.
+	// It is the window for that one, and lets the queue drain.
+	ProbeWindow int
 }
 
 // Model is one migration's link.
@@ -161,7 +153,7 @@ func (m *Model) Plan() Plan {
 		ReadRate: m.readRate(),
 	}
 	if p.draining {
-		plan.Batch, plan.probeWindow = probeBatch, p.drained()
+		plan.ProbeWindow = p.drained()
 	}
 	return plan
 }

@@ -239,7 +239,7 @@ func TestOnlyAProbeWaitsForTheQueueToDrain(t *testing.T) {
 	before := m.Plan()
 	m.Acked(2*roundTripLife, m.Sent(2*roundTripLife-ms, MinBatch, MinBatch), Ack{})
 	plan := m.Plan()
-	if plan.Batch != probeBatch || plan.WindowFor(plan.Batch) >= MinBatch || plan.WindowFor(before.Batch) < MinWindow {
+	if before.ProbeWindow != 0 || plan.ProbeWindow == 0 || plan.ProbeWindow >= MinBatch || plan.Batch < MinBatch || plan.Window < MinWindow {
 		t.Errorf("the plan is %+v", plan)
 	}
 }

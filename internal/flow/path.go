@@ -13,8 +13,8 @@ const (
 	roundTripLife = 2 * time.Second
 	// growth is what counts as more than the noise in a rate, as in BBR.
 	growth = 1.25
-	// probeBatch is so small that its time on the link is about the round trip.
-	probeBatch, maxProbe = 4 << 10, 8 << 10
+	// maxProbe is so few bytes that their time on the link is about the round trip.
+	maxProbe = 4 << 10
 	// maxGain lets the rate rise as fast as TCP's slow start.
 	maxGain = 2
 	// fullShare is the part of an epoch for which a link must have work to show its rate.
@@ -121,7 +121,7 @@ func (p *path) window(queue time.Duration, jitter int) int {
 }
 
 // drained returns an amount in flight that leaves no queue, even if the round trip is a little too long.
-func (p *path) drained() int { return p.bytesIn(p.roundTrip*3/4) + probeBatch }
+func (p *path) drained() int { return p.bytesIn(p.roundTrip*3/4) + maxProbe }
 
 func (p *path) sent(now Time, size, bytes, jitter int) Ticket {
 	t := Ticket{sentAt: now, size: size, bytes: bytes, probe: p.draining && bytes < maxProbe && p.inFlight <= p.drained()}

@@ -162,7 +162,7 @@ func (l link) ampleWindow() int {
 
 // pump starts as many batches as the reader, the window and the workers allow.
 func (w *world) pump() {
-	const maxBatch = 1 << 20
+	const maxBatch, probeSize = 1 << 20, 24
 	for w.read < w.size && !w.sleeping && w.workers > 0 {
 		w.sampleLoad()
 		if w.model.Goal.Paused = !w.running; !w.laterPass {
@@ -174,7 +174,10 @@ func (w *world) pump() {
 			plan.Batch = min(plan.Batch, maxBatch)
 		}
 		size := min(plan.Batch, w.size-w.read)
-		if w.admitted > 0 && (w.admitted+size > plan.WindowFor(size) || w.memory > 0 && w.read+size-w.acked > w.memory) {
+		if plan.ProbeWindow > 0 {
+			size, plan.Window = min(size, probeSize), plan.ProbeWindow
+		}
+		if w.admitted > 0 && (w.admitted+size > plan.Window || w.memory > 0 && w.read+size-w.acked > w.memory) {
 			return
 		}
 		if wait = max(min(wait, 10*ms), w.readFree-w.now); wait > 0 {

@@ -96,6 +96,9 @@ type Lane struct {
 // takes that from several goroutines at once.
 func (l *Lane) Send(ctx context.Context, b *Batch) error {
 	if l.Link != nil {
+		if err := l.Link.probe(ctx, b, l.Send); err != nil {
+			return err
+		}
 		if err := l.Link.admit(ctx, b, &l.admitted); err != nil {
 			return err
 		}

@@ -20,8 +20,12 @@ const (
 	Strong = "strong"
 )
 
-// maxWindow is more than all rings together.
-const maxWindow = 1 << 30
+const (
+	// maxWindow is more than all rings together.
+	maxWindow = 1 << 30
+	// A small batch, such as a sync point, need not queue behind the pages.
+	small = flow.MinBatch / 8
+)
 
 // Link is the way to the peer, which all of one migration's lanes share. It feeds a [flow.Model], and keeps to its plan.
 type Link struct {
@@ -102,13 +106,20 @@ func (k *Link) LimitedBy() (limit flow.Limit) {
 	return limit
 }
 
+// probe has send take an empty batch ahead of b, if the round trip is to be measured. A small b must not wait for that.
+func (k *Link) probe(ctx context.Context, b *Batch, send func(context.Context, *Batch) error) error {
+	if b.size <= small || k.Plan().ProbeWindow == 0 {
+		return nil
+	}
+	return send(ctx, NewBatch())
+}
+
 // admit waits for room in the window. Until it is encoded, a batch counts in full, so the queue
 // stays short when pages stop shrinking.
 //
 // admitted counts the batches of the sender, who may always have one. The destination QEMU may read
 // no more of one stream until another has come far enough, so none may depend on the others for room.
 func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
-	const small = flow.MinBatch / 8 // a sync point need not queue behind the pages
 	b.weight, b.admitted = b.frameSize(), admitted
 	k.state.Lock()
 	defer k.state.Unlock()
@@ -116,7 +127,11 @@ func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 		plan := k.model.Plan()
 		// Zero pages weigh next to nothing, and still take the peer's time.
 		most := maxQueued + 2*min(plan.Window, maxWindow)/min(plan.Batch, MaxBatch)
-		return *admitted == 0 || *admitted < most && (b.weight <= small || k.bytes+b.weight <= plan.WindowFor(b.weight))
+		fits := b.weight <= small || k.bytes+b.weight <= plan.Window
+		if len(b.ops) == 0 && plan.ProbeWindow > 0 {
+			fits = k.bytes+b.weight <= plan.ProbeWindow
+		}
+		return *admitted == 0 || *admitted < most && fits
 	})
 	k.bytes += b.weight
 	*admitted++

@@ -5,6 +5,7 @@ import (
 	"math"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -247,6 +248,33 @@ func TestAnOutageIsNotTakenForASlowLink(t *testing.T) {
 		connect()
 		if err := pool.Drain(ctx); err != nil || k.Plan().Window < before*3/4 {
 			t.Errorf("the window was %d bytes, and is %d: %v", before, k.Plan().Window, err)
+		}
+	})
+}
+
+// countingSink counts the batches by their bytes.
+type countingSink struct {
+	slowSink
+	empty, small *atomic.Int32
+}
+
+func (s countingSink) Count(bytes Tally) error {
+	if bytes.Direct == 0 {
+		s.empty.Add(1)
+	} else if bytes.Direct < flow.MinBatch {
+		s.small.Add(1)
+	}
+	return nil
+}
+
+// A channel fills batches long before they are sent, so a probe that changed their size would make many small ones.
+func TestAProbeIsOneEmptyBatch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sink := countingSink{empty: new(atomic.Int32), small: new(atomic.Int32)}
+		pool := newPool(t, NewLink(unmetered(0), Off), &path{rate: 12.5e6, roundTrip: ms}, 4, peer{sink: sink})
+		feed(t, pool, noise(), 7*time.Second)
+		if sink.empty.Load() != 3 || sink.small.Load() > 0 {
+			t.Errorf("7 s have had %d empty batches and %d small ones", sink.empty.Load(), sink.small.Load())
 		}
 	})
 }

@@ -74,6 +74,9 @@ func (p *Pool) Expect(b *Batch) {
 
 // Submit queues a batch of pages, which is the pool's from now on. Any goroutine may call it.
 func (p *Pool) Submit(ctx context.Context, b *Batch) error {
+	if err := p.link.probe(ctx, b, p.Submit); err != nil {
+		return err
+	}
 	l, err := p.admit(ctx, b)
 	if err != nil {
 		return err
