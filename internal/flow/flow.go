@@ -105,8 +105,6 @@ type Plan struct {
 	Window int
 	// Batch is how many bytes of QEMU's stream a batch should have.
 	Batch int
-	// Lag bounds the bytes that a sender may keep back, which QEMU takes for sent.
-	Lag int
 	// ReadRate bounds the reading of QEMU's stream. It is 0 for no bound.
 	ReadRate float64
 	// ProbeWindow, if set, asks for an empty batch ahead of the next, to measure the round trip.
@@ -122,6 +120,8 @@ type Model struct {
 
 	path   path
 	ratios ratios
+	// exhausted is what the CPUs were at the last choice of work.
+	exhausted bool
 
 	// unpaid is the bytes that were read ahead of ReadRate, as of readAt.
 	unpaid float64
@@ -139,35 +139,34 @@ func (m *Model) Plan() Plan {
 	p, queue := &m.path, m.queue()
 	switch m.Goal.Phase {
 	case Stopped:
-		return Plan{Window: Unlimited, Batch: Unlimited, Lag: Unlimited}
+		return Plan{Window: Unlimited, Batch: Unlimited}
 	case Postcopy:
 		return Plan{Window: max(postcopyWindow, p.bytesIn(p.roundTrip+p.roundTrip/4+postcopyQueue)), Batch: postcopyWindow / 2}
 	}
-	// Each sender holds a batch that is being filled, and QEMU takes that for sent too.
-	const leastBatches = 4
-	batch := max(MinBatch, max(p.bytesIn(queue), m.jitter())/max(leastBatches, 2*m.Goal.Senders))
-	plan := Plan{
-		Window:   p.window(max(queue, p.roundTrip/4), m.jitter()),
-		Batch:    batch,
-		Lag:      max(leastBatches*batch, m.harmlessLag()),
-		ReadRate: m.readRate(),
-	}
+	plan := Plan{Window: p.window(max(queue, p.roundTrip/4), m.jitter()), Batch: m.batch(), ReadRate: m.readRate()}
 	if p.draining {
 		plan.ProbeWindow = p.drained()
 	}
 	return plan
 }
 
+// batch returns a size at which the queue has several. Each sender holds one more that is being
+// filled, and QEMU takes that for sent too. Where that does no harm and the CPUs are the limit,
+// fewer batches cost less.
+func (m *Model) batch() int {
+	const leastQueued = 2
+	queued, batches := m.path.bytesIn(m.queue()), max(leastQueued, m.Goal.Senders)
+	if m.exhausted && m.isFar() {
+		return max(MinBatch, (queued+m.jitter())/batches)
+	}
+	return max(MinBatch, max(queued, m.jitter())/(2*batches))
+}
+
+// isFar says whether QEMU has far too much left to stop the guest.
+func (m *Model) isFar() bool { return m.harmlessRate()*m.ratios.recent > 2*m.path.rate }
+
 // harmlessRate is the rate up to which QEMU has too much left to stop the guest.
 func (m *Model) harmlessRate() float64 { return m.Goal.Left / (m.Goal.Downtime + qemuPeriod).Seconds() }
-
-// harmlessLag returns what each sender can read ahead without misleading QEMU. It has gone by the time that QEMU may stop the guest.
-func (m *Model) harmlessLag() int {
-	if m.Goal.Paused {
-		return Unlimited
-	}
-	return int(min(m.harmlessRate()*qemuPeriod.Seconds()/farShare/float64(max(1, m.Goal.Senders)), Unlimited))
-}
 
 // queue returns for how long a batch may wait for the link.
 func (m *Model) queue() time.Duration {
@@ -175,7 +174,7 @@ func (m *Model) queue() time.Duration {
 	switch {
 	case m.Goal.Paused && !m.Goal.Capped:
 		queue = maxQueue
-	case m.harmlessRate()*m.ratios.recent > 2*m.path.rate:
+	case m.isFar():
 		queue = m.Goal.Downtime / farShare
 	}
 	return min(max(queue, minQueue), maxQueue)
@@ -234,6 +233,7 @@ type Work struct {
 // Choose returns the work for a batch of size bytes.
 func (m *Model) Choose(now Time, cpu *CPU, size int, hasPages bool) Work {
 	p := &m.path
+	m.exhausted = cpu.isExhausted()
 	// Digests do not follow the backlog, since a page that goes without loses those that it has.
 	work := Work{Digest: hasPages && !m.Goal.Paused && (m.Least > Raw || p.filled && cpu.canDigest(p.rate))}
 	switch {

@@ -234,6 +234,22 @@ func TestDigestsAreTakenOnceTheLinkIsMostlyBusy(t *testing.T) {
 	}
 }
 
+func TestBatchesGrowOnlyWhileTheCPUsAreTheLimitAndQEMUCannotStop(t *testing.T) {
+	const rate = 20e6
+	batch := func(idle, left float64) int {
+		m, cpu := New(0), NewCPU(2)
+		m.path.rate, m.Goal.Left, cpu.idle, cpu.carrying = rate, left, idle, 1
+		m.Choose(0, cpu, MinBatch, true)
+		return m.Plan().Batch
+	}
+	if spare, exhausted := batch(1, 10*rate), batch(0, 10*rate); exhausted != 2*spare {
+		t.Errorf("far from the end, a batch has %d bytes with a spare CPU and %d without", spare, exhausted)
+	}
+	if spare, exhausted := batch(1, rate/2), batch(0, rate/2); exhausted != spare {
+		t.Errorf("near the end, a batch has %d bytes with a spare CPU and %d without", spare, exhausted)
+	}
+}
+
 func TestOnlyAProbeWaitsForTheQueueToDrain(t *testing.T) {
 	m := New(0)
 	before := m.Plan()

@@ -14,8 +14,9 @@ const (
 	zeroDiscount = 8
 	// maxFraming is how short bytes must be for a copy to be better than a hold on the ring.
 	maxFraming = 64
-	// maxLagging bounds the batches that wait for their chunks to be registered.
-	maxLagging = 16
+	// maxLagging bounds the batches that wait for their chunks to be registered. QEMU takes those
+	// for sent, and a size that the link has outgrown lasts until they have gone.
+	maxLagging = 4
 )
 
 // outbox fills one channel's batches. Pages go to the pool, and all else keeps its order on the
@@ -115,7 +116,7 @@ func (o *outbox) inStream() *lane.Batch { return o.open(&o.bytes) }
 // step is called between records, and sends what is worth sending.
 func (o *outbox) step(ctx context.Context) error {
 	if o.isFull(&o.pages) {
-		lag := min(o.lag, o.link.Plan().Lag)
+		lag := o.lag
 		if o.pass.Load() > 1 {
 			lag = 0
 		}

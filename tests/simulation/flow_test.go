@@ -23,7 +23,7 @@ func TestTheLinksCatchABrokenFlow(t *testing.T) {
 		named  = "TestTheLimitIsNamed"
 	)
 	for i, m := range []struct{ without, file, old, new, test string }{
-		{"the bound on reads", plan, "ReadRate: m.readRate(),", "", misled},
+		{"the bound on reads", plan, ", ReadRate: m.readRate()", "", misled},
 		{"the short queue near the end", plan, "queue := m.Goal.Downtime / nearShare", "queue := m.Goal.Downtime / farShare", misled},
 		{"the probe of a held link", plan, "m.isHeld(now) && !p.isFresh(now)", "false", held},
 		{"room for jitter", plan, "p.roundTrip/4), m.jitter())", "p.roundTrip/4), 0)", fills},
