@@ -10,7 +10,6 @@ package shrink
 import (
 	"fmt"
 
-	"github.com/klauspost/compress"
 	"github.com/minio/minlz"
 
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
@@ -36,7 +35,7 @@ func (w *Worker) Pack(codec rdmaproto.Codec, head []byte, pieces [][]byte) []byt
 // Promising says whether the pieces look as if they would compress. It reads 4 KiB of them,
 // so data that is encrypted or compressed already costs next to nothing.
 func Promising(pieces [][]byte) bool {
-	const samples, sampleSize, noiseBits = 64, 64, 7.8 // a byte
+	const samples, sampleSize = 64, 64
 	size := 0
 	for _, piece := range pieces {
 		size += len(piece)
@@ -45,8 +44,8 @@ func Promising(pieces [][]byte) bool {
 	if stretch < sampleSize {
 		return true
 	}
-	var buffer [samples * sampleSize]byte
-	sample, passed := buffer[:0], 0
+	var counts [256]int
+	var passed, sampled, pairs int
 	for i := range samples {
 		// Each sample lies elsewhere in its stretch, so they do not all fall on one place of the pages.
 		at := i*stretch + i*23%samples*stretch/samples
@@ -54,9 +53,14 @@ func Promising(pieces [][]byte) bool {
 			passed += len(pieces[0])
 		}
 		rest := pieces[0][at-passed:]
-		sample = append(sample, rest[:min(sampleSize, len(rest))]...)
+		for _, b := range rest[:min(sampleSize, len(rest))] {
+			pairs += counts[b]
+			counts[b]++
+			sampled++
+		}
 	}
-	return float64(compress.ShannonEntropyBits(sample)) < noiseBits*float64(len(sample))
+	// In noise, one pair of bytes in 256 is equal. A quarter more is about 7.8 bits a byte.
+	return 256*pairs > sampled*sampled/2*5/4
 }
 
 // Unpack fills into, which must be exactly the size of what was packed. It allocates nothing
