@@ -13,6 +13,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/intake"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/report"
+	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/internal/source"
 )
 
@@ -64,6 +65,10 @@ func send(ctx context.Context, in invocation) error {
 			return source.FromQMP(ctx, options, in.QMP, in.Channels, k)
 		case in.From.Network == "stdio":
 			return source.FromStdio(ctx, options)
+		}
+		// This also loads the devices' drivers, for which the migration need not wait then.
+		if err := in.RDMA.Usable(); err != nil && in.Transport == session.RDMA {
+			in.log.Warn("transport rdma cannot be used, so the migration will fail", "reason", err)
 		}
 		listener, err := listenForQEMU(in.From)
 		if err != nil {

@@ -200,7 +200,7 @@ func load(flags *pflag.FlagSet, defaultFile string) (*Config, error) {
 	}
 	c.ResumeTimeoutIsDefault = !from.gives("resume-timeout")
 	c.DefinitionIsDefault = !from.gives("persistent") && !from.gives("undefine-source")
-	return c, cmp.Or(fault, from.settleSecurity(c), from.settlePlatform(c, defaultFile != ""), c.settleRedirectPorts(), from.checkSocketDir(c))
+	return c, cmp.Or(fault, from.settleSecurity(c), from.settlePlatform(c, defaultFile != ""), c.settleRedirectPorts(defaultFile != ""), from.checkSocketDir(c))
 }
 
 // origins tells each value, and where it has come from.

@@ -83,10 +83,10 @@ func (c *Config) PlatformPorts() string {
 	return virt.MigrationPorts()
 }
 
-// settleRedirectPorts takes the platform's range unless another is given. A faulty range
+// settleRedirectPorts takes the platform's range for the daemon, unless another is given. A faulty range
 // in qemu.conf matters only to the redirect, so it stops nothing else.
-func (c *Config) settleRedirectPorts() (err error) {
-	if c.RedirectPorts != (Ports{}) {
+func (c *Config) settleRedirectPorts(forDaemon bool) (err error) {
+	if !forDaemon || c.RedirectPorts != (Ports{}) {
 		return nil
 	}
 	c.RedirectPorts, err = parsePorts(c.PlatformPorts())
