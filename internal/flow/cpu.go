@@ -69,7 +69,8 @@ func (c *CPU) Loaded(now Time, load Load) {
 	if c.load != (Load{}) {
 		idle, carrying := inCores(load.Idle-c.load.Idle), inCores(load.Own-c.load.Own-c.spent)
 		approach(&c.idle, idle, elapsed, steadyMemory)
-		approach(&c.carrying, carrying, elapsed, steadyMemory)
+		// Until this has caught up with a migration that begins, compression takes time that the pages need.
+		approach(&c.carrying, carrying, elapsed, creditTime)
 		// A long batch is booked when it ends, so one period can seem to have used more than it was allowed.
 		used := min(inCores(c.spent)*growth, c.allowance)
 		c.allowance = max(0, ownShare*c.cores-c.carrying, min(used+idle-reserve*c.cores, c.cores))
