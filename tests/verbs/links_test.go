@@ -92,7 +92,7 @@ func TestVerbsOneChannelIsSpreadOverAllLinks(t *testing.T) {
 	far.Prefix, far.Listen = h.prefix(), netip.AddrPortFrom(h.links[0].far.addr, 0).String()
 	receiver, address := far.StartReceiver(t, "--qmp", to.QMP)
 	wire := lab.NewWire(t, address)
-	seal := wire.HoldAt(lab.Seal)
+	seal := wire.HoldAt(lab.Message("seal"))
 	sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
 	seal.Do(t, func() {
 		for _, k := range h.links {

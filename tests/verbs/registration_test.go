@@ -32,7 +32,7 @@ func move(t *testing.T, p lab.Proxies, from, to *lab.VM) outcome {
 	p.Send = append([]string{"--channels", "2"}, p.Send...)
 	receiver, address := p.StartReceiver(t, "--qmp", to.QMP)
 	wire := lab.NewWire(t, address)
-	seal := wire.HoldAt(lab.Seal)
+	seal := wire.HoldAt(lab.Message("seal"))
 	sender := p.StartSender(t, wire.Address, "--qmp", from.QMP)
 	sourcePeak, destinationPeak := sender.Peak("VmPin"), receiver.Peak("VmPin")
 	var o outcome

@@ -45,6 +45,7 @@ func DeviceState(next []byte, at Place) bool {
 }
 
 // Seal is the cue of the source's request to seal, as a message or in the main channel's stream.
+// A hold keeps back only the one that comes first, and the message alone makes the destination seal.
 func Seal(next []byte, at Place) bool {
 	return commitEnd(next) > 0 || Message("seal")(next, at)
 }
