@@ -1,7 +1,6 @@
 package flow
 
 import (
-	"cmp"
 	"math"
 	"time"
 )
@@ -96,7 +95,12 @@ func (f *Forecast) Note(s Sample) {
 }
 
 // DirtyRate returns QEMU's own figure, or else what the passes show. It is 0 while neither is known.
-func (f *Forecast) DirtyRate() uint64 { return cmp.Or(f.last.DirtyRate, f.dirtied) }
+func (f *Forecast) DirtyRate() uint64 {
+	if f.last.DirtyRate > 0 {
+		return f.last.DirtyRate
+	}
+	return f.dirtied
+}
 
 // rate returns the bytes of guest memory that are sent in a second.
 func (f *Forecast) rate() float64 {

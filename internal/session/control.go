@@ -166,7 +166,7 @@ func (c *control) dispatch(in Incoming) error {
 			answered <- in.Envelope
 			delete(c.waiting, in.ID)
 		}
-	case rdmaproto.Ping{}.Type():
+	case rdmaproto.Ping{}.Type(): // the lane acknowledges it
 	case rdmaproto.Failure{}.Type():
 		failure := new(rdmaproto.Failure)
 		if err := in.Decode(failure); err != nil {

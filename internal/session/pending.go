@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"slices"
 	"sync"
@@ -38,7 +39,7 @@ type caller struct {
 	cancel  context.CancelCauseFunc
 
 	// These belong to the reading goroutine.
-	unread   []byte // the byte that was read to tell TLS from plain text
+	reader   io.Reader // has the byte that was read to tell TLS from plain text, and then the socket
 	received int
 }
 
@@ -72,12 +73,7 @@ func (p *pending) remove(c *caller) {
 }
 
 func (c *caller) Read(p []byte) (int, error) {
-	if len(c.unread) > 0 {
-		n := copy(p, c.unread)
-		c.unread = c.unread[n:]
-		return n, nil
-	}
-	n, err := c.Conn.Read(p)
+	n, err := c.reader.Read(p)
 	if c.received <= largeHandshake && c.received+n > largeHandshake {
 		c.pending.enlist(&c.pending.large, c, maxLargeHandshakes, errLargeCrowdedOut)
 	}

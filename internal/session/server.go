@@ -143,7 +143,7 @@ func readHello(c *caller, config *tls.Config) (net.Conn, rdmaproto.Hello, error)
 	if _, err := io.ReadFull(socket, first); err != nil {
 		return nil, rdmaproto.Hello{}, fmt.Errorf("no greeting: %w", err)
 	}
-	c.unread = first
+	c.reader = io.MultiReader(bytes.NewReader(first), socket)
 	var refusal error
 	switch {
 	case first[0] == tlsHandshake && config != nil:
