@@ -34,7 +34,7 @@ type Batch struct {
 
 	// These come about while it is filled.
 	contents
-	owned []byte // backs the pieces that are not in the ring
+	owned []byte // backs the pieces that AddCopy and AddRead made
 	size  int    // of its data
 	span  span   // of its pages
 
@@ -48,6 +48,7 @@ type Batch struct {
 	admitted *int
 	weight   int // bytes in the window
 	scratch  scratch
+	packed   *[]byte // backs the contents once they are compressed
 	ticket   flow.Ticket
 	capped   bool
 
@@ -68,6 +69,9 @@ func (b *Batch) free() {
 	}
 	if b.Ring != nil {
 		b.Ring.Release(b.Start)
+	}
+	if b.packed != nil {
+		sparePacked.Put(b.packed)
 	}
 	*b = Batch{contents: b.emptied(), scratch: b.scratch, owned: b.owned[:0], held: b.held[:0]}
 	spareBatches.Put(b)

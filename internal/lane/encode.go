@@ -3,6 +3,7 @@ package lane
 import (
 	"context"
 	"math/bits"
+	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
@@ -16,6 +17,8 @@ type scratch struct {
 	header     []byte
 	payload    [][]byte
 }
+
+var sparePacked = sync.Pool{New: func() any { return new([]byte) }}
 
 // encode gives a queued batch the form in which it is sent, and sent again after a break. It waits
 // for a worker if one is needed, and not for the work.
@@ -184,7 +187,8 @@ func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec) (saved int) {
 	if len(data) > size-size/16 {
 		return 0
 	}
-	b.contents, b.owned = b.emptied(), append(b.owned[:0], data...)
-	b.contents.add(rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: uint16(codec), Offset: uint64(size), Length: uint32(len(data))}, b.owned)
+	b.contents, b.packed = b.emptied(), sparePacked.Get().(*[]byte)
+	*b.packed = append((*b.packed)[:0], data...)
+	b.contents.add(rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: uint16(codec), Offset: uint64(size), Length: uint32(len(data))}, *b.packed)
 	return size - len(data)
 }

@@ -58,18 +58,12 @@ func (n Node) Enter() {
 	if n == Anywhere {
 		return
 	}
-	list, _ := os.ReadFile(fmt.Sprintf("/sys/devices/system/node/node%d/cpulist", n))
+	cpus, _ := filepath.Glob(fmt.Sprintf("/sys/devices/system/node/node%d/cpu[0-9]*", n))
 	var allowed, near unix.CPUSet
 	_ = unix.SchedGetaffinity(0, &allowed)
-	for span := range strings.SplitSeq(string(list), ",") {
-		first, last := 0, -1
-		if found, _ := fmt.Sscanf(span, "%d-%d", &first, &last); found == 1 {
-			last = first
-		}
-		for cpu := first; cpu <= last; cpu++ {
-			if allowed.IsSet(cpu) {
-				near.Set(cpu)
-			}
+	for _, path := range cpus {
+		if cpu, err := strconv.Atoi(strings.TrimPrefix(filepath.Base(path), "cpu")); err == nil && allowed.IsSet(cpu) {
+			near.Set(cpu)
 		}
 	}
 	if near.Count() > 0 {
