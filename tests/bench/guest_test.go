@@ -113,7 +113,7 @@ func (g guest) check(t testing.TB, from, to *lab.VM) {
 	buffers := [2][]byte{make([]byte, mib), make([]byte, mib)}
 	for at := start; at < g.size; at += mib {
 		for i, memory := range memories {
-			_, err := memory.ReadAt(buffers[i], int64(at))
+			_, err := memory.ReadAt(buffers[i][:min(mib, g.size-at)], int64(at))
 			lab.Check(t, err)
 		}
 		if !bytes.Equal(buffers[0], buffers[1]) {
