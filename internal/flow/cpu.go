@@ -92,14 +92,14 @@ func (c *CPU) earn(now Time) {
 	c.creditAt = now
 }
 
-// allowed returns the strongest codec that there is CPU time for. The fast one saves far more
-// in a second, so the strong one gets only what is left over.
-func (c *CPU) allowed(now Time) Stage {
+// allowed returns the strongest codec that there is CPU time for, for the whole of a batch. The fast one saves
+// far more in a second, so the strong one gets only what is left over.
+func (c *CPU) allowed(now Time, size int) Stage {
 	c.earn(now)
 	switch {
-	case c.credit <= 0:
+	case c.credit <= c.time(Fast, size).Seconds():
 		return Raw
-	case c.credit < c.allowance*creditTime.Seconds()/2:
+	case c.credit < max(c.time(Strong, size).Seconds(), c.allowance*creditTime.Seconds()/2):
 		return Fast
 	}
 	return Strong

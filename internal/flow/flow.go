@@ -255,7 +255,7 @@ func (m *Model) Choose(now Time, cpu *CPU, size int, hasPages bool) Work {
 // keeps the link full. If compression falls behind, the backlog shrinks and the next batches take
 // less. So each spare CPU second goes into fewer bytes, and none into an idle link.
 func (m *Model) codec(now Time, cpu *CPU, size int) Stage {
-	p, codec := &m.path, min(m.Most, cpu.allowed(now))
+	p, codec := &m.path, min(m.Most, cpu.allowed(now, size))
 	// A peer is spared the fast codec only if the link has been seen to carry as many pages without.
 	if p.peerBusy >= overloadedPeer && p.streamRate <= p.bestRate*headroom {
 		codec = Raw

@@ -250,6 +250,20 @@ func TestBatchesGrowOnlyWhileTheCPUsAreTheLimitAndQEMUCannotStop(t *testing.T) {
 	}
 }
 
+func TestALittleCPUTimeDoesNotBuyAWholeBatch(t *testing.T) {
+	const size = 1 << 20
+	for _, c := range []struct {
+		cores float64
+		want  Stage
+	}{{0.005, Raw}, {0.02, Fast}, {0.1, Strong}} {
+		cpu := NewCPU(1)
+		cpu.allowance = c.cores
+		if got := cpu.allowed(time.Second, size); got != c.want {
+			t.Errorf("%v cores allow codec %d, not %d", c.cores, got, c.want)
+		}
+	}
+}
+
 func TestOnlyAProbeWaitsForTheQueueToDrain(t *testing.T) {
 	m := New(0)
 	before := m.Plan()

@@ -36,7 +36,7 @@ func TestTheLinksCatchABrokenFlow(t *testing.T) {
 		{"the look at the backlog", plan, "!m.isHeld(now) && !m.keepsUp(", "false && !m.keepsUp(", speed},
 		{"the rings' bound on the backlog", plan, "if m.Goal.Memory > 0 {", "if false {", speed},
 		{"the bound on a read's wait", plan, "rate*maxHold.Seconds()", "math.Inf(1)", "TestAnOutageDoesNotStopTheReads"},
-		{"the bound on CPU time", plan, "min(m.Most, cpu.allowed(now))", "m.Most", speed},
+		{"the bound on CPU time", plan, "min(m.Most, cpu.allowed(now, size))", "m.Most", speed},
 		{"the share that is always to be had", cpu, "ownShare*c.cores-c.carrying, ", "", speed},
 		{"the use of idle time", cpu, "used+idle-reserve", "used*0-reserve", speed},
 		{"the care for an overloaded peer", plan, "p.peerBusy >= overloadedPeer &&", "false &&", "TestAPeerThatIsTheLimitGetsPagesAsTheyAre"},
