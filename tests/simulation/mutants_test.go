@@ -103,7 +103,7 @@ func TestTheModelCatchesWhatSoftRoCEForgives(t *testing.T) {
 		{"each driver's word for no room", registrar, "b.pinnedOnce &&", "false &&", "ADeviceThatRunsOutOfRoomIsStillWritten"},
 		{"a whole block in pieces", plan, "wholeChunk = 1 << 30", "wholeChunk = 1 << 40", "ALargeBlockIsRegisteredWhole"},
 		{"heartbeats while a key is awaited", router, "patience = 250 * time.Millisecond", "patience = time.Hour", "ALaneThatWaitsForAKeyIsHeard"},
-		{"the lag while much is left", "internal/flow/flow.go", "m.harmlessLag()),", "0),", "ASlowLinkWritesADenseGuestToo"},
+		{"the lag of the first pass", "internal/source/outbox.go", "maxLagging = 4", "maxLagging = 1", "ASlowLinkWritesADenseGuestToo"},
 		{"a quick fence", conn, "&& c.fence()", "&& false", "TheFenceTakesOneCommandForEachLane"},
 		{"a fence that outlasts irdma's timer", conn, "fenceTimeout = 500", "fenceTimeout = 100", "TheFenceTakesOneCommandForEachLane"},
 		{"the doubt of cxgb4's flush", conn, "&& !c.limits.EarlyFlush", "", "AWriteOnTheWireCannotLandAfterTheFence"},
