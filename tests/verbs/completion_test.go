@@ -88,6 +88,8 @@ func TestVerbsRingsAndThreadsSitOnTheDevicesNode(t *testing.T) {
 	d.link = "eth0" // on node 1, whose processor is 1
 	sh(t, "%s", d.setUp())
 	t.Cleanup(func() { sh(t, "rdma link delete %s; ip address flush %s", d.name, d.link) })
+	// Unlike a virtual link, the emulated NIC takes a while to find its carrier.
+	lab.Eventually(t, "the port to be active", func() bool { return strings.Contains(sh(t, "rdma link show %s/1", d.name), "ACTIVE") })
 	pair := fabrictest.Listen(t, &rdma.Provider{Addresses: []netip.Addr{d.addr}}, d.addr).Connect(t)
 	if node := pair.Near.(fabric.Card).Node(); node != numa.Node(1) {
 		t.Fatalf("the device is on node %d", node)
