@@ -98,7 +98,7 @@
 // Each direction numbers its batches from 1. A batch is one frame or several. It is applied when its pages are in
 // guest memory and its bytes are written to QEMU's socket. The receiver acknowledges it then, which covers all
 // earlier ones of its lane. The sender keeps a batch until then, so this is also the flow control, and the
-// destination keeps to its cap by acknowledging later.
+// destination keeps to its cap by acknowledging later. A batch may be empty, which times the round trip.
 //
 // Each side sends a frame, empty if need be, when a connection begins and every 500 ms. A connection on which no
 // whole frame arrives for 4 s is broken. So frames have at most 16 KiB at first, and that doubles with each batch
