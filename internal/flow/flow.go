@@ -23,6 +23,8 @@ const (
 	MinWindow = 2 * MinBatch
 	// MinBatch is where the cost of a batch begins to count beside that of its bytes.
 	MinBatch = 32 << 10
+	// MaxBatch is the most that a batch should have. The peer hears no heartbeat while its WRITEs cross.
+	MaxBatch = 1 << 20
 	// Unlimited is a window or a batch that the model does not bound.
 	Unlimited = math.MaxInt32
 
@@ -83,7 +85,9 @@ type Goal struct {
 	Capped bool
 	// Senders is how many goroutines fill batches.
 	Senders int
-	// Memory, if set, is how many bytes of QEMU's stream they can keep until those are acknowledged.
+	// Rings, if set, is how many bytes they can keep that are not compressed.
+	Rings int
+	// Memory, if set, bounds the window, since what is compressed is kept outside the rings.
 	Memory int
 }
 
@@ -105,6 +109,9 @@ type Plan struct {
 	Window int
 	// Batch is how many bytes of QEMU's stream a batch should have.
 	Batch int
+	// Batches bounds how many of one sender's await acknowledgement. Those of zero pages weigh next to
+	// nothing in the window, and still take the peer's time.
+	Batches int
 	// ReadRate bounds the reading of QEMU's stream. It is 0 for no bound.
 	ReadRate float64
 	// ProbeWindow, if set, asks for an empty batch ahead of the next, to measure the round trip.
@@ -136,6 +143,15 @@ func New(now Time) *Model {
 
 // Plan returns the plan.
 func (m *Model) Plan() Plan {
+	plan := m.planForLink()
+	plan.Batches = m.batches(plan)
+	if m.Goal.Memory > 0 {
+		plan.Window = min(plan.Window, max(m.Goal.Memory, m.Goal.Rings))
+	}
+	return plan
+}
+
+func (m *Model) planForLink() Plan {
 	p, queue := &m.path, m.queue()
 	switch m.Goal.Phase {
 	case Stopped:
@@ -160,6 +176,17 @@ func (m *Model) batch() int {
 		return max(MinBatch, (queued+m.jitter())/batches)
 	}
 	return max(MinBatch, max(queued, m.jitter())/(2*batches))
+}
+
+// batches returns twice as many as the window holds, and a queue for the peer. Where a longer one does no harm,
+// more may be crossing the path, or the round trip would bound the rate of pages that take few bytes.
+func (m *Model) batches(plan Plan) int {
+	const queued, most, peersTime = 32, 2048, time.Millisecond
+	batches := queued + 2*(plan.Window/min(plan.Batch, MaxBatch))
+	if m.Goal.Phase == Precopy && (m.Goal.Paused || m.isFar()) {
+		batches += int(m.path.roundTrip / peersTime)
+	}
+	return min(batches, most)
 }
 
 // isFar says whether QEMU has far too much left to stop the guest.
@@ -275,8 +302,8 @@ func (m *Model) keepsUp(codec Stage, takes time.Duration, size int) bool {
 	backlog := p.timeFor(p.inFlight) - p.roundTrip
 	// Batches whose acknowledgements are only held up are no backlog.
 	usual := min(ampleQueue/3+p.timeFor(p.heldUp()), m.queue()/2+p.timeFor(m.jitter()))
-	if m.Goal.Memory > 0 { // the better pages shrink, the shorter is the backlog that fills it
-		usual = min(usual, p.timeFor(int(float64(m.Goal.Memory)*m.ratios.recent))/3)
+	if m.Goal.Rings > 0 { // until a codec begins, they bound the backlog
+		usual = min(usual, p.timeFor(m.Goal.Rings)/3)
 	}
 	return takes.Seconds() < terms.gain*p.timeFor(size).Seconds() ||
 		backlog >= takes && backlog.Seconds() >= terms.margin*usual.Seconds()

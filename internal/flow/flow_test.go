@@ -50,7 +50,7 @@ var kinds = []struct {
 	{"starved CPUs", func(l *link, r *rand.Rand) { l.busy = l.cores * pick(r, 1, 2) }, 1.6},
 	{"waits for a CPU", func(l *link, r *rand.Rand) { l.cpuWait = seconds(between(r, 0.002, 0.04)) }, 1.25},
 	{"a backlog that fills the rings", func(l *link, r *rand.Rand) {
-		l.delay, l.cpuWait, l.memory = ms/5, seconds(between(r, 0.002, 0.008)), int(l.rates[0]*between(r, 0.1, 0.3))
+		l.delay, l.cpuWait, l.rings = ms/5, seconds(between(r, 0.002, 0.008)), int(l.rates[0]*between(r, 0.1, 0.3))
 	}, 1.25},
 	{"a link on the CPU", func(l *link, r *rand.Rand) {
 		l.onCPU, l.cores, l.burst, l.delay = true, 1, 0, ms/5

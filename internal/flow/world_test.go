@@ -38,8 +38,8 @@ type link struct {
 	onCPU bool
 	// peerRate is the most that the peer can store, or 0 for no limit.
 	peerRate float64
-	// memory is the most of the stream that the sender can keep, or 0 for no limit.
-	memory int
+	// rings is the most that the sender can keep of what is not compressed, or 0 for no limit.
+	rings int
 
 	// data has the kinds of page in the stream, which take turns.
 	data []pages
@@ -117,6 +117,7 @@ type world struct {
 	agenda []event // the soonest first
 
 	read, acked, admitted int
+	inRings, batches      int
 	workers               int
 	// When the reader, the link and the peer are next free, and the last acknowledgement arrives.
 	readFree, linkFree, peerFree, ackDue Time
@@ -132,7 +133,7 @@ type world struct {
 func (l link) run(p policy) outcome {
 	w := &world{link: l, policy: p, model: New(0), cpu: NewCPU(l.cores), workers: max(2, l.cores/2), load: Load{Idle: 1}}
 	w.limits, w.random = map[Limit]int{}, rand.New(rand.NewPCG(l.seed, 1))
-	w.model.Goal.Memory = l.memory
+	w.model.Goal.Rings = l.rings
 	// A migration opens with a few bytes, which are acknowledged before the pages begin.
 	w.now = l.roundTripAt(0)
 	w.model.Acked(w.now, w.model.Sent(0, 100, 100), Ack{})
@@ -162,22 +163,22 @@ func (l link) ampleWindow() int {
 
 // pump starts as many batches as the reader, the window and the workers allow.
 func (w *world) pump() {
-	const maxBatch, probeSize = 1 << 20, 24
+	const probeSize = 24
 	for w.read < w.size && !w.sleeping && w.workers > 0 {
 		w.sampleLoad()
 		if w.model.Goal.Paused = !w.running; !w.laterPass {
 			w.model.Goal.Left = float64(w.size - w.read)
 		}
-		plan, wait := Plan{Window: w.ampleWindow(), Batch: w.size / 256}, time.Duration(0)
+		plan, wait := Plan{Window: w.ampleWindow(), Batch: w.size / 256, Batches: Unlimited}, time.Duration(0)
 		if !w.fixed {
 			plan, wait = w.model.Plan(), w.model.Read(w.now, 0)
-			plan.Batch = min(plan.Batch, maxBatch)
+			plan.Batch = min(plan.Batch, MaxBatch)
 		}
 		size := min(plan.Batch, w.size-w.read)
 		if plan.ProbeWindow > 0 {
 			size, plan.Window = min(size, probeSize), plan.ProbeWindow
 		}
-		if w.admitted > 0 && (w.admitted+size > plan.Window || w.memory > 0 && w.read+size-w.acked > w.memory) {
+		if w.admitted > 0 && (w.admitted+size > plan.Window || w.batches >= plan.Batches || w.rings > 0 && w.inRings+size > w.rings) {
 			return
 		}
 		if wait = max(min(wait, 10*ms), w.readFree-w.now); wait > 0 {
@@ -227,6 +228,7 @@ func (w *world) start(size int) {
 	const turns = 8
 	kind := w.data[w.read*turns/w.size%len(w.data)]
 	w.read, w.admitted = w.read+size, w.admitted+size
+	w.inRings, w.batches = w.inRings+size, w.batches+1
 	w.reads = append(w.reads, event{at: w.now, bytes: size})
 	w.model.Read(w.now, size)
 	w.readFree = w.now + w.onCore(carryCost*float64(size))
@@ -244,7 +246,9 @@ func (w *world) start(size int) {
 		w.workers++
 		w.cpu.Worked(work.Codec, size, seconds(cost*w.slowness))
 		w.model.Encoded(work, 1, size, 0, wire)
-		w.admitted += wire - size
+		if w.admitted += wire - size; work.Codec != Raw {
+			w.inRings -= size
+		}
 		w.send(size, wire, work.Codec)
 	})
 }
@@ -291,6 +295,9 @@ func (w *world) send(size, wire int, codec Stage) {
 	w.ackDue = max(w.ackDue, w.peerFree+w.roundTripAt(w.linkFree))
 	w.at(w.ackDue+w.cpuWaits(), func() {
 		w.model.Acked(w.now, ticket, ack)
-		w.acked, w.admitted = w.acked+size, w.admitted-wire
+		w.acked, w.admitted, w.batches = w.acked+size, w.admitted-wire, w.batches-1
+		if codec == Raw {
+			w.inRings -= size
+		}
 	})
 }

@@ -10,12 +10,8 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-const (
-	// MaxBatch is the most that a batch should have. The peer hears no heartbeat while its WRITEs cross.
-	MaxBatch = 1 << 20
-	// maxOps bounds the memory that describes a batch.
-	maxOps = 1024
-)
+// maxOps bounds the memory that describes a batch.
+const maxOps = 1024
 
 // Ring holds data that batches refer to.
 type Ring interface {
@@ -25,7 +21,7 @@ type Ring interface {
 }
 
 // Batch is a run of operations that is acknowledged as one. It has either pages or bytes of a stream.
-// It refers to its data and does not copy it, so the data must stay until that acknowledgement.
+// It refers to its data and does not copy it, so the data must stay until that acknowledgement, or until Ring is released.
 type Batch struct {
 	// Ring, if set, has the batch's data from the position Start on.
 	Ring  Ring
@@ -48,7 +44,7 @@ type Batch struct {
 	admitted *int
 	weight   int // bytes in the window
 	scratch  scratch
-	packed   *[]byte // backs the contents once they are compressed
+	packed   []*segment // back the contents once they are compressed
 	ticket   flow.Ticket
 	capped   bool
 
@@ -67,14 +63,20 @@ func (b *Batch) free() {
 	if b.pool != nil {
 		b.pool.acknowledge(b)
 	}
+	b.leaveRing()
+	for _, s := range b.packed {
+		spareSegments.Put(s)
+	}
+	*b = Batch{contents: b.emptied(), scratch: b.scratch, owned: b.owned[:0], held: b.held[:0], packed: b.packed[:0]}
+	spareBatches.Put(b)
+}
+
+// leaveRing comes once the contents refer to the ring no more.
+func (b *Batch) leaveRing() {
 	if b.Ring != nil {
 		b.Ring.Release(b.Start)
+		b.Ring = nil
 	}
-	if b.packed != nil {
-		sparePacked.Put(b.packed)
-	}
-	*b = Batch{contents: b.emptied(), scratch: b.scratch, owned: b.owned[:0], held: b.held[:0]}
-	spareBatches.Put(b)
 }
 
 // contents are operations and their data.

@@ -3,6 +3,7 @@ package lane
 import (
 	"context"
 	"math/bits"
+	"slices"
 	"sync"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
@@ -18,7 +19,10 @@ type scratch struct {
 	payload    [][]byte
 }
 
-var sparePacked = sync.Pool{New: func() any { return new([]byte) }}
+// segment holds a part of a compressed batch. All have one size, so the memory follows the bytes in the window.
+type segment [32 << 10]byte
+
+var spareSegments = sync.Pool{New: func() any { return new(segment) }}
 
 // encode gives a queued batch the form in which it is sent, and sent again after a break. It waits
 // for a worker if one is needed, and not for the work.
@@ -187,8 +191,14 @@ func (b *Batch) pack(worker *shrink.Worker, codec rdmaproto.Codec) (saved int) {
 	if len(data) > size-size/16 {
 		return 0
 	}
-	b.contents, b.packed = b.emptied(), sparePacked.Get().(*[]byte)
-	*b.packed = append((*b.packed)[:0], data...)
-	b.contents.add(rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: uint16(codec), Offset: uint64(size), Length: uint32(len(data))}, *b.packed)
+	b.contents, p.payload = b.emptied(), p.payload[:0]
+	for part := range slices.Chunk(data, len(segment{})) {
+		s := spareSegments.Get().(*segment)
+		b.packed = append(b.packed, s)
+		p.payload = append(p.payload, s[:copy(s[:], part)])
+	}
+	b.contents.add(rdmaproto.Op{Kind: rdmaproto.OpPacked, Block: uint16(codec), Offset: uint64(size), Length: uint32(len(data))}, p.payload...)
+	// A full window of compressed pages is several times what the rings hold.
+	b.leaveRing()
 	return size - len(data)
 }

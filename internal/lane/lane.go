@@ -28,7 +28,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
-// maxQueued bounds the batches that await acknowledgement, beside those that a window has room for.
+// maxQueued bounds the batches that await acknowledgement on a lane without a link.
 const maxQueued = 32
 
 // Sink takes a lane's stream. An error from it ends the migration.

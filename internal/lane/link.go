@@ -20,12 +20,8 @@ const (
 	Strong = "strong"
 )
 
-const (
-	// maxWindow is more than all rings together.
-	maxWindow = 1 << 30
-	// A small batch, such as a sync point, need not queue behind the pages.
-	small = flow.MinBatch / 8
-)
+// A small batch, such as a sync point, need not queue behind the pages.
+const small = flow.MinBatch / 8
 
 // Link is the way to the peer, which all of one migration's lanes share. It feeds a [flow.Model], and keeps to its plan.
 type Link struct {
@@ -125,13 +121,11 @@ func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 	defer k.state.Unlock()
 	err := k.state.Await(ctx, func() bool {
 		plan := k.model.Plan()
-		// Zero pages weigh next to nothing, and still take the peer's time.
-		most := maxQueued + 2*min(plan.Window, maxWindow)/min(plan.Batch, MaxBatch)
 		fits := b.weight <= small || k.bytes+b.weight <= plan.Window
 		if len(b.ops) == 0 && plan.ProbeWindow > 0 {
 			fits = k.bytes+b.weight <= plan.ProbeWindow
 		}
-		return *admitted == 0 || *admitted < most && fits
+		return *admitted == 0 || *admitted < plan.Batches && fits
 	})
 	k.bytes += b.weight
 	*admitted++

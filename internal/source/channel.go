@@ -11,7 +11,6 @@ import (
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/intake"
-	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/session"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
@@ -52,7 +51,7 @@ func (c *channel) connect(ctx context.Context, index, ringSize int, route sessio
 	m, s := c.migration, c.migration.session
 	c.outbox = outbox{pool: s.Pool, link: s.Link, tracker: m.Tracker, pass: &m.notices.pass, maxBatch: min(cachedBatch, ringSize/8)}
 	if s.IsFenced() { // a batch that a NIC sends only costs the peer a wake-up
-		c.maxBatch = min(lane.MaxBatch, ringSize/8)
+		c.maxBatch = min(flow.MaxBatch, ringSize/8)
 	}
 	if c.ring, err = newRing(ringSize); err != nil {
 		return err

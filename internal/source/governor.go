@@ -53,7 +53,8 @@ func (m *Migration) steer() {
 		Paused:   status.Paused,
 		Capped:   status.Limits.Bandwidth > 0,
 		Senders:  rings.others,
-		Memory:   max(1, rings.others) * rings.each,
+		Rings:    max(1, rings.others) * rings.each,
+		Memory:   rings.all,
 	}
 	if m.inPostcopy.Load() {
 		goal.Phase = flow.Postcopy

@@ -65,7 +65,7 @@ func (e end) pump(ctx context.Context, to *lane.Lane) error {
 	for {
 		size := maxReply
 		if to.Link != nil {
-			size = min(lane.MaxBatch, to.Link.Plan().Batch)
+			size = min(flow.MaxBatch, to.Link.Plan().Batch)
 		}
 		batch := lane.NewBatch()
 		n, ended := batch.AddRead(e, size)
