@@ -109,14 +109,20 @@ type Plan struct {
 	Window int
 	// Batch is how many bytes of QEMU's stream a batch should have.
 	Batch int
-	// Batches bounds how many of one sender's await acknowledgement. Those of zero pages weigh next to
-	// nothing in the window, and still take the peer's time.
-	Batches int
+	// Effort bounds the [Effort] of one sender's batches that await acknowledgement. Pages that
+	// are zero or shrink well weigh next to nothing in the window, and still take the peer's time.
+	Effort int
 	// ReadRate bounds the reading of QEMU's stream. It is 0 for no bound.
 	ReadRate float64
 	// ProbeWindow, if set, asks for an empty batch ahead of the next, to measure the round trip.
 	// It is the window for that one, and lets the queue drain.
 	ProbeWindow int
+}
+
+// Effort returns as how many bytes of data some data and some zero pages count for the peer, which may have to read the latter.
+func Effort(data, zero int) int {
+	const zeroDiscount = 8
+	return data + zero/zeroDiscount
 }
 
 // Model is one migration's link.
@@ -130,7 +136,7 @@ type Model struct {
 	// exhausted is what the CPUs were at the last choice of work.
 	exhausted bool
 
-	// unpaid is the bytes that were read ahead of ReadRate, as of readAt.
+	// unpaid is the bytes that were read ahead of the safe rate, as of readAt.
 	unpaid float64
 	readAt Time
 	heldAt Time // when a read last had to wait
@@ -144,10 +150,10 @@ func New(now Time) *Model {
 // Plan returns the plan.
 func (m *Model) Plan() Plan {
 	plan := m.planForLink()
-	plan.Batches = m.batches(plan)
 	if m.Goal.Memory > 0 {
 		plan.Window = min(plan.Window, max(m.Goal.Memory, m.Goal.Rings))
 	}
+	plan.Effort = m.effort(plan.Window)
 	return plan
 }
 
@@ -178,22 +184,25 @@ func (m *Model) batch() int {
 	return max(MinBatch, max(queued, m.jitter())/(2*batches))
 }
 
-// batches returns twice as many as the window holds, and a queue for the peer. Where a longer one does no harm,
+// effort returns room for twice the window, and a queue for the peer. Where a longer one does no harm,
 // more may be crossing the path, or the round trip would bound the rate of pages that take few bytes.
-func (m *Model) batches(plan Plan) int {
-	const queued, most, peersTime = 32, 2048, time.Millisecond
-	batches := queued + 2*(plan.Window/min(plan.Batch, MaxBatch))
-	if m.Goal.Phase == Precopy && (m.Goal.Paused || m.isFar()) {
-		batches += int(m.path.roundTrip / peersTime)
+func (m *Model) effort(window int) int {
+	const peersRate, peersQueue = 512 << 20, 32 * time.Millisecond
+	allowed := peersQueue
+	if m.Goal.Phase == Stopped || m.Goal.Phase == Precopy && (m.Goal.Paused || m.isFar()) {
+		allowed += m.queue() + min(m.path.roundTrip, maxHold)
 	}
-	return min(batches, most)
+	return int(min(2*float64(window)+peersRate*allowed.Seconds(), Unlimited))
 }
 
 // isFar says whether QEMU has far too much left to stop the guest.
 func (m *Model) isFar() bool { return m.harmlessRate()*m.ratios.recent > 2*m.path.rate }
 
-// harmlessRate is the rate up to which QEMU has too much left to stop the guest.
-func (m *Model) harmlessRate() float64 { return m.Goal.Left / (m.Goal.Downtime + qemuPeriod).Seconds() }
+// harmlessRate is the rate up to which QEMU has too much left to stop the guest. QEMU takes one
+// period to measure a rate, and goes by that throughout the next.
+func (m *Model) harmlessRate() float64 {
+	return m.Goal.Left / (m.Goal.Downtime + 2*qemuPeriod).Seconds()
+}
 
 // queue returns for how long a batch may wait for the link.
 func (m *Model) queue() time.Duration {
@@ -217,28 +226,33 @@ func (m *Model) jitter() int {
 // cross in that time, at the rate of its last period. If the pages of that period shrink better than
 // the last pass will, the rate is too high. So they are read no faster than that pass will be.
 func (m *Model) readRate() float64 {
-	expected, harmless := m.ratios.expected(), m.harmlessRate()
 	switch {
 	case m.Goal.Paused:
 		return 0
 	case m.Least > Raw && !m.path.filled: // who asks for compression is not made to fill a fast link
 		return 0
-	case m.ratios.recent*headroom >= expected && harmless < maxGain*m.path.rate: // the window is bound enough
+	case m.ratios.recent*headroom >= m.ratios.expected() && m.harmlessRate() < maxGain*m.path.rate: // the window is bound enough
 		return 0
 	}
-	return max(harmless, headroom*m.path.rate/expected)
+	return m.safeRate()
+}
+
+// safeRate is the most at which QEMU either cannot stop the guest, or is right to.
+func (m *Model) safeRate() float64 {
+	return max(m.harmlessRate(), headroom*m.path.rate/m.ratios.expected())
 }
 
 // Read takes n bytes that were read from QEMU, which may be none. It returns how long the next read is to wait.
 func (m *Model) Read(now Time, n int) time.Duration {
-	rate, elapsed := m.Plan().ReadRate, now-m.readAt
+	rate, elapsed := m.safeRate(), now-m.readAt
 	m.readAt = now
-	if rate == 0 {
-		m.unpaid = 0
-		return 0
-	}
 	// What a late timer has lost is made up for.
 	m.unpaid = max(m.unpaid-rate*elapsed.Seconds(), -rate*minQueue.Seconds()) + float64(n)
+	if m.Plan().ReadRate == 0 {
+		// A window that fills at once is still in QEMU's period if the bound begins now.
+		m.unpaid = min(m.unpaid, rate*qemuPeriod.Seconds()/2)
+		return 0
+	}
 	m.unpaid = min(m.unpaid, rate*maxHold.Seconds())
 	if m.unpaid <= 0 {
 		return 0

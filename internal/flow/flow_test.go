@@ -123,13 +123,16 @@ func TestQEMUIsNotMisledNearTheEnd(t *testing.T) {
 			}
 		}
 		left, from, inPeriod := l.size, 0, 0
-		for _, read := range o.reads {
+		measured := make([]int, len(o.reads))
+		for i, read := range o.reads {
 			left, inPeriod = left-read.bytes, inPeriod+read.bytes
 			for ; o.reads[from].at <= read.at-qemuPeriod; from++ {
 				inPeriod -= o.reads[from].bytes
 			}
+			// QEMU goes by a period that has just ended, or that ended up to a whole one ago.
+			measured[i] = inPeriod
 			// On the slowest links, one batch or a shaper's burst is a large part of a period.
-			stops := float64(left) <= float64(inPeriod)/qemuPeriod.Seconds()*DefaultDowntime.Seconds()
+			stops := float64(left) <= float64(max(inPeriod, measured[from]))/qemuPeriod.Seconds()*DefaultDowntime.Seconds()
 			if downtime := seconds(float64(left) / rate); stops && downtime > DefaultDowntime*3/2+seconds(4*(2*MinWindow+l.burst)/rate) {
 				faults = append(faults, fmt.Sprintf("at %v, QEMU would stop the guest with %v left", read.at, downtime))
 			}

@@ -117,7 +117,7 @@ type world struct {
 	agenda []event // the soonest first
 
 	read, acked, admitted int
-	inRings, batches      int
+	inRings, effort       int
 	workers               int
 	// When the reader, the link and the peer are next free, and the last acknowledgement arrives.
 	readFree, linkFree, peerFree, ackDue Time
@@ -169,7 +169,7 @@ func (w *world) pump() {
 		if w.model.Goal.Paused = !w.running; !w.laterPass {
 			w.model.Goal.Left = float64(w.size - w.read)
 		}
-		plan, wait := Plan{Window: w.ampleWindow(), Batch: w.size / 256, Batches: Unlimited}, time.Duration(0)
+		plan, wait := Plan{Window: w.ampleWindow(), Batch: w.size / 256, Effort: Unlimited}, time.Duration(0)
 		if !w.fixed {
 			plan, wait = w.model.Plan(), w.model.Read(w.now, 0)
 			plan.Batch = min(plan.Batch, MaxBatch)
@@ -178,7 +178,7 @@ func (w *world) pump() {
 		if plan.ProbeWindow > 0 {
 			size, plan.Window = min(size, probeSize), plan.ProbeWindow
 		}
-		if w.admitted > 0 && (w.admitted+size > plan.Window || w.batches >= plan.Batches || w.rings > 0 && w.inRings+size > w.rings) {
+		if w.admitted > 0 && (w.admitted+size > plan.Window || w.effort >= plan.Effort || w.rings > 0 && w.inRings+size > w.rings) {
 			return
 		}
 		if wait = max(min(wait, 10*ms), w.readFree-w.now); wait > 0 {
@@ -228,7 +228,7 @@ func (w *world) start(size int) {
 	const turns = 8
 	kind := w.data[w.read*turns/w.size%len(w.data)]
 	w.read, w.admitted = w.read+size, w.admitted+size
-	w.inRings, w.batches = w.inRings+size, w.batches+1
+	w.inRings, w.effort = w.inRings+size, w.effort+max(size, MinBatch)
 	w.reads = append(w.reads, event{at: w.now, bytes: size})
 	w.model.Read(w.now, size)
 	w.readFree = w.now + w.onCore(carryCost*float64(size))
@@ -295,7 +295,7 @@ func (w *world) send(size, wire int, codec Stage) {
 	w.ackDue = max(w.ackDue, w.peerFree+w.roundTripAt(w.linkFree))
 	w.at(w.ackDue+w.cpuWaits(), func() {
 		w.model.Acked(w.now, ticket, ack)
-		w.acked, w.admitted, w.batches = w.acked+size, w.admitted-wire, w.batches-1
+		w.acked, w.admitted, w.effort = w.acked+size, w.admitted-wire, w.effort-max(size, MinBatch)
 		if codec == Raw {
 			w.inRings -= size
 		}

@@ -32,6 +32,7 @@ type Batch struct {
 	contents
 	owned []byte // backs the pieces that AddCopy and AddRead made
 	size  int    // of its data
+	zero  int    // bytes of zero pages
 	span  span   // of its pages
 
 	// These are the pool's.
@@ -119,6 +120,7 @@ func (b *Batch) AddPages(block int, offset uint64, data []byte) {
 // AddZero adds whole pages of zeros.
 func (b *Batch) AddZero(block int, offset uint64, length int) {
 	b.span.cover(block, offset, length)
+	b.zero += length
 	b.add(rdmaproto.Op{Kind: rdmaproto.OpZero, Block: uint16(block), Offset: offset, Length: uint32(length)}, nil)
 }
 
@@ -172,6 +174,9 @@ func (b *Batch) add(next rdmaproto.Op, data []byte) {
 	b.size += len(data)
 	b.contents.add(next, data)
 }
+
+// effort is that of the least batch at least, which bounds how many there are.
+func (b *Batch) effort() int { return max(flow.MinBatch, flow.Effort(b.size, b.zero)) }
 
 func (b *Batch) hasPages() bool { return b.span.end > 0 }
 

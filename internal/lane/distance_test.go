@@ -97,8 +97,8 @@ func TestALongLinkHoldsManyZeroPagesOnlyWhileQEMUCannotStop(t *testing.T) {
 		goal        flow.Goal
 		least, most int // batches in a round trip
 	}{
-		"a paused guest":   {flow.Goal{Paused: true}, 100, 200},
-		"far from the end": {flow.Goal{Left: 1 << 40}, 100, 200},
+		"a paused guest":   {flow.Goal{Paused: true}, 100, 300},
+		"far from the end": {flow.Goal{Left: 1 << 40}, 100, 300},
 		"near it":          {flow.Goal{}, 30, 50},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -20,7 +20,7 @@ type scratch struct {
 }
 
 // segment holds a part of a compressed batch. All have one size, so the memory follows the bytes in the window.
-type segment [32 << 10]byte
+type segment [8 << 10]byte
 
 var spareSegments = sync.Pool{New: func() any { return new(segment) }}
 

@@ -75,7 +75,7 @@ type Lane struct {
 	Link   *Link
 	Inflow *Inflow
 
-	admitted int // its batches in the link's window, whose lock guards it
+	admitted int // the effort of its batches in the link's window, whose lock guards it
 
 	state   notify.Cond // guards the next three
 	queue   []*Batch    // sent or yet to be, and not acknowledged

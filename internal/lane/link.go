@@ -113,7 +113,7 @@ func (k *Link) probe(ctx context.Context, b *Batch, send func(context.Context, *
 // admit waits for room in the window. Until it is encoded, a batch counts in full, so the queue
 // stays short when pages stop shrinking.
 //
-// admitted counts the batches of the sender, who may always have one. The destination QEMU may read
+// admitted sums the effort of the sender's batches. It may always have one. The destination QEMU may read
 // no more of one stream until another has come far enough, so none may depend on the others for room.
 func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 	b.weight, b.admitted = b.frameSize(), admitted
@@ -125,10 +125,10 @@ func (k *Link) admit(ctx context.Context, b *Batch, admitted *int) error {
 		if len(b.ops) == 0 && plan.ProbeWindow > 0 {
 			fits = k.bytes+b.weight <= plan.ProbeWindow
 		}
-		return *admitted == 0 || *admitted < plan.Batches && fits
+		return *admitted == 0 || *admitted < plan.Effort && fits
 	})
 	k.bytes += b.weight
-	*admitted++
+	*admitted += b.effort()
 	return err
 }
 
@@ -140,6 +140,6 @@ func (k *Link) acknowledge(b *Batch, frame *rdmaproto.Frame) {
 	defer k.state.Unlock()
 	k.model.Acked(now, b.ticket, ack)
 	k.bytes -= b.weight
-	*b.admitted--
+	*b.admitted -= b.effort()
 	k.state.Broadcast()
 }

@@ -39,7 +39,7 @@ type Pool struct {
 	Log     *slog.Logger
 
 	link     *Link
-	admitted int // its batches in the link's window, whose lock guards it
+	admitted int // the effort of its batches in the link's window, whose lock guards it
 
 	// turnstile has the channels take turns in the order of their arrival, and guards the next two.
 	turnstile *semaphore.Weighted

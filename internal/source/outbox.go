@@ -4,14 +4,13 @@ import (
 	"context"
 	"sync/atomic"
 
+	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/report"
 	"github.com/qrdma/qrdma-proxy/stream"
 )
 
 const (
-	// A page of zeros has no payload, but the destination may have to read it.
-	zeroDiscount = 8
 	// maxFraming is how short bytes must be for a copy to be better than a hold on the ring.
 	maxFraming = 64
 	// maxLagging bounds the batches that wait for their chunks to be registered. QEMU takes those
@@ -65,7 +64,7 @@ func (o *outbox) openInRing(f *filling) *lane.Batch {
 }
 
 func (o *outbox) isFull(f *filling) bool {
-	return f.batch != nil && (f.data >= f.size || f.data+f.zero/zeroDiscount >= o.maxBatch || f.batch.Full())
+	return f.batch != nil && (f.data >= f.size || flow.Effort(f.data, f.zero) >= o.maxBatch || f.batch.Full())
 }
 
 // take closes a batch.
