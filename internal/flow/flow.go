@@ -11,6 +11,7 @@
 package flow
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
@@ -85,8 +86,6 @@ type Goal struct {
 	Capped bool
 	// Senders is how many goroutines fill batches.
 	Senders int
-	// Rings, if set, is how many bytes they can keep that are not compressed.
-	Rings int
 	// Memory, if set, bounds the window, since what is compressed is kept outside the rings.
 	Memory int
 }
@@ -119,7 +118,7 @@ type Plan struct {
 	ProbeWindow int
 }
 
-// Effort returns as how many bytes of data some data and some zero pages count for the peer, which may have to read the latter.
+// Effort returns the peer's work for some bytes of data and of zero pages, in bytes of data. It may have to read a zero page.
 func Effort(data, zero int) int {
 	const zeroDiscount = 8
 	return data + zero/zeroDiscount
@@ -150,13 +149,12 @@ func New(now Time) *Model {
 // Plan returns the plan.
 func (m *Model) Plan() Plan {
 	plan := m.planForLink()
-	if m.Goal.Memory > 0 {
-		plan.Window = min(plan.Window, max(m.Goal.Memory, m.Goal.Rings))
-	}
+	plan.Window = min(plan.Window, cmp.Or(m.Goal.Memory, Unlimited))
 	plan.Effort = m.effort(plan.Window)
 	return plan
 }
 
+// planForLink leaves out what the sender's memory and the peer's time allow.
 func (m *Model) planForLink() Plan {
 	p, queue := &m.path, m.queue()
 	switch m.Goal.Phase {
@@ -184,8 +182,8 @@ func (m *Model) batch() int {
 	return max(MinBatch, max(queued, m.jitter())/(2*batches))
 }
 
-// effort returns room for twice the window, and a queue for the peer. Where a longer one does no harm,
-// more may be crossing the path, or the round trip would bound the rate of pages that take few bytes.
+// effort returns room for twice the window, and for a short queue at the peer. Where a long queue does no
+// harm, it adds a round trip of the peer's work, or pages that take few bytes would leave a long link idle.
 func (m *Model) effort(window int) int {
 	const peersRate, peersQueue = 512 << 20, 32 * time.Millisecond
 	allowed := peersQueue
@@ -316,9 +314,6 @@ func (m *Model) keepsUp(codec Stage, takes time.Duration, size int) bool {
 	backlog := p.timeFor(p.inFlight) - p.roundTrip
 	// Batches whose acknowledgements are only held up are no backlog.
 	usual := min(ampleQueue/3+p.timeFor(p.heldUp()), m.queue()/2+p.timeFor(m.jitter()))
-	if m.Goal.Rings > 0 { // until a codec begins, they bound the backlog
-		usual = min(usual, p.timeFor(m.Goal.Rings)/3)
-	}
 	return takes.Seconds() < terms.gain*p.timeFor(size).Seconds() ||
 		backlog >= takes && backlog.Seconds() >= terms.margin*usual.Seconds()
 }

@@ -178,6 +178,19 @@ func TestAHeldStreamFindsTheLinkFasterAgain(t *testing.T) {
 	}
 }
 
+// Their batches are small at first, and too few of them would never show the link's rate.
+func TestPagesThatAllButVanishFillALongLink(t *testing.T) {
+	for seed := range uint64(seeds) {
+		l, r := randomLink(seed)
+		l.rates, l.delay = []float64{between(r, 20, 200) * megabit}, seconds(between(r, 0.01, 0.1))
+		l.burst, l.cores, l.data = 0, 16, []pages{{1, 0.03, 0.025}}
+		l.size = int(100 * l.rates[0])
+		if took, best := l.run(policy{}).took, l.best(1.25); took > best {
+			t.Fatalf("it takes %v, and the best fixed codec with its handicap %v: %v", took, best, l)
+		}
+	}
+}
+
 func TestTheLimitIsNamed(t *testing.T) {
 	steady := link{rates: []float64{200 * megabit}, delay: ms, cores: 2, slowness: 1, data: []pages{programs}, size: 200 << 20}
 	for name, c := range map[string]struct {

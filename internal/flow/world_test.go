@@ -133,7 +133,6 @@ type world struct {
 func (l link) run(p policy) outcome {
 	w := &world{link: l, policy: p, model: New(0), cpu: NewCPU(l.cores), workers: max(2, l.cores/2), load: Load{Idle: 1}}
 	w.limits, w.random = map[Limit]int{}, rand.New(rand.NewPCG(l.seed, 1))
-	w.model.Goal.Rings = l.rings
 	// A migration opens with a few bytes, which are acknowledged before the pages begin.
 	w.now = l.roundTripAt(0)
 	w.model.Acked(w.now, w.model.Sent(0, 100, 100), Ack{})

@@ -21,7 +21,8 @@ type Ring interface {
 }
 
 // Batch is a run of operations that is acknowledged as one. It has either pages or bytes of a stream.
-// It refers to its data and does not copy it, so the data must stay until that acknowledgement, or until Ring is released.
+// It refers to its data and does not copy it, so the data must stay until the batch releases its ring.
+// Without a ring, it must stay until the acknowledgement.
 type Batch struct {
 	// Ring, if set, has the batch's data from the position Start on.
 	Ring  Ring
@@ -175,7 +176,7 @@ func (b *Batch) add(next rdmaproto.Op, data []byte) {
 	b.contents.add(next, data)
 }
 
-// effort is that of the least batch at least, which bounds how many there are.
+// effort counts a tiny batch as a small one, so that it also bounds how many there are.
 func (b *Batch) effort() int { return max(flow.MinBatch, flow.Effort(b.size, b.zero)) }
 
 func (b *Batch) hasPages() bool { return b.span.end > 0 }

@@ -53,8 +53,7 @@ func (m *Migration) steer() {
 		Paused:   status.Paused,
 		Capped:   status.Limits.Bandwidth > 0,
 		Senders:  rings.others,
-		Rings:    max(1, rings.others) * rings.each,
-		Memory:   rings.all,
+		Memory:   max(rings.all, rings.others*rings.each),
 	}
 	if m.inPostcopy.Load() {
 		goal.Phase = flow.Postcopy

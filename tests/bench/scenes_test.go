@@ -114,9 +114,9 @@ func unsteady(name, title string, g guest, link linkKind) scene {
 }
 
 // distant is a link whose round trip holds more pages than the rings do, once those are shrunk.
-func distant(name, title string, g guest, peer contender) scene {
-	return quick(name, g, linkKind{megabits: 500, roundTrip: 60 * time.Millisecond}, []contender{encrypted(2), peer},
-		[]row{{title: title + ", 500 Mbit/s, a round trip of 60 ms", metric: totalTime, proxy: "encrypted", peer: peer.name, limit: 1.25, slack: 0.3}})
+func distant(name, title string, g guest, proxy, peer contender) scene {
+	return quick(name, g, linkKind{megabits: 500, roundTrip: 60 * time.Millisecond}, []contender{proxy, peer},
+		[]row{{title: title + ", 500 Mbit/s, a round trip of 60 ms", metric: totalTime, proxy: proxy.name, peer: peer.name, limit: 1.25, slack: 0.3}})
 }
 
 // keepsTheLimit allows for the packet that QEMU holds for each channel.
@@ -196,8 +196,9 @@ var scenes = []scene{
 	unsteady("dip", "1 Gbit/s, which dips to 8 Mbit/s in the second pass",
 		guest{size: 64 * mib, data: 64 * mib, load: testguest.Load{Hot: 24 * mib, Rate: 64 * mib}},
 		linkKind{megabits: 1000, dips: true}),
-	distant("distant-real", "paused real guest", realGuest("redis", false), qemuZstd),
-	distant("distant-zero", "8 GiB, mostly zero", guest{size: 8 * gib, data: 64 * mib}, qemuTCP(2)),
+	distant("distant-real", "paused real guest", realGuest("redis", false), encryptedByQMP(2), qemuZstd),
+	distant("distant-zero", "8 GiB, mostly zero", guest{size: 8 * gib, data: 64 * mib}, encrypted(2), qemuTCP(2)),
+	distant("distant-text", "1 GiB of text, running", guest{size: gib, data: gib, text: true, load: testguest.Load{Hot: 4 * mib, Rate: 4 * mib}}, encrypted(2), qemuZstd),
 	slow("drain", guest{size: gib, work: "redis", copies: 6}, shaped(1000), []contender{evacuate, virshLoop}, []row{
 		ratio("six real guests under libvirt, 1 Gbit/s", totalTime, "evacuate", "virsh-loop", 0.5),
 	}),

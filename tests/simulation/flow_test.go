@@ -25,6 +25,9 @@ func TestTheLinksCatchABrokenFlow(t *testing.T) {
 	for i, m := range []struct{ without, file, old, new, test string }{
 		{"the bound on reads", plan, ", ReadRate: m.readRate()", "", misled},
 		{"the short queue near the end", plan, "queue := m.Goal.Downtime / nearShare", "queue := m.Goal.Downtime / farShare", misled},
+		{"the age of QEMU's rate", plan, "m.Goal.Downtime + 2*qemuPeriod", "m.Goal.Downtime + qemuPeriod", misled},
+		{"the reads from before the bound", plan, "min(m.unpaid, rate*qemuPeriod.Seconds()/2)", "0", misled},
+		{"the effort that crosses a long path", plan, "m.queue() + min(m.path.roundTrip, maxHold)", "0", "TestPagesThatAllButVanishFillALongLink"},
 		{"the probe of a held link", plan, "m.isHeld(now) && !p.isFresh(now)", "false", held},
 		{"room for jitter", plan, "p.roundTrip/4), m.jitter())", "p.roundTrip/4), 0)", fills},
 		{"room for waits for a CPU", path, "gain*p.scatter", "0*gain*p.scatter", fills},
@@ -34,7 +37,6 @@ func TestTheLinksCatchABrokenFlow(t *testing.T) {
 		{"the gentle start of that", path, "min(p.gain*headroom, maxGain)", "4*maxGain", misled},
 		{"a rate that can fall", path, "approach(&p.rate, sample, elapsed, rateMemory)", "p.rate = max(p.rate, sample)", "TestTheQueueFollowsALinkThatSlowsDown"},
 		{"the look at the backlog", plan, "!m.isHeld(now) && !m.keepsUp(", "false && !m.keepsUp(", speed},
-		{"the rings' bound on the backlog", plan, "if m.Goal.Rings > 0 {", "if false {", speed},
 		{"the bound on a read's wait", plan, "rate*maxHold.Seconds()", "math.Inf(1)", "TestAnOutageDoesNotStopTheReads"},
 		{"the bound on CPU time", plan, "min(m.Most, cpu.allowed(now, size))", "m.Most", speed},
 		{"the share that is always to be had", cpu, "ownShare*c.cores-c.carrying, ", "", speed},
