@@ -55,6 +55,7 @@ linters:
             - github.com/qrdma/qrdma-proxy/internal/shrink
             - github.com/qrdma/qrdma-proxy/internal/ram
             - github.com/qrdma/qrdma-proxy/internal/notify
+            - github.com/qrdma/qrdma-proxy/internal/descriptor
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a pipeline knows neither the other nor who runs it}
         host:
@@ -62,6 +63,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/advice
+            - github.com/qrdma/qrdma-proxy/internal/descriptor
             - github.com/qrdma/qrdma-proxy/internal/host/
             - github.com/qrdma/qrdma-proxy/internal/intake
             - github.com/qrdma/qrdma-proxy/internal/handover
@@ -81,6 +83,7 @@ linters:
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/advice
+            - github.com/qrdma/qrdma-proxy/internal/descriptor
             - github.com/qrdma/qrdma-proxy/internal/lane
             - github.com/qrdma/qrdma-proxy/internal/handover
             - github.com/qrdma/qrdma-proxy/internal/fabric
@@ -107,7 +110,7 @@ linters:
           deny:
             - {pkg: github.com/qrdma/qrdma-proxy/internal, desc: a fabric knows nothing of the layers above it}
         leaves:
-          files: ["**/internal/advice/**", "**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "**/internal/gcm/**", "!$test"]
+          files: ["**/internal/advice/**", "**/internal/descriptor/**", "**/internal/handover/**", "**/internal/notify/**", "**/internal/shrink/**", "**/internal/gcm/**", "!$test"]
           list-mode: lax
           allow:
             - github.com/qrdma/qrdma-proxy/internal/gcm

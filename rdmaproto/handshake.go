@@ -119,7 +119,7 @@ type Welcome struct {
 	Held bool `json:"held,omitempty"`
 	// OneChannel means that the destination QEMU can take no channel but the main one.
 	OneChannel bool `json:"one_channel,omitempty"`
-	// Compress is "off", "fast" or "strong" if the destination's operator has chosen that.
+	// Compress is "off", "fast" or "strong" if the destination's operator has chosen that. Anything else leaves the choice to the source.
 	Compress string `json:"compress,omitempty"`
 	// Verify asks for a checksum in each frame that has page data.
 	Verify bool `json:"verify,omitempty"`

@@ -76,7 +76,7 @@ func (mem *memory) plan(ctx context.Context, request rdmaproto.Blocks, found []r
 	if request.Postcopy {
 		mem.registrar.BoundForPostcopy()
 	}
-	if mem.session.EncryptsRDMA() {
+	if mem.session.EncryptsRDMA {
 		mem.registrar.Encrypted()
 	}
 	table := mem.registrar.Table(entries, shared)

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 )
 
@@ -28,7 +29,7 @@ type tcpConn interface {
 
 // Narrow makes a listener's connections begin narrow. A [Port] for those must have Narrow set.
 func Narrow(listener syscall.Conn) {
-	control(listener, func(fd int) {
+	descriptor.Use(listener, func(fd int) {
 		fixWindow(fd)
 		freeWindow(fd) // with a fixed one, the connections would agree on no window scale
 	})
@@ -42,7 +43,7 @@ func freeWindow(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BU
 // Widen lets a narrow connection's window grow, for good.
 func (c *Channel) Widen() {
 	if c.narrow {
-		control(c.Conn, freeWindow)
+		descriptor.Use(c.Conn, freeWindow)
 	}
 	c.narrow = false
 }
@@ -58,7 +59,7 @@ func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
 	}
 	err = errors.ErrUnsupported
 	if c.Local {
-		control(c.Conn, func(fd int) { err = cmp.Or(c.PID, qemu).SetUnixSendBuffer(fd, size) })
+		descriptor.Use(c.Conn, func(fd int) { err = cmp.Or(c.PID, qemu).SetUnixSendBuffer(fd, size) })
 	}
 	return err
 }
@@ -87,7 +88,7 @@ func (c *Channel) farEndOf(conn tcpConn) proc.Socket {
 func (c *Channel) resizePipe(p pipes, size int) (err error) {
 	const most, tries = 1 << 20, 8 // more would take a privilege
 	size = 1 << (bits.Len(uint(min(size, most))) - 1)
-	control(p.in, func(fd int) {
+	descriptor.Use(p.in, func(fd int) {
 		for range tries {
 			if _, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, size); !errors.Is(err, unix.EBUSY) {
 				return

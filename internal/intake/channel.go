@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 	"github.com/qrdma/qrdma-proxy/stream"
@@ -70,15 +71,6 @@ func (c *Channel) read(p []byte) (int, error) {
 	return n, err
 }
 
-// control calls do with the descriptor of a connection that is an open socket.
-func control(conn any, do func(fd int)) {
-	if socket, ok := conn.(syscall.Conn); ok {
-		if raw, err := socket.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { do(int(fd)) })
-		}
-	}
-}
-
 // quieten spares the proxy wake-ups. Where that fails, the migration is only slower.
 func (c *Channel) quieten(socket *net.UnixConn) {
 	if c.PID == 0 {
@@ -92,7 +84,7 @@ func (c *Channel) quieten(socket *net.UnixConn) {
 // StillSilent says whether nothing at all has come by now. Silent may be older than that.
 func (c *Channel) StillSilent() bool {
 	silent := len(c.Head) == 0
-	control(c.Conn, func(fd int) {
+	descriptor.Use(c.Conn, func(fd int) {
 		unread, err := unix.IoctlGetInt(fd, unix.SIOCINQ)
 		silent = silent && err == nil && unread == 0
 	})
@@ -108,7 +100,7 @@ func HungUp(conn Conn) bool {
 		return telling.HungUp()
 	}
 	_, closed := conn.(syscall.Conn)
-	control(conn, func(fd int) {
+	descriptor.Use(conn, func(fd int) {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
 		closed = n > 0
 	})
@@ -136,6 +128,6 @@ func (c *Channel) decline() {
 
 // Close ends the connection, even if a keeper has it too.
 func (c *Channel) Close() {
-	control(c.Conn, func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
+	descriptor.Use(c.Conn, func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
 	_ = c.Conn.Close()
 }

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/internal/host/proc"
 	"github.com/qrdma/qrdma-proxy/internal/intake/keeper"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
@@ -77,7 +78,7 @@ func (p *Port) Add(ctx context.Context, conn net.Conn, take func(Channel) bool) 
 	p.readers.Go(func() {
 		c := Channel{Conn: conn, keeper: p.Keeper, narrow: p.Narrow}
 		if c.narrow {
-			control(conn, fixWindow) // a read would make the kernel widen it
+			descriptor.Use(conn, fixWindow) // a read would make the kernel widen it
 		}
 		taken := p.before(a, true) < maxPending && p.offer(ctx, a, &c, conn, take)
 		p.state.Update(func() { p.pending = slices.DeleteFunc(p.pending, func(other *arrival) bool { return other == a }) })

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 )
 
 // quietConn is a socket that wakes this process only while a Read waits. On Go's
@@ -35,7 +37,7 @@ func quieten(conn *net.UnixConn) (*quietConn, error) {
 		return nil, err
 	}
 	socket := -1
-	control(conn, func(fd int) { socket, _ = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
+	descriptor.Use(conn, func(fd int) { socket, _ = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
 	if socket < 0 {
 		return nil, errors.Join(errors.New("the socket cannot be duplicated"), unix.Close(gate))
 	}

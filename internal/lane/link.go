@@ -52,7 +52,7 @@ func NewLink(shared *Shared, compress string) *Link {
 	return k
 }
 
-// Compress sets the way to compress.
+// Compress fixes the codec, if the way names one.
 func (k *Link) Compress(way string) {
 	codec, chosen := map[string]flow.Stage{Off: flow.Raw, Fast: flow.Fast, Strong: flow.Strong}[way]
 	if chosen {

@@ -30,7 +30,7 @@ type Router interface {
 // order, and a replay could repeat the older one. No page comes twice between two barriers. So a
 // batch only has to wait for those from before the last barrier whose span overlaps its own.
 type Pool struct {
-	// These are set before the first batch. Without a Router, all pages are staged.
+	// These are set while no batch is on its way. Without a Router, all pages are staged.
 	Router Router
 	// Verify adds a checksum to each frame.
 	Verify bool
@@ -128,11 +128,7 @@ func (p *Pool) leastBusy() (least *Lane) {
 }
 
 // Barrier says that the pages which have been submitted may come again from now on.
-func (p *Pool) Barrier() {
-	p.state.Lock()
-	defer p.state.Unlock()
-	p.epoch++
-}
+func (p *Pool) Barrier() { p.state.Update(func() { p.epoch++ }) }
 
 // Submitted returns how many batches the pool has been given.
 func (p *Pool) Submitted() uint64 {

@@ -34,9 +34,7 @@ func newSender(r *run) *sender {
 }
 
 func (s *sender) loop(ctx context.Context) error {
-	s.state.Lock()
-	first := s.sent
-	s.state.Unlock()
+	first := s.sent // only this goroutine changes that
 	for {
 		s.state.Lock()
 		err := s.state.Await(ctx, func() bool { return s.next() != nil || s.ackDue })

@@ -71,7 +71,7 @@ func (s *Destination) join(join rdmaproto.Join, rdma fabric.Domain, accept func(
 	if err != nil {
 		return err
 	}
-	if rdma != nil && s.encrypts {
+	if rdma != nil && s.EncryptsRDMA {
 		s.encrypt(conn, id, join.Attempt)
 	}
 	switch status := s.Status(); {

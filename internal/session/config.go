@@ -71,20 +71,12 @@ func (c *Config) timeout() resumeTimeout {
 // wholePages says whether this side's operator wants no page sent in parts.
 func (c *Config) wholePages() bool { return c.DeltaMemory != nil && *c.DeltaMemory == 0 }
 
-// chosenCompression returns the way that an operator has chosen, or "" for auto.
-func chosenCompression(way string) string {
-	if way == lane.Off || way == lane.Fast || way == lane.Strong {
-		return way
-	}
-	return ""
-}
-
 // agreeCompression returns the way that holds. Off on either side wins, and then the source's choice.
 func agreeCompression(source, destination string) string {
-	if destination == lane.Off {
-		return lane.Off
+	if destination == lane.Off || source == "" || source == lane.Auto {
+		return cmp.Or(destination, lane.Auto)
 	}
-	return cmp.Or(chosenCompression(source), chosenCompression(destination), lane.Auto)
+	return source
 }
 
 func (c *Config) shared() *lane.Shared {

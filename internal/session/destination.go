@@ -58,7 +58,7 @@ func newDestination(config Config, hello rdmaproto.Hello, server *Server) *Desti
 func (s *Destination) negotiate(stream net.Conn) (rdmaproto.Welcome, error) {
 	w := rdmaproto.Welcome{
 		Host: s.Config.Host, Aliases: s.Config.Aliases, Session: s.id[:], Secret: s.secret,
-		Compress: chosenCompression(s.Config.Compress), Verify: s.Config.Verify, WholePages: s.Config.wholePages(),
+		Compress: s.Config.Compress, Verify: s.Config.Verify, WholePages: s.Config.wholePages(),
 	}
 	s.timeout = s.Config.timeout().agree(s.Hello.ResumeTimeoutMS, s.Hello.ResumeTimeoutIsDefault)
 	w.ResumeTimeoutMS, w.ResumeTimeoutIsDefault = s.timeout.limit.Milliseconds(), s.timeout.isDefault

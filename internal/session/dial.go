@@ -61,7 +61,7 @@ func (s *Source) start(ctx context.Context, hello rdmaproto.Hello) error {
 		return err
 	}
 	s.timeout = s.config.timeout().agree(welcome.ResumeTimeoutMS, welcome.ResumeTimeoutIsDefault)
-	s.encrypts = s.secure && welcome.Encrypt && len(welcome.RDMA) > 0
+	s.EncryptsRDMA = s.secure && welcome.Encrypt && len(welcome.RDMA) > 0
 	copy(s.id[:], welcome.Session)
 	if len(welcome.Session) != rdmaproto.SessionSize || len(welcome.Secret) != rdmaproto.SecretSize {
 		err = errors.New("its welcome names no session")

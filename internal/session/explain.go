@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
 
@@ -46,15 +47,11 @@ const largePacketsLost = "it takes the connection, but large packets get lost on
 // tcpInfo returns zeros for what is not an open TCP socket.
 func tcpInfo(socket net.Conn) *unix.TCPInfo {
 	info := new(unix.TCPInfo)
-	if conn, isSocket := socket.(*net.TCPConn); isSocket {
-		if raw, err := conn.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) {
-				if got, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-					info = got
-				}
-			})
+	descriptor.Use(socket, func(fd int) {
+		if got, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			info = got
 		}
-	}
+	})
 	return info
 }
 

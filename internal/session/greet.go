@@ -96,6 +96,8 @@ func (c *Config) connect(ctx context.Context, address string) (net.Conn, error) 
 	if c.Dial != nil {
 		return c.Dial(ctx, address)
 	}
-	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error { return tcp.Mark(socket, c.TypeOfService) }}
+	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
+		return socket.Control(func(fd uintptr) { tcp.Mark(int(fd), c.TypeOfService) })
+	}}
 	return dialer.DialContext(ctx, "tcp", address)
 }

@@ -71,7 +71,7 @@ func (s *Source) GrowPool(ctx context.Context, size int) error {
 }
 
 // IsFenced says whether the peer's NIC writes to the guest.
-func (s *Source) IsFenced() bool { return len(s.links) > 0 && !s.encrypts }
+func (s *Source) IsFenced() bool { return len(s.links) > 0 && !s.EncryptsRDMA }
 
 // retiresPool says whether the first seal ends the pool. Both sides go by the welcome alone, since
 // the destination may have accepted an RDMA dial that has failed at the source.

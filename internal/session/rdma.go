@@ -29,7 +29,7 @@ func (s *Destination) listenForRDMA(stream net.Conn, w *rdmaproto.Welcome) (err 
 	if w.Encrypt = s.Config.RequireEncryption || s.Hello.Encrypt; w.Encrypt && !s.secure {
 		return errors.New("RDMA cannot be encrypted without certificates")
 	}
-	s.encrypts = w.Encrypt
+	s.EncryptsRDMA = w.Encrypt
 	local, _ := netip.ParseAddrPort(stream.LocalAddr().String())
 	peers := s.Hello.RDMA[:min(len(s.Hello.RDMA), maxLocals)]
 	if remote, err := netip.ParseAddrPort(stream.RemoteAddr().String()); err == nil && len(peers) == 0 {
@@ -64,7 +64,7 @@ func (s *Source) tryRDMA(ctx context.Context) error {
 func (s *Source) connectRDMA(ctx context.Context) (err error) {
 	if len(s.Welcome.RDMA) == 0 {
 		return errors.New("at the destination: " + Printable(s.Welcome.NoRDMA))
-	} else if s.config.RequireEncryption && !s.EncryptsRDMA() {
+	} else if s.config.RequireEncryption && !s.EncryptsRDMA {
 		return errors.New("require-encryption is set, and the peer offers only unencrypted RDMA")
 	}
 	options := s.fabricOptions(&s.config)
@@ -78,7 +78,9 @@ func (s *Source) connectRDMA(ctx context.Context) (err error) {
 	if err := s.dialRDMA(ctx, first); err != nil {
 		return err
 	}
-	s.Rate = first.rate * uint64(len(s.links))
+	if card, ok := first.conn.(fabric.Card); ok {
+		s.Rate = card.Rate() * uint64(len(s.links))
+	}
 	s.Window = options.Window(s.Rate)
 	s.setTransport(RDMA, "")
 	// It runs from now on: the peer expects heartbeats, however long QEMU takes to begin.

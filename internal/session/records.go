@@ -21,9 +21,6 @@ func (s *Session) exportSecret(first net.Conn) (err error) {
 	return err
 }
 
-// EncryptsRDMA says whether RDMA lanes are encrypted, so that no page can be written in place.
-func (s *Session) EncryptsRDMA() bool { return s.encrypts }
-
 // encrypt gives a connection its keys. The source makes each attempt of a lane once, and the
 // destination takes it once, so no two connections have the same.
 func (s *Session) encrypt(conn fabric.Conn, lane int, attempt uint32) {

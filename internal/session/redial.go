@@ -35,7 +35,6 @@ type dialled struct {
 	link      int    // counts from the lane's own link
 	onRDMA    bool
 	fruitless int
-	rate      uint64 // of the last RDMA port
 	connection
 	keptOpen net.Conn // the socket of connection, if a break does not close it
 }
@@ -195,10 +194,7 @@ func (s *Source) dialLink(ctx context.Context, d *dialled, link fabric.Link) err
 		conn.Close()
 		return rdmaproto.ErrNotProxy
 	}
-	if card, ok := conn.(fabric.Card); ok {
-		d.rate = card.Rate()
-	}
-	if s.encrypts {
+	if s.EncryptsRDMA {
 		s.encrypt(conn, d.id, d.attempt)
 	}
 	d.connection = s.newConnection(conn, int(binary.BigEndian.Uint16(answer)))

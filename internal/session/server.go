@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/advice"
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/fabric/tcp"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
@@ -95,11 +96,7 @@ func (srv *Server) handshake(serving context.Context, socket *caller) (Handler, 
 	defer stop()
 
 	config := srv.Config()
-	if conn, isSocket := socket.Conn.(*net.TCPConn); isSocket {
-		if raw, err := conn.SyscallConn(); err == nil {
-			_ = tcp.Mark(raw, config.TypeOfService) // a closed socket fails the greeting too
-		}
-	}
+	descriptor.Use(socket.Conn, func(fd int) { tcp.Mark(fd, config.TypeOfService) })
 	stream, hello, err := readHello(socket, config.TLS)
 	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		return nil, err

@@ -41,6 +41,8 @@ func isPool(lane int) bool {
 type Session struct {
 	Log      *slog.Logger
 	Counters fabric.Counters
+	// EncryptsRDMA is settled by the handshake. No page can be written in place then.
+	EncryptsRDMA bool
 
 	ctx  context.Context // ends when the session fails
 	fail context.CancelCauseFunc
@@ -51,7 +53,6 @@ type Session struct {
 
 	id           [rdmaproto.SessionSize]byte
 	secret       []byte
-	encrypts     bool   // RDMA lanes are encrypted
 	recordSecret []byte // at the destination, guarded by joining
 	accepts      bool   // this is the destination
 	secure       bool
@@ -99,7 +100,7 @@ func (s *Session) Status() Status {
 	s.state.Lock()
 	defer s.state.Unlock()
 	status := Status{Transport: s.transport, Reason: s.reason, Reconnects: s.reconnects}
-	status.Encrypted = s.EncryptsRDMA() || s.secure && s.transport == TCP && s.reason != fellBack
+	status.Encrypted = s.EncryptsRDMA || s.secure && s.transport == TCP && s.reason != fellBack
 	if s.outage {
 		status.Outage = max(time.Since(s.outageBegan), time.Millisecond)
 	}

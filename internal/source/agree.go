@@ -48,11 +48,15 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	report.LogPlacements(m.log, table.Blocks)
 
 	m.placing = placing{parser: pro.parser, pageSize: facts.PageSize, fence: pro.fence, dataEnd: make([]uint64, len(table.Blocks))}
-	m.firstPass.Store(newFirstPass(table.Blocks))
 	var direct []bool
+	var sizes []uint64
+	var ramSize uint64
 	for _, b := range table.Blocks {
+		m.placing.starts, sizes = append(m.placing.starts, ramSize), append(sizes, b.Size)
+		ramSize += b.Size
 		direct = append(direct, request.Relay == "" && slices.Contains([]rdmaproto.Placement{rdmaproto.Pinned, rdmaproto.ODP, rdmaproto.Staged}, b.Placement))
 	}
+	m.ramSize.Store(ramSize)
 	if !slices.Contains(direct, true) {
 		m.loop.Note(handover.PagesRelayed)
 		return nil
@@ -66,7 +70,7 @@ func (m *Migration) agree(ctx context.Context, pro *prologue, settings qmp.Setti
 	if request.Postcopy {
 		m.placing.marks = make([]marks, len(direct))
 	}
-	m.useDigests(table.Blocks)
+	m.useDigests(sizes)
 	m.gate.open(1 + m.placing.multifd)
 	m.loop.Note(handover.PagesPlaced)
 	return nil
@@ -89,16 +93,11 @@ func (m *Migration) useRouter(table rdmaproto.Table) error {
 }
 
 // useDigests lets pages that come again go in parts.
-func (m *Migration) useDigests(blocks []rdmaproto.Block) {
+func (m *Migration) useDigests(sizes []uint64) {
 	if m.session.WholePages {
 		return
 	}
-	var guest uint64
-	sizes := make([]uint64, len(blocks))
-	for i, b := range blocks {
-		sizes[i], guest = b.Size, guest+b.Size
-	}
-	memory := cmp.Or(m.Session.DeltaMemory, new(shrink.DefaultMemory(guest)))
+	memory := cmp.Or(m.Session.DeltaMemory, new(shrink.DefaultMemory(m.ramSize.Load())))
 	table, err := shrink.NewTable(*memory, m.placing.pageSize, sizes)
 	if err != nil {
 		m.log.Warn("pages that come again are sent whole", "cause", err)

@@ -34,9 +34,9 @@ func (c *channel) leastLeft() int {
 	const leastRecord = 8
 	m := c.migration
 	facts := m.placing.parser.Facts()
-	least, first := leastDescription(facts.Machine), m.firstPass.Load()
+	least := leastDescription(facts.Machine)
 	// Each page that the first pass has yet to reach takes a record, unless QEMU leaves pages out or has other channels for them.
-	if first == nil || facts.PageSize == 0 || m.rings.Load().others > 0 || c.pageCount*uint64(facts.PageSize) < first.reached.Load() {
+	if facts.PageSize == 0 || m.rings.Load().others > 0 || c.pageCount*uint64(facts.PageSize) < m.reached.Load() {
 		return least
 	}
 	for records := m.leftOfFirstPass() / uint64(facts.PageSize); uint64(2*least) <= records*leastRecord; {

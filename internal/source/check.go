@@ -7,7 +7,6 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
@@ -46,7 +45,7 @@ type Check struct {
 	ctx     context.Context
 	session *session.Source
 	data    checkData
-	router  checkRouter
+	router  *placement.Router
 }
 
 // checkData is the pages that a check sends. They change only when none is on its way.
@@ -54,17 +53,12 @@ type checkData struct{ *ring }
 
 func (checkData) Release(uint64) {}
 
-// checkRouter can have all pages staged.
-type checkRouter struct {
-	*placement.Router
-	staged atomic.Bool
-}
-
-func (r *checkRouter) Route(ctx context.Context, domain, block int, offset, length uint64) (uint64, rdmaproto.Key, bool, error) {
-	if r.staged.Load() {
-		return length, rdmaproto.Key{}, false, nil
+// stage says whether all pages are staged from now on. None may be on its way.
+func (c *Check) stage(all bool) {
+	c.session.Pool.Router = c.router
+	if all {
+		c.session.Pool.Router = nil
 	}
-	return r.Router.Route(ctx, domain, block, offset, length)
 }
 
 // WithCheck opens a check with one lane, and runs do on it. The peer allows it 30 seconds.
@@ -107,20 +101,20 @@ func (c *Check) agree() (err error) {
 	if err := s.Call(c.ctx, rdmaproto.Blocks{PageSize: checkPage, Blocks: []rdmaproto.Block{{Name: "check", Size: rdmaproto.CheckSize}}}, &table); err != nil {
 		return err
 	}
-	if c.router.Router, err = placement.NewRouter(table, s.Window); err != nil || len(table.Blocks) != 1 {
+	if c.router, err = placement.NewRouter(table, s.Window); err != nil || len(table.Blocks) != 1 {
 		return errors.New("the peer's block table is malformed")
 	}
 	c.router.Expect(nil, 1, 0, 0, rdmaproto.CheckSize)
 	c.Status, c.Host, c.Aliases = s.Status(), session.Printable(s.Welcome.Host), s.Welcome.Aliases
 	c.Block, c.MaxPinned, c.PortRate, c.Window = table.Blocks[0], table.MaxBytes, s.Rate, s.Window
-	s.Pool.Router = &c.router
+	c.stage(false)
 	s.Link.Steer(flow.Goal{Paused: true, Downtime: flow.DefaultDowntime})
 	return s.GrowPool(c.ctx, 1)
 }
 
 // Rate sends for about d on that many lanes, and returns the bytes a second.
 func (c *Check) Rate(lanes int, staged bool, d time.Duration) (uint64, error) {
-	c.router.staged.Store(staged)
+	c.stage(staged)
 	if err := c.session.GrowPool(c.ctx, lanes); err != nil {
 		return 0, err
 	}

@@ -9,24 +9,7 @@ import (
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/handover"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
-	"github.com/qrdma/qrdma-proxy/rdmaproto"
 )
-
-// firstPass knows the least that QEMU has left to send, for as long as it walks through RAM in order.
-type firstPass struct {
-	starts  []uint64 // by block, and one more: the bytes of RAM before it
-	reached atomic.Uint64
-}
-
-func newFirstPass(blocks []rdmaproto.Block) *firstPass {
-	p := &firstPass{starts: []uint64{0}}
-	for i, b := range blocks {
-		p.starts = append(p.starts, p.starts[i]+b.Size)
-	}
-	return p
-}
-
-func (p *firstPass) reach(block int, offset uint64) { raise(&p.reached, p.starts[block]+offset) }
 
 // raise sets a value to at least that.
 func raise(value *atomic.Uint64, least uint64) {
@@ -35,13 +18,13 @@ func raise(value *atomic.Uint64, least uint64) {
 	}
 }
 
-// leftOfFirstPass returns 0 where that is not known.
+// leftOfFirstPass returns the least that QEMU has left to send while it walks through RAM in order, and otherwise 0.
 func (m *Migration) leftOfFirstPass() uint64 {
-	p := m.firstPass.Load()
-	if p == nil || m.notices.pass.Load() > 1 {
+	if m.notices.pass.Load() > 1 {
 		return 0
 	}
-	return p.starts[len(p.starts)-1] - p.reached.Load()
+	reached := m.reached.Load() // it is 0 until the size is set
+	return m.ramSize.Load() - reached
 }
 
 // steer tells the link what the migration asks of it now.
@@ -73,7 +56,7 @@ func (c *channel) govern(ctx context.Context) {
 	const recheck = 10 * time.Millisecond
 	m := c.migration
 	if c.passes == 1 {
-		m.firstPass.Load().reach(c.lastBlock, c.lastOffset)
+		raise(&m.reached, m.placing.starts[c.lastBlock]+c.lastOffset)
 	}
 	for {
 		m.steer()

@@ -44,12 +44,9 @@ type filling struct {
 	data, zero int         // bytes in it
 }
 
-// batchSize returns how many bytes the next batch is to have.
-func (o *outbox) batchSize() int { return min(o.maxBatch, o.link.Plan().Batch) }
-
 func (o *outbox) open(f *filling) *lane.Batch {
 	if f.batch == nil {
-		f.batch, f.size = lane.NewBatch(), o.batchSize()
+		f.batch, f.size = lane.NewBatch(), min(o.maxBatch, o.link.Plan().Batch)
 	}
 	return f.batch
 }

@@ -12,10 +12,11 @@ type placing struct {
 	parser   *stream.Parser
 	pageSize int
 	fence    rdmaproto.Fence
-	direct   []bool  // by block; nil if none is
-	lag      int     // see [outbox]
-	multifd  int     // channels
-	marks    []marks // by block; nil unless postcopy may follow
+	starts   []uint64 // by block: the bytes of RAM before it
+	direct   []bool   // by block; nil if none is
+	lag      int      // see [outbox]
+	multifd  int      // channels
+	marks    []marks  // by block; nil unless postcopy may follow
 	// dataEnd is set by the seal. By block, no data was placed at this offset or above.
 	dataEnd []uint64
 }

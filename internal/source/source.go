@@ -74,9 +74,9 @@ type Migration struct {
 	connections
 	gate gate
 	// These steer the link: how far the first pass is, what the channels can hold, and whether the guest waits for some.
-	firstPass  atomic.Pointer[firstPass]
-	rings      atomic.Pointer[rings]
-	inPostcopy atomic.Bool
+	ramSize, reached atomic.Uint64
+	rings            atomic.Pointer[rings]
+	inPostcopy       atomic.Bool
 
 	replies  replies
 	notices  notices

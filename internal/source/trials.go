@@ -73,7 +73,7 @@ func (c *Check) tryTurns() error {
 	const turns, share = 4, checkPages / CheckLanes
 	err := c.session.GrowPool(c.ctx, CheckLanes)
 	for turn := 0; turn < turns && err == nil; turn++ {
-		c.router.staged.Store(turn%2 == 0)
+		c.stage(turn%2 == 0)
 		err = c.sendPages(share, func(lane, n int) (int, int) { return lane*share + n, (lane+turn)%CheckLanes*share + n })
 	}
 	return err

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/lane"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
@@ -53,8 +54,7 @@ func (e end) EOF() error {
 func (e end) Read(p []byte) (int, error) {
 	n, err := e.conn.Read(p)
 	if socket, isTCP := e.conn.(*net.TCPConn); isTCP {
-		raw, _ := socket.SyscallConn() // only a nil socket fails
-		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
+		descriptor.Use(socket, func(fd int) { _ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1) })
 	}
 	return n, err
 }

@@ -11,24 +11,23 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 )
 
 // Peer returns the process that made the other end of a local connection.
 func Peer(conn net.Conn) (p PID) {
-	socket, isSocket := conn.(syscall.Conn)
-	if !isSocket {
+	if _, isSocket := conn.(syscall.Conn); !isSocket {
 		return 0
 	}
 	if _, isTCP := conn.LocalAddr().(*net.TCPAddr); isTCP {
 		return tcpPeer(conn)
 	}
-	if raw, err := socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-				p = PID(cred.Pid)
-			}
-		})
-	}
+	descriptor.Use(conn, func(fd int) {
+		if cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			p = PID(cred.Pid)
+		}
+	})
 	return p
 }
 
@@ -168,11 +167,7 @@ func Unread(conn net.Conn) (n int) {
 	if _, isTCP := conn.(*net.TCPConn); isTCP {
 		request = unix.SIOCOUTQNSD // the acknowledgement of what has been sent may be late
 	}
-	if socket, isSocket := conn.(syscall.Conn); isSocket {
-		if raw, err := socket.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), request) })
-		}
-	}
+	descriptor.Use(conn, func(fd int) { n, _ = unix.IoctlGetInt(fd, request) })
 	if n == 0 && request == unix.SIOCOUTQNSD {
 		near, far := ends(conn)
 		if other := lookUpTCP(far, near, 0); other.established() {
