@@ -140,7 +140,7 @@ linters:
         flow:
           files: ["**/internal/flow/*.go", "!$test"]
           list-mode: strict
-          allow: [math, time]
+          allow: [cmp, math, time]
         public:
           files: ["**/stream/*.go", "**/ramblocks/*.go", "**/rdmaproto/*.go", "**/qmp/*.go", "!$test"]
           list-mode: lax
