@@ -103,6 +103,12 @@ type Card interface {
 	Rate() uint64
 }
 
+// Socket is a Conn that can tell the link's delay from the peer's.
+type Socket interface {
+	// Outgoing returns how many of the posted bytes the peer's host has yet to acknowledge. It is safe at any time.
+	Outgoing() int
+}
+
 // CheckPost says why a connection cannot take a post, or returns nil.
 func CheckPost(conn Conn, writes []Write, message [][]byte, takesWrites bool) error {
 	if len(writes) > 0 && !takesWrites {

@@ -269,8 +269,9 @@ type Work struct {
 	Probe bool
 }
 
-// Choose returns the work for a batch of size bytes.
-func (m *Model) Choose(now Time, cpu *CPU, size int, hasPages bool) Work {
+// Choose returns the work for a batch of size bytes. outgoing is how many bytes the sockets hold
+// that have not reached the peer's host, or Unlimited on a fabric that cannot tell.
+func (m *Model) Choose(now Time, cpu *CPU, size int, hasPages bool, outgoing int) Work {
 	p := &m.path
 	m.exhausted = cpu.isExhausted()
 	// Digests do not follow the backlog, since a page that goes without loses those that it has.
@@ -285,7 +286,7 @@ func (m *Model) Choose(now Time, cpu *CPU, size int, hasPages bool) Work {
 	case p.bestRate == 0: // nothing is known of the link yet
 		work.Codec = m.Least
 	default:
-		work.Codec = m.codec(now, cpu, size)
+		work.Codec = m.codec(now, cpu, size, outgoing)
 	}
 	return work
 }
@@ -293,7 +294,7 @@ func (m *Model) Choose(now Time, cpu *CPU, size int, hasPages bool) Work {
 // codec returns the strongest that this host has the CPU time for, that the peer can undo, and that
 // keeps the link full. If compression falls behind, the backlog shrinks and the next batches take
 // less. So each spare CPU second goes into fewer bytes, and none into an idle link.
-func (m *Model) codec(now Time, cpu *CPU, size int) Stage {
+func (m *Model) codec(now Time, cpu *CPU, size, outgoing int) Stage {
 	p, codec := &m.path, min(m.Most, cpu.allowed(now, size))
 	// A peer is spared the fast codec only if the link has been seen to carry as many pages without.
 	if p.peerBusy >= overloadedPeer && p.streamRate <= p.bestRate*headroom {
@@ -301,7 +302,7 @@ func (m *Model) codec(now Time, cpu *CPU, size int) Stage {
 	} else if p.peerBusy >= hardPressedPeer {
 		codec = min(codec, Fast)
 	}
-	for codec > Raw && !m.isHeld(now) && !m.keepsUp(codec, cpu.time(codec, size), size) {
+	for codec > Raw && !m.isHeld(now) && !m.keepsUp(codec, cpu.time(codec, size), size, outgoing) {
 		codec--
 	}
 	return max(codec, m.Least)
@@ -309,11 +310,15 @@ func (m *Model) codec(now Time, cpu *CPU, size int) Stage {
 
 // keepsUp says whether a codec that takes some time for a batch saves the link more than that,
 // or else the link has other work meanwhile.
-func (m *Model) keepsUp(codec Stage, takes time.Duration, size int) bool {
+func (m *Model) keepsUp(codec Stage, takes time.Duration, size, outgoing int) bool {
 	p, terms := &m.path, codecs[codec]
 	backlog := p.timeFor(p.inFlight) - p.roundTrip
 	// Batches whose acknowledgements are only held up are no backlog.
 	usual := min(ampleQueue/3+p.timeFor(p.heldUp()), m.queue()/2+p.timeFor(m.jitter()))
+	// If the sockets are nearly empty, the batches wait for a CPU of either host, and not for the link.
+	if p.timeFor(outgoing) < max(takes, usual/2) {
+		backlog = 0
+	}
 	return takes.Seconds() < terms.gain*p.timeFor(size).Seconds() ||
 		backlog >= takes && backlog.Seconds() >= terms.margin*usual.Seconds()
 }

@@ -23,7 +23,7 @@ func randomLink(seed uint64) (link, *rand.Rand) {
 	rate := between(r, 8, 2500) * megabit
 	l := link{
 		seed: seed, rates: []float64{rate}, delay: seconds(between(r, 50e-6, 0.06)), burst: pick(r, 0, 128<<10, rate*0.003),
-		cores: pick(r, 2, 2, 4, 16), slowness: between(r, 0.7, 3), size: int(4 * rate),
+		cores: pick(r, 2, 2, 4, 16), slowness: between(r, 0.7, 3), size: int(4 * rate), sockets: seed%2 == 0,
 		data: pick(r, [][]pages{{noise}, {programs}, {text}, {programs, noise}, {text, noise, programs}}...),
 	}
 	return l, r
@@ -165,6 +165,19 @@ func TestAPeerThatIsTheLimitGetsPagesAsTheyAre(t *testing.T) {
 	}
 }
 
+// A peer does not report the time that it needs to receive, or its waits for a CPU.
+func TestBatchesThatWaitBehindTheLinkAreNoBacklog(t *testing.T) {
+	for seed := range uint64(seeds / 10) {
+		l, r := randomLink(seed)
+		l.rates, l.delay, l.burst, l.slowness = []float64{25_000 * megabit}, ms/10, 0, 1
+		l.sockets, l.peerSilent, l.peerRate = true, true, between(r, 700e6, 1500e6)
+		l.data, l.size = []pages{programs}, 2000<<20
+		if took, raw := l.run(policy{}).took, l.run(policy{fixed: true}).took; took > raw+raw/10 {
+			t.Fatalf("it takes %v, and the pages as they are %v: %v", took, raw, l)
+		}
+	}
+}
+
 // Reads that are held to the link's rate must not hide that the link has become faster.
 func TestAHeldStreamFindsTheLinkFasterAgain(t *testing.T) {
 	for seed := range uint64(seeds) {
@@ -244,7 +257,7 @@ func TestDigestsAreTakenOnceTheLinkIsMostlyBusy(t *testing.T) {
 		for ; now < time.Second; now += 10 * ms {
 			m.Acked(now+took, m.Sent(now, MinBatch, MinBatch), Ack{})
 		}
-		if got := m.Choose(now, NewCPU(2), MinBatch, true).Digest; got != want {
+		if got := m.Choose(now, NewCPU(2), MinBatch, true, Unlimited).Digest; got != want {
 			t.Errorf("if a batch takes %v of each 10 ms, digests are taken: %t", took, got)
 		}
 	}
@@ -255,7 +268,7 @@ func TestBatchesGrowOnlyWhileTheCPUsAreTheLimitAndQEMUCannotStop(t *testing.T) {
 	batch := func(idle, left float64) int {
 		m, cpu := New(0), NewCPU(2)
 		m.path.rate, m.Goal.Left, cpu.idle, cpu.carrying = rate, left, idle, 1
-		m.Choose(0, cpu, MinBatch, true)
+		m.Choose(0, cpu, MinBatch, true, Unlimited)
 		return m.Plan().Batch
 	}
 	if spare, exhausted := batch(1, 10*rate), batch(0, 10*rate); exhausted != 2*spare {

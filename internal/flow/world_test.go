@@ -38,6 +38,10 @@ type link struct {
 	onCPU bool
 	// peerRate is the most that the peer can store, or 0 for no limit.
 	peerRate float64
+	// peerSilent means that the peer's reports leave that time out.
+	peerSilent bool
+	// sockets means that the sender can tell what has yet to reach the peer's host, as on TCP.
+	sockets bool
 	// rings is the most that the sender can keep of what is not compressed, or 0 for no limit.
 	rings int
 
@@ -118,6 +122,7 @@ type world struct {
 
 	read, acked, admitted int
 	inRings, effort       int
+	outgoing              int
 	workers               int
 	// When the reader, the link and the peer are next free, and the last acknowledgement arrives.
 	readFree, linkFree, peerFree, ackDue Time
@@ -232,7 +237,11 @@ func (w *world) start(size int) {
 	w.model.Read(w.now, size)
 	w.readFree = w.now + w.onCore(carryCost*float64(size))
 
-	work := w.model.Choose(w.now, w.cpu, size, true)
+	outgoing := Unlimited
+	if w.sockets {
+		outgoing = w.outgoing
+	}
+	work := w.model.Choose(w.now, w.cpu, size, true, outgoing)
 	if w.fixed {
 		work.Codec = w.codec
 	}
@@ -280,6 +289,8 @@ func (w *world) send(size, wire int, codec Stage) {
 	w.wire += wire
 	w.waits = append(w.waits, event{at: w.now, wait: begins - w.now})
 	w.linkFree = w.carry(begins, float64(wire))
+	w.outgoing += wire
+	w.at(w.linkFree+w.roundTripAt(w.linkFree), func() { w.outgoing -= wire })
 
 	var storing time.Duration
 	if w.peerRate > 0 {
@@ -289,7 +300,10 @@ func (w *world) send(size, wire int, codec Stage) {
 	w.peerFree += idle + storing
 	approach(&w.peerBusy, 0, idle, 20*ms)
 	approach(&w.peerBusy, 1, storing, 20*ms)
-	ack := Ack{PeerBusy: w.peerBusy}
+	var ack Ack
+	if !w.peerSilent {
+		ack.PeerBusy = w.peerBusy
+	}
 
 	w.ackDue = max(w.ackDue, w.peerFree+w.roundTripAt(w.linkFree))
 	w.at(w.ackDue+w.cpuWaits(), func() {

@@ -51,9 +51,10 @@ func (k *Link) encode(ctx context.Context, b *Batch, l *Lane) (err error) {
 
 func (k *Link) choose(b *Batch) (work flow.Work) {
 	const worthAWorker = 1 << 10
+	outgoing := k.outgoing()
 	k.state.Lock()
 	defer k.state.Unlock()
-	k.shared.withCPU(func(now flow.Time, cpu *flow.CPU) { work = k.model.Choose(now, cpu, b.size, b.hasPages()) })
+	k.shared.withCPU(func(now flow.Time, cpu *flow.CPU) { work = k.model.Choose(now, cpu, b.size, b.hasPages(), outgoing) })
 	if b.size < worthAWorker {
 		work.Codec = flow.Raw
 	}

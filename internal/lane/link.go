@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 	"github.com/qrdma/qrdma-proxy/internal/notify"
 	"github.com/qrdma/qrdma-proxy/internal/shrink"
@@ -37,6 +38,7 @@ type Link struct {
 	life     context.Context
 	end      context.CancelFunc
 	encoding sync.WaitGroup
+	conns    sync.Map // has each lane's latest connection
 
 	state notify.Cond // guards the fields below, and is taken after a lane's lock
 	model *flow.Model
@@ -100,6 +102,18 @@ func (k *Link) LimitedBy() (limit flow.Limit) {
 	defer k.state.Unlock()
 	k.shared.withCPU(func(now flow.Time, cpu *flow.CPU) { limit = k.model.LimitedBy(now, cpu) })
 	return limit
+}
+
+// outgoing returns the bytes that the lanes' sockets hold, or no bound if a lane has none.
+func (k *Link) outgoing() (bytes int) {
+	for _, conn := range k.conns.Range {
+		socket, ok := conn.(fabric.Socket)
+		if !ok {
+			return flow.Unlimited
+		}
+		bytes += socket.Outgoing()
+	}
+	return bytes
 }
 
 // probe has send take an empty batch ahead of b, if the round trip is to be measured. A small b must not wait for that.

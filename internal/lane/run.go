@@ -66,6 +66,9 @@ func (l *Lane) Run(ctx context.Context, conn fabric.Conn, domain int) error {
 			b.replayed = true
 		}
 	})
+	if l.Link != nil {
+		l.Link.conns.Store(l, conn)
+	}
 	r.applying.Store(true)
 	ctx, stop := context.WithCancelCause(ctx)
 	node := numa.Anywhere

@@ -37,6 +37,7 @@ func TestTheLinksCatchABrokenFlow(t *testing.T) {
 		{"the gentle start of that", path, "min(p.gain*headroom, maxGain)", "4*maxGain", misled},
 		{"a rate that can fall", path, "approach(&p.rate, sample, elapsed, rateMemory)", "p.rate = max(p.rate, sample)", "TestTheQueueFollowsALinkThatSlowsDown"},
 		{"the look at the backlog", plan, "!m.isHeld(now) && !m.keepsUp(", "false && !m.keepsUp(", speed},
+		{"the look at the sockets", plan, "p.timeFor(outgoing) < max(takes, usual/2)", "false", "TestBatchesThatWaitBehindTheLinkAreNoBacklog"},
 		{"the bound on a read's wait", plan, "rate*maxHold.Seconds()", "math.Inf(1)", "TestAnOutageDoesNotStopTheReads"},
 		{"the bound on CPU time", plan, "min(m.Most, cpu.allowed(now, size))", "m.Most", speed},
 		{"the share that is always to be had", cpu, "ownShare*c.cores-c.carrying, ", "", speed},

@@ -12,6 +12,9 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/qrdma/qrdma-proxy/internal/descriptor"
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 )
 
@@ -85,6 +88,12 @@ func (c *Conn) Post(writes []fabric.Write, message [][]byte) error {
 	n, err := c.pending.WriteTo(c.stream)
 	c.counters.Sent.Add(uint64(n))
 	return err
+}
+
+// Outgoing implements fabric.Socket. A closed connection has none.
+func (c *Conn) Outgoing() (bytes int) {
+	descriptor.Use(c.socket, func(fd int) { bytes, _ = unix.IoctlGetInt(fd, unix.SIOCOUTQ) })
+	return bytes
 }
 
 // Receive implements fabric.Conn.

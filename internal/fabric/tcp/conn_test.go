@@ -5,8 +5,10 @@ import (
 	"io"
 	"net"
 	"slices"
+	"sync"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/fabric"
 )
@@ -69,4 +71,48 @@ func FuzzReceive(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestOutgoingIsWhatThePeersHostHasNotTaken(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	near, err := net.Dial("tcp", listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	far, err := listener.Accept()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer far.Close()
+
+	c := New(near, new(fabric.Counters))
+	await := func(what string, holds func(outgoing int) bool) {
+		t.Helper()
+		for began := time.Now(); !holds(c.Outgoing()); time.Sleep(time.Millisecond) {
+			if time.Since(began) > time.Minute {
+				t.Fatalf("%s, %d bytes are outgoing", what, c.Outgoing())
+			}
+		}
+	}
+	if err := c.Post(nil, [][]byte{[]byte("fits into the peer's buffer")}); err != nil {
+		t.Fatal(err)
+	}
+	await("with a message unread", func(n int) bool { return n == 0 })
+
+	var posting sync.WaitGroup
+	posting.Go(func() {
+		for message := [][]byte{make([]byte, maxMessage)}; ; {
+			if c.Post(nil, message) != nil {
+				return
+			}
+		}
+	})
+	await("with the peer's buffer full", func(n int) bool { return n > 0 })
+	c.Abort()
+	posting.Wait()
+	await("once closed", func(n int) bool { return n == 0 })
 }
