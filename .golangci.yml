@@ -104,6 +104,7 @@ linters:
           files: ["**/internal/fabric/**", "!$test"]
           list-mode: lax
           allow:
+            - github.com/qrdma/qrdma-proxy/internal/descriptor
             - github.com/qrdma/qrdma-proxy/internal/fabric
             - github.com/qrdma/qrdma-proxy/internal/gcm
             - github.com/qrdma/qrdma-proxy/internal/notify

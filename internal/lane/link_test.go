@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/qrdma/qrdma-proxy/internal/fabric"
 	"github.com/qrdma/qrdma-proxy/internal/flow"
 )
 
@@ -277,4 +278,37 @@ func TestAProbeIsOneEmptyBatch(t *testing.T) {
 			t.Errorf("7 s have had %d empty batches and %d small ones", sink.empty.Load(), sink.small.Load())
 		}
 	})
+}
+
+// socket is a connection that always has so many bytes outgoing.
+type socket struct {
+	*conn
+	outgoing int
+}
+
+func (s socket) Outgoing() int { return s.outgoing }
+
+func TestTheSocketsCountOnlyIfEveryLaneHasOne(t *testing.T) {
+	k, p := NewLink(unmetered(0), Auto), &path{rate: 125e6}
+	defer k.Close()
+	ended, end := context.WithCancel(t.Context())
+	end()
+	near, _ := p.connect(ended)
+	first, second := &Lane{Link: k}, &Lane{Link: k}
+	for _, step := range []struct {
+		name string
+		lane *Lane
+		conn fabric.Conn
+		want int
+	}{
+		{"one lane", first, socket{near, 100}, 100},
+		{"a second one on RDMA", second, near, flow.Unlimited},
+		{"that one after its fall back to TCP", second, socket{near, 20}, 120},
+	} {
+		_ = step.lane.Run(ended, step.conn, 0)
+		_ = step.lane.Finish()
+		if got := k.outgoing(); got != step.want {
+			t.Errorf("%s: %d bytes are outgoing, not %d", step.name, got, step.want)
+		}
+	}
 }
