@@ -55,7 +55,7 @@ func (c *Channel) SetBuffer(qemu proc.PID, size int) (err error) {
 		const least = 128 << 10 // two segments of the loopback device; with fewer, TCP waits for timers
 		return qemu.SetSendBuffer(c.farEndOf(conn), max(size, least))
 	case pipes:
-		return c.resizePipe(conn, 2*size)
+		return c.resizePipe(2 * size)
 	}
 	err = errors.ErrUnsupported
 	if c.Local {
@@ -84,22 +84,30 @@ func (c *Channel) farEndOf(conn tcpConn) proc.Socket {
 	return c.farEnd
 }
 
-// resizePipe gives the pipe at most that size. One that holds more does not shrink, so it is emptied into Head first.
-func (c *Channel) resizePipe(p pipes, size int) (err error) {
-	const most, tries = 1 << 20, 8 // more would take a privilege
-	size = 1 << (bits.Len(uint(min(size, most))) - 1)
-	descriptor.Use(p.in, func(fd int) {
-		for range tries {
-			if _, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, size); !errors.Is(err, unix.EBUSY) {
-				return
-			}
-			held := make([]byte, most)
+// maxPipe is the largest pipe that takes no privilege.
+const maxPipe = 1 << 20
+
+// resizePipe gives the pipe at most that size, now or before it is read again.
+func (c *Channel) resizePipe(size int) error {
+	c.pipeSize = 1 << (bits.Len(uint(min(size, maxPipe))) - 1)
+	return c.fitPipe()
+}
+
+// fitPipe applies pipeSize. A pipe that holds more does not shrink, so it is emptied into Head first. QEMU
+// may refill it at once, many times in a row. So the try is repeated whenever Head is used up, and no sooner.
+func (c *Channel) fitPipe() (err error) {
+	descriptor.Use(c.Conn.(pipes).in, func(fd int) {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, c.pipeSize)
+		if errors.Is(err, unix.EBUSY) && len(c.Head) == 0 {
+			held := make([]byte, maxPipe)
 			n, _ := unix.Read(fd, held)
-			_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, size) // at once, before QEMU has woken
-			if c.Head = append(c.Head, held[:max(n, 0)]...); err == nil {
-				return
-			}
+			_, err = unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, c.pipeSize)
+			c.Head = held[:max(n, 0)]
 		}
 	})
+	if errors.Is(err, unix.EBUSY) {
+		return nil
+	}
+	c.pipeSize = 0
 	return err
 }

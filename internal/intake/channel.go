@@ -1,6 +1,7 @@
 package intake
 
 import (
+	"errors"
 	"io"
 	"net"
 	"syscall"
@@ -36,12 +37,31 @@ type Channel struct {
 	kept   bool
 	farEnd proc.Socket
 	narrow bool
+	// pipeSize is what the pipe has yet to shrink to, or 0.
+	pipeSize int
+}
+
+// Read returns Head, and then what QEMU sends.
+func (c *Channel) Read(p []byte) (int, error) {
+	if c.pipeSize > 0 {
+		_ = c.fitPipe() // the first try has shown that only a full pipe stands in the way
+	}
+	if len(c.Head) > 0 {
+		n := copy(p, c.Head)
+		c.Head = c.Head[n:]
+		return n, nil
+	}
+	n, err := c.Conn.Read(p)
+	if errors.Is(err, syscall.ECONNRESET) { // QEMU closed it with replies unread
+		err = io.EOF
+	}
+	return n, err
 }
 
 func (c *Channel) identify() error {
 	var first [4]byte
 	for have := copy(first[:], c.Head); have < len(first); {
-		n, err := c.read(first[have:])
+		n, err := c.readNoting(first[have:])
 		have += max(n, 0)
 		if c.Head = first[:have]; err != nil {
 			return err
@@ -51,9 +71,9 @@ func (c *Channel) identify() error {
 	return nil
 }
 
-// read also notes the writer, if the listener passes credentials. Under libvirt
+// readNoting also notes the writer, if the listener passes credentials. Under libvirt
 // that is not the process that connected.
-func (c *Channel) read(p []byte) (int, error) {
+func (c *Channel) readNoting(p []byte) (int, error) {
 	conn, local := c.Conn.(*net.UnixConn)
 	if !local {
 		return c.Conn.Read(p)

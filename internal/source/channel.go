@@ -3,10 +3,8 @@ package source
 import (
 	"cmp"
 	"context"
-	"errors"
 	"io"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/qrdma/qrdma-proxy/internal/flow"
@@ -106,7 +104,7 @@ func (c *channel) fill(ctx context.Context, betweenRecords bool) error {
 	c.govern(ctx)
 	size = min(size, c.limitRead())
 	room = room[:min(len(room), size)]
-	n, err := c.read(room)
+	n, err := c.Read(room)
 	c.readAt = time.Now()
 	c.link.Read(n)
 	c.fitBuffer(size, n < len(room))
@@ -133,19 +131,6 @@ func (c *channel) interrupt() { _ = c.Conn.SetDeadline(time.Unix(1, 0)) }
 // isEnd says whether QEMU has closed a channel.
 func isEnd(err error) bool {
 	return err == io.EOF //nolint:errorlint // a wrapped one is the link's, not QEMU's
-}
-
-func (c *channel) read(p []byte) (int, error) {
-	if len(c.Head) > 0 {
-		n := copy(p, c.Head)
-		c.Head = c.Head[n:]
-		return n, nil
-	}
-	n, err := c.Conn.Read(p)
-	if errors.Is(err, syscall.ECONNRESET) { // QEMU closed it with replies unread
-		err = io.EOF
-	}
-	return n, err
 }
 
 // relayExactly passes on the next n bytes, which belong to one record.

@@ -60,7 +60,7 @@ func (p *prologue) read(c *channel) error {
 				return r, nil
 			}
 			buffer = slices.Grow(buffer, minRead)
-			n, err := c.read(buffer[len(buffer):cap(buffer)])
+			n, err := c.Read(buffer[len(buffer):cap(buffer)])
 			if err != nil {
 				return stream.Record{}, err
 			}
