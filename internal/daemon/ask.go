@@ -65,7 +65,7 @@ func (d *Daemon) askAbout(ctx context.Context, s *settings, dialled netip.AddrPo
 		cause, remedy := advice.Split(err)
 		by.peer = dialled.Addr().String()
 		if !errors.Is(err, errUnlisted) {
-			remedy = "list that host in peers on both hosts, run the daemon there, and have it listen on that address"
+			remedy = "list that host in peers on both hosts, run the daemon there, and see that it listens on this address"
 		}
 		err = advice.With(errors.New(cause), "%s", remedy)
 	}
