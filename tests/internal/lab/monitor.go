@@ -83,3 +83,9 @@ func (m *monitor) Event(name string) time.Time {
 	defer m.mu.Unlock()
 	return m.events[name]
 }
+
+func (m *monitor) forget(event string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.events, event)
+}

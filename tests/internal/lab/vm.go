@@ -128,6 +128,9 @@ func (g Guest) Boot(t testing.TB) *VM {
 	t.Helper()
 	vm := g.Start(t)
 	vm.AwaitRunning()
+	// A QEMU that has answered its monitor early also announces its first start, which is no resumption.
+	vm.State()
+	vm.forget("RESUME")
 	return vm
 }
 
